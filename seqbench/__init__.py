@@ -7,12 +7,12 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from seqbench.api import evaluate, get_mixer
     from seqbench.data.loaders import torch_dataset
     from seqbench.ess.measure import measure_ess
     from seqbench.ess.realization import minimal_recurrence
-    from seqbench.harness.api import evaluate, get_mixer
-    from seqbench.own_tasks import OwnTask
-    from seqbench.tasks import get_task
+    from seqbench.tasks.lookup import get_task
+    from seqbench.tasks.own import OwnTask
     from seqbench_baselines.mixers.base import Mixer
     from seqbench_baselines.operators.attention import Attention
     from seqbench_baselines.operators.convolution import Convolution
@@ -26,11 +26,11 @@ _MODULES = {
     "DeltaRule": "seqbench_baselines.operators.delta",
     "Dense": "seqbench_baselines.operators.dense",
     "Mixer": "seqbench_baselines.mixers.base",
-    "OwnTask": "seqbench.own_tasks",
+    "OwnTask": "seqbench.tasks.own",
     "Recurrence": "seqbench_baselines.operators.recurrence",
-    "evaluate": "seqbench.harness.api",
-    "get_mixer": "seqbench.harness.api",
-    "get_task": "seqbench.tasks",
+    "evaluate": "seqbench.api",
+    "get_mixer": "seqbench.api",
+    "get_task": "seqbench.tasks.lookup",
     "measure_ess": "seqbench.ess.measure",
     "minimal_recurrence": "seqbench.ess.realization",
     "torch_dataset": "seqbench.data.loaders",

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import seqbench
-from seqbench.harness.config import TrainConfig
+from seqbench.runs.spec import TrainConfig
 from seqbench_baselines.config import BackboneConfig
 from seqbench_baselines.registry import MIXERS
 from seqbench_generators.registry import TASKS

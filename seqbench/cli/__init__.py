@@ -8,8 +8,8 @@ from typing import Any
 import typer
 
 from seqbench.cli import catalog, data, ess, experiments, leaderboard, runs
-from seqbench.errors import BadInput, CheckFailed, user_traceback
-from seqbench.names import fold
+from seqbench.core.errors import BadInput, CheckFailed, user_traceback
+from seqbench.core.names import fold
 
 app = typer.Typer(
     help="Synthetic sequence tasks, baselines and effective state-size for new sequence layers.",

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import typer
 
 from seqbench.cli.options import AsJson, Assignments, Config, Overwrite, Seed, TaskName, named_task
-from seqbench.names import choose
-from seqbench.tables import Table
+from seqbench.core.names import choose
+from seqbench.report.tables import Table
 
 
 def _tasks() -> list[dict[str, Any]]:
@@ -69,13 +69,13 @@ def show(
     overwrite: Overwrite = False,
 ) -> None:
     """Show one row of a task, in the terminal or as a picture."""
-    from seqbench.limits import require_memory
-    from seqbench.show import describe_row, draw_row
+    from seqbench.core.limits import require_memory
+    from seqbench.report.samples import describe_row, draw_row
 
     task = named_task(name, config, assignments)
     require_memory(4 * task.row_bytes, f"a row of {task.label}", "lower task.seq_len")
     if out:
-        from seqbench.figures import check_picture_path, save_figure
+        from seqbench.report.figures import check_picture_path, save_figure
 
         check_picture_path(out, overwrite)
     inputs, targets = (array[0] for array in task.batch("train", row, 1, seed))

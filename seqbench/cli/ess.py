@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from seqbench.cli.options import AsJson, Overwrite, OwnModel
-from seqbench.errors import BadInput
+from seqbench.core.errors import BadInput
 
 
 def ess(
@@ -34,12 +34,12 @@ def ess(
     if not all(0 <= limit < math.inf for limit in tolerance or ()) or not budget > 0:
         raise BadInput("--tolerance must be a finite number that is at least 0, and --budget must be above 0")
     if plot:
-        from seqbench.figures import check_picture_path, save_figure
+        from seqbench.report.figures import check_picture_path, save_figure
 
         check_picture_path(plot, overwrite)
 
-    from seqbench.ess import views
     from seqbench.harness.stored import relocated, stored_run
+    from seqbench.report import ess_views as views
 
     request = views.Request(tolerance or [1e-3], budget, causal)
     if run:
@@ -58,7 +58,7 @@ def ess(
             else views.view_text(str(hf), str(text), request)
         )
     if plot:
-        from seqbench.ess.plots import plot_layers, plot_tokens
+        from seqbench.report.ess_plots import plot_layers, plot_tokens
 
         if not any(layer.ess for layer in view.layers):
             raise BadInput(f"there is nothing to plot: {view.memory.reason}")

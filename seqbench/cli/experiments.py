@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from seqbench.cli.options import Assignments, Device, OutFolder, Overwrite, Slurm, Workers
-from seqbench.errors import BadInput
-from seqbench.files import read_text, refuse_to_replace, write_text
-from seqbench.names import choose
-from seqbench.settings import Settings, gather
-from seqbench.tables import Table
+from seqbench.core.errors import BadInput
+from seqbench.core.files import read_text, refuse_to_replace, write_text
+from seqbench.core.names import choose
+from seqbench.core.settings import Settings, gather
+from seqbench.report.tables import Table
 
 if TYPE_CHECKING:
     from seqbench.experiments.suites import Suite
@@ -30,7 +30,7 @@ def run_suite_command(
     from seqbench.experiments.protocol import plan_suite, run_suite
     from seqbench.experiments.runner import Where
     from seqbench.leaderboard.baselines import among_baselines
-    from seqbench.report.tables import edge_warnings, speed_table, verdict_table, verdict_title
+    from seqbench.report.results import edge_warnings, speed_table, verdict_table, verdict_title
 
     where = Where(out or Path(), device, workers, slurm)
     trials = plan_suite(suite, model, options, where)
@@ -61,7 +61,7 @@ def sweep(
 
     from seqbench.experiments.runner import Where, carry_out, finished
     from seqbench.experiments.sweep import estimate_seconds, plan_sweep, read_grid
-    from seqbench.report.tables import run_table
+    from seqbench.report.results import run_table
 
     where = Where(out or Path(os.devnull), device, workers, slurm)
     plan = plan_sweep(read_grid(file, gather(None, assignments)), where)
@@ -103,7 +103,7 @@ def report(
 ) -> None:
     """Tabulate results, or make one HTML page of them with figures."""
     from seqbench.report.collect import collect
-    from seqbench.report.tables import report_text
+    from seqbench.report.results import report_text
 
     form = choose(form, ["table", "csv", "markdown", "html"], "format")
     if out:

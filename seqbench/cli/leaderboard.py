@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from seqbench.cli.options import Device, Only, OutFolder, Overwrite, OwnModel, Slurm, Workers
-from seqbench.errors import BadInput, CheckFailed
+from seqbench.core.errors import BadInput, CheckFailed
 
 app = typer.Typer(help="Submit to the leaderboard, check it, rerun an entry and build its site.", no_args_is_help=True)
 

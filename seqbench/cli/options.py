@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from seqbench.settings import gather, section
+from seqbench.core.settings import gather, section
 
 if TYPE_CHECKING:
     from seqbench_generators.task import Task
@@ -40,6 +40,6 @@ Only = Annotated[
 
 def named_task(name: str, config: Path | None, assignments: list[str] | None) -> "Task":
     """For a command that takes only `task.*` keys."""
-    from seqbench.tasks import get_task
+    from seqbench.tasks.lookup import get_task
 
     return get_task(name, **section(gather(config, assignments, ["task"]), "task"))

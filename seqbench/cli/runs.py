@@ -20,8 +20,8 @@ from seqbench.cli.options import (
     Slurm,
     Workers,
 )
-from seqbench.errors import BadInput, CheckFailed
-from seqbench.settings import gather, section
+from seqbench.core.errors import BadInput, CheckFailed
+from seqbench.core.settings import gather, section
 
 
 def check(
@@ -32,18 +32,18 @@ def check(
     config: Config = None,
 ) -> None:
     """Check a mixer's shapes, gradients, causality and operator."""
-    from seqbench.tasks import get_task
+    from seqbench.tasks.lookup import get_task
 
     settings = gather(config, assignments)
     task = get_task(name, **section(settings, "task"))
 
-    from seqbench.harness import hardware
-    from seqbench.harness.build import require_fit
-    from seqbench.harness.check import check_model
-    from seqbench.harness.resolve import resolve
-    from seqbench.tables import Table
+    from seqbench.core import devices
+    from seqbench.models.build import require_fit
+    from seqbench.models.check import check_model
+    from seqbench.models.resolve import resolve
+    from seqbench.report.tables import Table
 
-    where = hardware.pick_device(device)
+    where = devices.pick_device(device)
     spec = resolve(model, task, settings, 0, where, any_direction=True)
     require_fit(spec, task, where)
     findings = check_model(spec, task, where)
@@ -86,17 +86,17 @@ def eval_(
             "--only, --workers and --slurm go with --suite; to spread one run see train.threads and torchrun"
         )
 
-    from seqbench.harness.config import TrainConfig, open_data
-    from seqbench.names import validate
-    from seqbench.tasks import get_task
+    from seqbench.core.names import validate
+    from seqbench.runs.spec import TrainConfig, open_data
+    from seqbench.tasks.lookup import get_task
 
     task, stored = open_data(data, settings) if data else (get_task(str(name), **section(settings, "task")), None)
     validate(TrainConfig, {"batch_size": 2**20} | section(settings, "train"), "train")  # Before torch loads.
 
-    from seqbench.harness.hardware import keep_freed_memory, pick_device
+    from seqbench.core.devices import keep_freed_memory, pick_device
     from seqbench.harness.ranks import joined
-    from seqbench.harness.resolve import resolve
     from seqbench.harness.run import preflight, run
+    from seqbench.models.resolve import resolve
     from seqbench.report.summary import run_summary
 
     keep_freed_memory()
@@ -125,8 +125,8 @@ def distill(
     """Replace a trained mixer by a smaller one, such as with --set model.state=4."""
     settings = gather(config, assignments, ["model", "train"])
 
-    from seqbench.harness.distill import RECORD_NAME, distill
-    from seqbench.harness.hardware import pick_device
+    from seqbench.core.devices import pick_device
+    from seqbench.experiments.distill import RECORD_NAME, distill
     from seqbench.report.summary import distilled_summary
 
     found = distill(run, layer, settings, out, pick_device(device), model, overwrite)
@@ -141,9 +141,9 @@ def score(
 ) -> None:
     """Score predictions that were made elsewhere."""
     from seqbench.data.folder import Folder
-    from seqbench.predictions import score_predictions
+    from seqbench.data.predictions import score_predictions
     from seqbench.report.summary import metric_rows
-    from seqbench.tables import Table
+    from seqbench.report.tables import Table
 
     metrics = score_predictions(Folder(data), split, predictions)
     print(json.dumps(metrics, indent=2) if as_json else Table(["", ""], metric_rows(metrics)).text())

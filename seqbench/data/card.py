@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from seqbench.core.errors import BadInput
+from seqbench.core.files import read_json, read_text
 from seqbench.data.manifest import Manifest
-from seqbench.errors import BadInput
-from seqbench.files import read_json, read_text
 from seqbench_generators.task import IGNORE, SPLITS
 
 CARD = "README.md"

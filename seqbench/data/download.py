@@ -11,17 +11,17 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any, TypeVar
 
+from seqbench.core.errors import BadInput, CheckFailed
+from seqbench.core.limits import size_text
+from seqbench.core.progress import progress
 from seqbench.data import output
 from seqbench.data.generate import generate
 from seqbench.data.manifest import MANIFEST, Manifest, Shard, parse_manifest
 from seqbench.data.shards import is_intact, sha256
 from seqbench.data.sources import Dropped, Source, open_source
 from seqbench.data.verify import pin_faults, row_faults
-from seqbench.errors import BadInput, CheckFailed
-from seqbench.limits import size_text
-from seqbench.own_tasks import Described
-from seqbench.progress import progress
-from seqbench.tasks import get_task
+from seqbench.tasks.lookup import get_task
+from seqbench.tasks.own import Described
 from seqbench_generators.task import Task
 
 MAX_MANIFEST_BYTES = 2**24

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from seqbench.core.errors import BadInput
+from seqbench.core.names import choose
 from seqbench.data.manifest import read_manifest
 from seqbench.data.shards import read_shard, size_fault
 from seqbench.data.stream import Batch
-from seqbench.errors import BadInput
-from seqbench.names import choose
 from seqbench_generators.rng import Array
 from seqbench_generators.task import SPLITS
 

@@ -5,15 +5,15 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
 
+from seqbench.core.errors import BadInput
+from seqbench.core.files import atomic
+from seqbench.core.limits import require_memory
+from seqbench.core.progress import progress
 from seqbench.data import output
 from seqbench.data.manifest import MANIFEST, Manifest
 from seqbench.data.shards import is_intact, read_shard, sha256, write_shard
 from seqbench.data.stream import Batch, ContentHash, batch_memory, cut, make
-from seqbench.errors import BadInput
-from seqbench.files import atomic
-from seqbench.limits import require_memory
-from seqbench.progress import progress
-from seqbench.tasks import warn_of_overlap
+from seqbench.tasks.lookup import warn_of_overlap
 from seqbench_generators.task import Rows, Task
 
 SHARD_BYTES = 2**28

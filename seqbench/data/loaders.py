@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, distributed
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
+from seqbench.core.errors import BadInput
+from seqbench.core.names import choose
 from seqbench.data.folder import Folder
 from seqbench.data.stream import Batch
-from seqbench.errors import BadInput
-from seqbench.names import choose
-from seqbench.tasks import get_task
+from seqbench.tasks.lookup import get_task
 from seqbench_generators.rng import Array
 from seqbench_generators.task import MAX_INDEX, SPLITS, Task
 

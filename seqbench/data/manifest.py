@@ -8,12 +8,12 @@ from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from seqbench.core.errors import BadInput
+from seqbench.core.files import read_text
+from seqbench.core.limits import size_text
+from seqbench.core.names import explain
 from seqbench.data import pins
-from seqbench.errors import BadInput
-from seqbench.files import read_text
-from seqbench.limits import size_text
-from seqbench.names import explain
-from seqbench.tasks import stored_task
+from seqbench.tasks.lookup import stored_task
 from seqbench_generators.task import MAX_INDEX, SPLITS, Rows, Task
 
 FORMAT = 1

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from seqbench.core.errors import BadInput
+from seqbench.core.files import PARTIAL_SUFFIX, atomic, locked, read_text, write_json, write_text
+from seqbench.core.limits import require_disk
 from seqbench.data.card import CARD, card, indexes
 from seqbench.data.manifest import MANIFEST, UNFINISHED, Manifest, parse_manifest
 from seqbench.data.shards import size_fault
-from seqbench.errors import BadInput
-from seqbench.files import PARTIAL_SUFFIX, atomic, locked, read_text, write_json, write_text
-from seqbench.limits import require_disk
 from seqbench_generators.task import SPLITS
 
 FETCHING = ".seqbench-{}.fetching"

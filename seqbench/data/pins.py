@@ -6,11 +6,11 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from seqbench.core.errors import BadInput, CheckFailed
+from seqbench.core.files import read_json, write_json
+from seqbench.core.progress import progress
 from seqbench.data.stream import ContentHash, cut, make
-from seqbench.errors import BadInput, CheckFailed
-from seqbench.files import read_json, write_json
-from seqbench.progress import progress
-from seqbench.tasks import get_task
+from seqbench.tasks.lookup import get_task
 from seqbench_generators.registry import TASKS
 from seqbench_generators.task import SPLITS, Rows, Task
 

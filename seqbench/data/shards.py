@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from seqbench.core.errors import BadInput
 from seqbench.data.manifest import Manifest, Part, Shard
 from seqbench.data.stream import Batch
-from seqbench.errors import BadInput
 
 
 def _schema(manifest: Manifest, part: Part) -> Any:

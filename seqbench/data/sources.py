@@ -13,8 +13,8 @@ from urllib.error import HTTPError
 from urllib.parse import quote, unquote, urlsplit
 from urllib.request import HTTPRedirectHandler, Request, build_opener
 
+from seqbench.core.errors import BadInput
 from seqbench.data.manifest import MANIFEST
-from seqbench.errors import BadInput
 
 CHUNK = 2**20
 TIMEOUT = 30

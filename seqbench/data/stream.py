@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from seqbench.limits import usable_cores
+from seqbench.core.limits import usable_cores
 from seqbench_generators.rng import Array
 from seqbench_generators.task import SPLITS, Task
 

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
+from seqbench.core.errors import BadInput, CheckFailed
+from seqbench.core.progress import progress
 from seqbench.data.card import side_faults
 from seqbench.data.manifest import MANIFEST, UNFINISHED, Manifest, Part, read_manifest, require_finished
 from seqbench.data.output import shard_files
 from seqbench.data.shards import read_shard, sha256, size_fault
 from seqbench.data.stream import ContentHash
-from seqbench.errors import BadInput, CheckFailed
-from seqbench.progress import progress
 
 
 def verify(path: str | os.PathLike[str]) -> Manifest:

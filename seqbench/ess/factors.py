@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seqbench.errors import BadInput
+from seqbench.core.errors import BadInput
 from seqbench_baselines.operators.base import StateSpace
 from seqbench_generators.jit import kernel
 from seqbench_generators.rng import Array

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from seqbench.errors import BadInput
+from seqbench.core.errors import BadInput
 from seqbench.ess.factors import recurrence_spectra, singular_values
 from seqbench.ess.plan import WHOLE_MATRIX, Method, plan
 from seqbench_baselines.operators.base import Operator

@@ -6,10 +6,10 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from seqbench.errors import BadInput
+from seqbench.core.errors import BadInput
 from seqbench.ess.measure import ESS, measure_ess, rank_bound
 from seqbench.ess.reading import Reading, Unreadable, read_operators
-from seqbench.harness.result import LayerMemory, Memory
+from seqbench.runs.result import LayerMemory, Memory
 from seqbench_baselines.backbones import Backbone
 from seqbench_baselines.mixers.bidirectional import Bidirectional
 from seqbench_baselines.operators.base import Operator, listening

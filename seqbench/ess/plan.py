@@ -6,7 +6,7 @@ measures the same positions on every machine.
 
 from typing import Literal, NamedTuple
 
-from seqbench.errors import BadInput
+from seqbench.core.errors import BadInput
 from seqbench_baselines.operators.base import Operator
 from seqbench_baselines.operators.modal import Modal
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from seqbench.errors import BadInput
+from seqbench.core.errors import BadInput
 from seqbench.ess.reading import Reading, close
 from seqbench_baselines.operators.dense import Dense
 from seqbench_baselines.operators.selective import Selective

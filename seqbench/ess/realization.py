@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from seqbench.errors import BadInput
+from seqbench.core.errors import BadInput
 from seqbench.ess.measure import require_measurable
 from seqbench_baselines.operators.base import Operator
 

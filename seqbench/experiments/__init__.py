@@ -1,1 +1,1 @@
-"""Many runs at once: suites, sweeps, and the workers that carry them out."""
+"""What is made of several runs, or follows one: suites, sweeps, workers, Slurm and distillation."""

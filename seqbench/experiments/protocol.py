@@ -3,16 +3,16 @@
 import hashlib
 from collections.abc import Iterator
 
-from seqbench.errors import BadInput
+from seqbench.core.errors import BadInput
+from seqbench.core.files import locked, write_json
+from seqbench.core.names import fold
+from seqbench.core.settings import Settings, section
 from seqbench.experiments.runner import Results, Where, carry_out
 from seqbench.experiments.suites import Suite, SuiteTask
-from seqbench.experiments.verdict import Verdict, best_rate, judge
-from seqbench.files import locked, write_json
-from seqbench.harness.config import ModelSpec, RunSpec
-from seqbench.harness.resolve import Model, resolve
 from seqbench.harness.run import preflight
-from seqbench.names import fold
-from seqbench.settings import Settings, section
+from seqbench.models.resolve import Model, resolve
+from seqbench.runs.spec import ModelSpec, RunSpec
+from seqbench.runs.verdict import Verdict, best_rate, judge
 from seqbench_baselines.config import BackboneConfig
 
 

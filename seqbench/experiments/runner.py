@@ -6,17 +6,17 @@ from typing import NamedTuple
 
 import torch
 
-from seqbench.errors import BadInput, CheckFailed
+from seqbench.core.devices import pick_device
+from seqbench.core.errors import BadInput, CheckFailed
+from seqbench.core.files import locked
+from seqbench.core.limits import machine_memory, usable_cores
+from seqbench.core.progress import progress
 from seqbench.experiments.slurm import SlurmPool
 from seqbench.experiments.workers import Crash, Job, LocalPool
-from seqbench.files import locked
-from seqbench.harness.build import training_bytes
-from seqbench.harness.config import RunSpec
-from seqbench.harness.hardware import pick_device
 from seqbench.harness.ranks import under_torchrun
-from seqbench.harness.result import RESULT_NAME, Result, read_stored
-from seqbench.limits import machine_memory, usable_cores
-from seqbench.progress import progress
+from seqbench.models.build import training_bytes
+from seqbench.runs.result import RESULT_NAME, Result, read_stored
+from seqbench.runs.spec import RunSpec
 
 Results = dict[str, Result]
 """By run id."""

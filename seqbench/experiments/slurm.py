@@ -7,11 +7,11 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from seqbench.errors import BadInput
+from seqbench.core.errors import BadInput
+from seqbench.core.names import choose
+from seqbench.core.settings import read_toml
 from seqbench.experiments.workers import Crash, Job, Outcome, perform
-from seqbench.harness.result import RESULT_NAME, Result, read_stored
-from seqbench.names import choose
-from seqbench.settings import read_toml
+from seqbench.runs.result import RESULT_NAME, Result, read_stored
 
 _REQUEUES = 50
 _GENERAL_KEYS = ("name", "timeout_min", "mem_gb", "cpus_per_task", "gpus_per_node")
@@ -74,7 +74,7 @@ class SlurmPool(AbstractContextManager["SlurmPool"]):
         if (job.folder / RESULT_NAME).is_file():
             return read_stored(Result, job.folder / RESULT_NAME)
         if handle.state == "OUT_OF_MEMORY":
-            from seqbench.harness.hardware import pick_device
+            from seqbench.core.devices import pick_device
             from seqbench.harness.run import record_out_of_memory
 
             return record_out_of_memory(job.spec, job.folder, pick_device("cpu"), "Slurm ended it for its memory")

@@ -6,10 +6,10 @@ from typing import Any, Literal
 
 from pydantic import PositiveFloat
 
-from seqbench.harness.config import Frozen
-from seqbench.names import choose
-from seqbench.settings import Settings, flatten, read_toml
-from seqbench.tasks import get_task
+from seqbench.core.names import choose
+from seqbench.core.settings import Settings, flatten, read_toml
+from seqbench.runs.spec import Frozen
+from seqbench.tasks.lookup import get_task
 from seqbench_generators.task import Task
 
 _FOLDER = Path(__file__).with_name("suite_files")

@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from seqbench.errors import BadInput, Forbidden
+from seqbench.core import devices
+from seqbench.core.errors import BadInput, Forbidden
+from seqbench.core.names import choose
+from seqbench.core.settings import SECTIONS, Settings, flatten, read_toml, section
 from seqbench.experiments.runner import Where
-from seqbench.harness import hardware
 from seqbench.harness.batches import training_batches
-from seqbench.harness.build import build_model
-from seqbench.harness.config import LIST_KEYS, RunSpec
 from seqbench.harness.learner import Learner
-from seqbench.harness.resolve import locate_parts, model_keys, resolve
 from seqbench.harness.run import preflight
-from seqbench.names import choose
-from seqbench.settings import SECTIONS, Settings, flatten, read_toml, section
-from seqbench.tasks import get_task
+from seqbench.models.build import build_model
+from seqbench.models.resolve import locate_parts, model_keys, resolve
+from seqbench.runs.spec import LIST_KEYS, RunSpec
+from seqbench.tasks.lookup import get_task
 
 MAX_RUNS = 10_000
 _AXES = ("models", "tasks", "seeds")
@@ -141,7 +141,7 @@ def estimate_seconds(specs: list[RunSpec], where: Where) -> list[float]:
             1, min(config.batch_size // config.accumulation, (2**20 if device.type == "cuda" else 2**13) // task.length)
         )
         pieces = [piece.to(device) for piece in training_batches(task, *task.take("train", np.arange(rows)))]
-        with hardware.using(device, config.threads):
+        with devices.using(device, config.threads):
             learner = Learner(build_model(spec.model, task), config, device)
             taken: list[float] = []
             while len(taken) < 2 or (len(taken) < 4 and sum(taken) < 1):

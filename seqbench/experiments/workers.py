@@ -12,9 +12,9 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from seqbench.errors import BadInput, user_traceback
-from seqbench.harness.config import RunSpec
-from seqbench.harness.result import Result
+from seqbench.core.errors import BadInput, user_traceback
+from seqbench.runs.result import Result
+from seqbench.runs.spec import RunSpec
 
 
 class Job(NamedTuple):
@@ -33,7 +33,7 @@ Outcome = Result | Crash
 
 
 def perform(job: Job, device_name: str) -> Outcome:
-    from seqbench.harness.hardware import keep_freed_memory, pick_device
+    from seqbench.core.devices import keep_freed_memory, pick_device
     from seqbench.harness.run import require_same_source, run, time_run
 
     keep_freed_memory()
@@ -117,7 +117,7 @@ class LocalPool(AbstractContextManager["LocalPool"]):
 
     def _after_death(self, job: Job, code: int | None) -> Outcome | None:
         """The system ends a process that takes too much memory with SIGKILL. Once may be a neighbour's fault."""
-        from seqbench.harness.hardware import pick_device
+        from seqbench.core.devices import pick_device
         from seqbench.harness.run import record_out_of_memory
 
         if code != -9 or job.action == "time":

@@ -1,1 +1,1 @@
-"""One run: resolve its settings, check the model, train, score, measure and record."""
+"""One run: its batches, the learner, the loop, checkpoints and measurements."""

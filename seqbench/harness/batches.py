@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seqbench.harness.config import RunSpec
+from seqbench.runs.spec import RunSpec
 from seqbench_generators.rng import Array, shuffled
 from seqbench_generators.task import IGNORE, Task
 

@@ -9,11 +9,11 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
-from seqbench.errors import BadInput
-from seqbench.files import atomic, write_json
+from seqbench.core.errors import BadInput
+from seqbench.core.files import atomic, write_json
+from seqbench.core.settings import section
 from seqbench.harness.learner import Learner
-from seqbench.harness.result import Point, read_stored
-from seqbench.settings import section
+from seqbench.runs.result import Point, read_stored
 
 Weights = dict[str, Tensor]
 

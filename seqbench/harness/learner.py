@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from seqbench.harness.batches import Batch, Source, make_batches
-from seqbench.harness.config import TrainConfig
 from seqbench.harness.optimizer import AdamW
 from seqbench.harness.penalty import decay_terms
-from seqbench.metrics import Metrics, scorer
+from seqbench.runs.spec import TrainConfig
+from seqbench.tasks.metrics import Metrics, scorer
 from seqbench_generators.task import Task
 
 

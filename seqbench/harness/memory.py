@@ -3,13 +3,13 @@
 import numpy as np
 from torch import Tensor
 
+from seqbench.core.devices import unless_out_of_memory
 from seqbench.ess.model import measure_model, summarize
 from seqbench.harness.batches import Source, model_inputs
-from seqbench.harness.config import RunSpec
-from seqbench.harness.hardware import unless_out_of_memory
 from seqbench.harness.learner import Learner
-from seqbench.harness.result import Memory
-from seqbench.metrics import normalized
+from seqbench.runs.result import Memory
+from seqbench.runs.spec import RunSpec
+from seqbench.tasks.metrics import normalized
 from seqbench_generators.task import Task
 
 _MAX_TOKENS = 2**16  # Long sequences get fewer samples.

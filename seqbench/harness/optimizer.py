@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from seqbench.harness.config import TrainConfig
+from seqbench.runs.spec import TrainConfig
 
 
 def learning_rate(config: TrainConfig, step: int) -> float:

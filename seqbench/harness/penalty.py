@@ -6,8 +6,8 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor, nn
 
-from seqbench.errors import Forbidden
-from seqbench.harness.config import TrainConfig
+from seqbench.core.errors import Forbidden
+from seqbench.runs.spec import TrainConfig
 from seqbench_baselines.backbones import Backbone
 from seqbench_baselines.operators.base import Operator, listening
 from seqbench_baselines.operators.recurrence import Recurrence

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from seqbench.errors import BadInput, CheckFailed
+from seqbench.core.errors import BadInput, CheckFailed
 
 Value = TypeVar("Value")
 

@@ -7,24 +7,24 @@ from typing import Any
 
 import torch
 
-from seqbench.errors import BadInput, user_traceback
+from seqbench.core import devices
+from seqbench.core.errors import BadInput, user_traceback
 from seqbench.ess.model import fast_paths
-from seqbench.harness import hardware
 from seqbench.harness.batches import Source, model_inputs, open_source
-from seqbench.harness.build import build_model, require_fit
-from seqbench.harness.check import require_sound
 from seqbench.harness.checkpoint import load_weights, remove_checkpoint, save_weights, snapshot
-from seqbench.harness.classes import parts_hash
-from seqbench.harness.config import RunSpec
 from seqbench.harness.learner import Learner
 from seqbench.harness.memory import ess_inputs, final_memory
 from seqbench.harness.penalty import require_decays
 from seqbench.harness.ranks import ALONE, Ranks
-from seqbench.harness.result import WEIGHTS_NAME, Memory, ModelRecord, Result, Status
-from seqbench.harness.run_folder import claim, holding, write_tensorboard
-from seqbench.harness.throughput import measure_throughput
+from seqbench.harness.speed import measure_throughput
 from seqbench.harness.train import train
-from seqbench.tasks import warn_of_overlap
+from seqbench.models.build import build_model, require_fit
+from seqbench.models.check import require_sound
+from seqbench.models.classes import parts_hash
+from seqbench.runs.folder import claim, holding, write_tensorboard
+from seqbench.runs.result import WEIGHTS_NAME, Memory, ModelRecord, Result, Status
+from seqbench.runs.spec import RunSpec
+from seqbench.tasks.lookup import warn_of_overlap
 from seqbench_generators.task import Task
 
 log = logging.getLogger("seqbench")
@@ -37,7 +37,7 @@ def preflight(spec: RunSpec, device: torch.device, ranks: Ranks = ALONE, fit: bo
         raise BadInput(f"train.batch_size={config.batch_size} must be at least ranks × train.accumulation = {pieces}")
     if fit:
         require_fit(spec, task, device, ranks.size)
-    with hardware.using(device, config.threads):
+    with devices.using(device, config.threads):
         require_sound(spec, task, device)
         if config.decay_penalty:
             require_decays(build_model(spec.model, task), config, model_inputs(task, task.batch("train")[0]))
@@ -54,7 +54,7 @@ def run(
     alone: bool = True,
 ) -> Result:
     """Finish the run in `folder`, from wherever it stands. Unless `alone`, timing is left to `time_run`."""
-    with holding(folder if ranks.leader else None), hardware.using(device, spec.train.threads):
+    with holding(folder if ranks.leader else None), devices.using(device, spec.train.threads):
         if folder and (finished := ranks.from_leader(lambda: claim(folder, spec, overwrite))):
             log.info("%s already holds this run", folder)
             return finished
@@ -62,7 +62,7 @@ def run(
         try:
             result = _train_and_score(spec, task, folder, device, ranks, alone)
         except (MemoryError, RuntimeError) as error:
-            if not hardware.is_out_of_memory(error) or ranks.size > 1:
+            if not devices.is_out_of_memory(error) or ranks.size > 1:
                 raise
             result = _failure(spec, device, "out-of-memory", str(error).partition("\n")[0][:200] or "MemoryError")
         if folder and ranks.leader:
@@ -77,7 +77,7 @@ def _train_and_score(
     spec: RunSpec, task: Task, folder: Path | None, device: torch.device, ranks: Ranks, alone: bool
 ) -> Result:
     started = time.perf_counter()
-    hardware.seed_all(spec.seed)
+    devices.seed_all(spec.seed)
     source, learner = open_source(spec, task), Learner(build_model(spec.model, task), spec.train, device, ranks.size)
     progress = train(spec, task, source, learner, folder, ranks, show=alone)
     count = sum(parameter.numel() for parameter in learner.model.parameters())
@@ -87,7 +87,7 @@ def _train_and_score(
         )
 
     def conclude() -> Result:
-        hardware.seed_all(spec.seed)
+        devices.seed_all(spec.seed)
         metrics = None if progress.diverged else _test(spec, task, source, learner)
         if metrics is None or progress.best_score is None:
             reason = f"the loss or the outputs were not finite by step {progress.step}: lower train.lr"
@@ -126,7 +126,7 @@ def _test_at(spec: RunSpec, task: Task, learner: Learner) -> dict[str, Any] | No
     try:
         return _test(spec, task, task.take, learner)
     except Exception as error:
-        if not hardware.is_out_of_memory(error) and not user_traceback(error):
+        if not devices.is_out_of_memory(error) and not user_traceback(error):
             raise
         log.warning("warning: %s has no score at length %d: %.200s", spec.model.name, task.length, repr(error))
         return None
@@ -134,7 +134,7 @@ def _test_at(spec: RunSpec, task: Task, learner: Learner) -> dict[str, Any] | No
 
 def time_run(spec: RunSpec, folder: Path, device: torch.device) -> Result:
     """Add throughput to a finished run that needs it."""
-    with holding(folder), hardware.using(device, spec.train.threads):
+    with holding(folder), devices.using(device, spec.train.threads):
         result = claim(folder, spec, overwrite=False)
         assert result is not None
         if result.needs_timing:
@@ -182,7 +182,7 @@ def _result(spec: RunSpec, device: torch.device, status: Status, count: int | No
         data=spec.data.content_hash if spec.data else None,
         train=spec.train.model_dump(mode="json"),
         metric=spec.task.load().metric,
-        hardware=hardware.describe_hardware(device),
-        versions=hardware.library_versions(),
+        hardware=devices.describe_hardware(device),
+        versions=devices.library_versions(),
         **fields,
     )

@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from seqbench.errors import BadInput
+from seqbench.core.errors import BadInput
 from seqbench.harness.batches import Source, open_source
-from seqbench.harness.build import build_model
 from seqbench.harness.checkpoint import load_weights
-from seqbench.harness.config import RunSpec
-from seqbench.harness.resolve import locate_parts
-from seqbench.harness.result import RESULT_NAME, SPEC_NAME, WEIGHTS_NAME, Result, read_stored
 from seqbench.harness.run import require_same_source
+from seqbench.models.build import build_model
+from seqbench.models.resolve import locate_parts
+from seqbench.runs.result import RESULT_NAME, SPEC_NAME, WEIGHTS_NAME, Result, read_stored
+from seqbench.runs.spec import RunSpec
 from seqbench_baselines.backbones import Backbone, WholeModel
 
 

@@ -7,16 +7,16 @@ from pathlib import Path
 
 import torch
 
+from seqbench.core.devices import seed_all, synchronize
+from seqbench.core.progress import progress as progress_bar
 from seqbench.harness.batches import Batch, Source, prefetched, training_batches, training_rows
 from seqbench.harness.checkpoint import Progress, restore_checkpoint, save_checkpoint, snapshot
-from seqbench.harness.config import RunSpec
-from seqbench.harness.hardware import seed_all, synchronize
 from seqbench.harness.learner import Learner
 from seqbench.harness.memory import curve_memory, on_curve
 from seqbench.harness.optimizer import learning_rate
 from seqbench.harness.ranks import Ranks
-from seqbench.harness.result import Memory, Point
-from seqbench.progress import progress as progress_bar
+from seqbench.runs.result import Memory, Point
+from seqbench.runs.spec import RunSpec
 from seqbench_generators.rng import seed_of
 from seqbench_generators.task import Task
 

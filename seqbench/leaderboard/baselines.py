@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from seqbench.experiments.verdict import Verdict
-from seqbench.files import read_json
+from seqbench.core.files import read_json
 from seqbench.leaderboard.scoring import TaskScores, ranks, standing
-from seqbench.tables import Cell, Table
+from seqbench.report.tables import Cell, Table
+from seqbench.runs.verdict import Verdict
 
 PATH = Path(__file__).with_suffix(".json")
 """By suite, baseline and task: each seed's test score. `python -m seqbench.leaderboard.refresh` writes it."""

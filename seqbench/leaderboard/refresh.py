@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from seqbench.files import write_json
+from seqbench.core.files import write_json
 from seqbench.leaderboard import baselines
 from seqbench.leaderboard.schema import SCHEMAS
 from seqbench.leaderboard.validate import Reader

@@ -6,19 +6,19 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from seqbench.errors import BadInput, CheckFailed
+from seqbench.core.devices import library_versions
+from seqbench.core.errors import BadInput, CheckFailed
+from seqbench.core.files import atomic, write_json
+from seqbench.core.names import choose, fold
 from seqbench.experiments.protocol import plan_suite, run_suite
 from seqbench.experiments.runner import Where
 from seqbench.experiments.suites import load_suite
-from seqbench.files import atomic, write_json
-from seqbench.harness.check import check_model
-from seqbench.harness.hardware import library_versions
 from seqbench.leaderboard.schema import REPRODUCTIONS, SOURCE, SUBMISSIONS, Reproduction
 from seqbench.leaderboard.scoring import agrees, tolerance
 from seqbench.leaderboard.submit import hardware_of
 from seqbench.leaderboard.validate import Reader
-from seqbench.names import choose, fold
-from seqbench.tables import Table
+from seqbench.models.check import check_model
+from seqbench.report.tables import Table
 
 
 def find_entry(board: Path, name: str) -> Path:

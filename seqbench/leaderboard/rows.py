@@ -5,11 +5,11 @@ from collections import Counter
 from typing import NamedTuple
 
 from seqbench.experiments.suites import Suite, load_suite
-from seqbench.experiments.verdict import mean
 from seqbench.leaderboard.schema import Entry, Reproduction
 from seqbench.leaderboard.scoring import Standing, TaskScores, agrees, ranks, standing
 from seqbench.leaderboard.validate import Reader
-from seqbench.tables import Cell, Table
+from seqbench.report.tables import Cell, Table
+from seqbench.runs.verdict import mean
 
 
 class Row:

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 
 import torch
 
+from seqbench.core.names import fold
+from seqbench.core.settings import section
 from seqbench.experiments.suites import Suite, SuiteTask
-from seqbench.experiments.verdict import best_rate, mean_and_spread
-from seqbench.harness.classes import load, option_fields
-from seqbench.harness.config import ModelSpec, Part, RunSpec, TaskSpec, TrainConfig
-from seqbench.harness.recipes import recipe_settings
-from seqbench.harness.resolve import backbone_config, train_config
 from seqbench.leaderboard.schema import Entry, Model, Run, TaskRuns, TaskSummary
 from seqbench.leaderboard.scoring import TaskScores
-from seqbench.names import fold
-from seqbench.settings import section
+from seqbench.models.classes import load, option_fields
+from seqbench.models.recipes import recipe_settings
+from seqbench.models.resolve import backbone_config, train_config
+from seqbench.runs.spec import ModelSpec, Part, RunSpec, TaskSpec, TrainConfig
+from seqbench.runs.verdict import best_rate, mean_and_spread
 from seqbench_baselines.config import BackboneConfig
 from seqbench_baselines.registry import MIXERS
 from seqbench_generators.task import Task

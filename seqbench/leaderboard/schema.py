@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
-from seqbench.harness.result import Status, hardware_text
+from seqbench.runs.result import Status, hardware_text
 
 NAME_PATTERN = r"^[A-Za-z0-9]([A-Za-z0-9._+-]{0,62}[A-Za-z0-9])?$"
 SUBMISSION_NAME, TASKS, SOURCE = "submission.json", "tasks", "source"

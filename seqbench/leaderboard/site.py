@@ -7,12 +7,12 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from seqbench.errors import BadInput
-from seqbench.experiments.verdict import at_lengths, mean
-from seqbench.files import read_text, write_text
+from seqbench.core.errors import BadInput
+from seqbench.core.files import read_text, write_text
 from seqbench.leaderboard.rows import Board, Row
 from seqbench.leaderboard.scatter import HEIGHT, WIDTH, scatter
-from seqbench.tables import Cell, Table, markdown_text, number
+from seqbench.report.tables import Cell, Table, markdown_text, number
+from seqbench.runs.verdict import at_lengths, mean
 
 _MARK = '<meta name="generator" content="seqbench">'
 _START, _END = "<!-- `seqbench leaderboard build` writes from here -->", "<!-- to here -->"

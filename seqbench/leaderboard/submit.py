@@ -11,19 +11,19 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from seqbench.errors import BadInput
-from seqbench.experiments.verdict import VERDICT_PATTERN, TaskVerdict, Verdict
-from seqbench.files import write_json
-from seqbench.harness.classes import load
-from seqbench.harness.config import Part, RunSpec
-from seqbench.harness.result import RESULT_NAME, SPEC_NAME, Result, Throughput, read_stored
-from seqbench.harness.sources import source_files, source_hash
+from seqbench.core.errors import BadInput
+from seqbench.core.files import write_json
+from seqbench.core.names import explain, fold
+from seqbench.core.sources import source_files, source_hash
 from seqbench.harness.stored import relocated
 from seqbench.leaderboard import schema
 from seqbench.leaderboard.rules import budget_of
 from seqbench.leaderboard.scoring import TaskScores, standing
 from seqbench.leaderboard.validate import Reader
-from seqbench.names import explain, fold
+from seqbench.models.classes import load
+from seqbench.runs.result import RESULT_NAME, SPEC_NAME, Result, Throughput, read_stored
+from seqbench.runs.spec import Part, RunSpec
+from seqbench.runs.verdict import VERDICT_PATTERN, TaskVerdict, Verdict
 
 
 def find_verdict(path: Path, suites: list[str]) -> tuple[Verdict, Path]:

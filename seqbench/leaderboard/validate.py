@@ -10,10 +10,12 @@ from typing import NamedTuple, TypeVar
 
 from pydantic import ValidationError
 
-from seqbench.errors import BadInput, CheckFailed
+from seqbench.core.errors import BadInput, CheckFailed
+from seqbench.core.files import read_text
+from seqbench.core.limits import size_text
+from seqbench.core.names import fold
+from seqbench.core.sources import source_files, source_hash
 from seqbench.experiments.suites import load_suite, suite_names
-from seqbench.files import read_text
-from seqbench.harness.sources import source_files, source_hash
 from seqbench.leaderboard.rules import TaskRules, option_faults, summary_of, task_faults
 from seqbench.leaderboard.schema import (
     NAME_PATTERN,
@@ -30,9 +32,7 @@ from seqbench.leaderboard.schema import (
     file_hash,
 )
 from seqbench.leaderboard.scoring import TaskScores, standing
-from seqbench.limits import size_text
-from seqbench.names import fold
-from seqbench.tables import number
+from seqbench.report.tables import number
 from seqbench_baselines.registry import MIXERS
 
 MAX_FILE_BYTES, MAX_FOLDER_BYTES, MAX_FILES = 250_000, 1_000_000, 200

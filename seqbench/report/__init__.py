@@ -1,1 +1,1 @@
-"""Results for people to read: one run, tables of many, and a page."""
+"""Tables, figures and pages: of runs, ESS and samples alike."""

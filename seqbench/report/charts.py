@@ -9,9 +9,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from seqbench.figures import literal, log_axis, new_figure
-from seqbench.harness.result import Result
+from seqbench.report.figures import literal, log_axis, new_figure
 from seqbench.report.summary import metric_name
+from seqbench.runs.result import Result
 
 _COLUMNS = 4
 _MARKERS = "osD^v"

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from seqbench.errors import BadInput
-from seqbench.experiments.verdict import VERDICT_PATTERN, Verdict
-from seqbench.harness.result import RESULT_NAME, Result, read_stored
+from seqbench.core.errors import BadInput
+from seqbench.runs.result import RESULT_NAME, Result, read_stored
+from seqbench.runs.verdict import VERDICT_PATTERN, Verdict
 from seqbench_baselines.config import BackboneConfig
 
 

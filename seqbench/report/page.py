@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 
 from seqbench.report.charts import charts
 from seqbench.report.collect import Found
-from seqbench.report.tables import breakdown_table, model_label, score_tables, speed_table
-from seqbench.tables import number
+from seqbench.report.results import breakdown_table, model_label, score_tables, speed_table
+from seqbench.report.tables import number
 
 
 def _data_url(figure: Figure) -> str:

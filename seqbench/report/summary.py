@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from seqbench.harness.result import RESULT_NAME, Memory, Result
-from seqbench.limits import size_text
-from seqbench.tables import Table, number
+from seqbench.core.limits import size_text
+from seqbench.report.tables import Table, number
+from seqbench.runs.result import RESULT_NAME, Memory, Result
 
 if TYPE_CHECKING:
-    from seqbench.harness.distill import Distilled
+    from seqbench.experiments.distill import Distilled
 
 _NAMES = {"r2": "R²", "mse": "MSE", "macro_f1": "macro-F1", "f1_by_class": "F1 by class"}
 

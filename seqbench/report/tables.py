@@ -1,104 +1,62 @@
-"""The tables of a report. A suite's scores are apart from its speeds, which differ from one timing to the next."""
+"""Tables for a terminal, Markdown and CSV. In each of them a user's text stays text."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+import csv
+import io
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from seqbench.experiments.verdict import Verdict, at_lengths, mean
-from seqbench.harness.result import Result
-from seqbench.report.collect import Found, settings_of, varying_keys
-from seqbench.tables import Cell, Table, markdown_text, number
+from rich.cells import cell_len
 
-
-def setting_text(value: Any) -> str | None:
-    return None if value is None else f"{value:g}" if isinstance(value, float) else str(value)
+Cell = str | int | float | None
 
 
-def run_table(results: Sequence[Result]) -> Table:
-    """A line for each run. A speed that was timed beside other work is left out."""
-    keys = varying_keys(results)
-    header = ["model", "task", *keys, "seed", "status", "metric", "score", "floor", "ess", "tss", "train tokens/s"]
-    rows: list[list[Cell]] = []
-    for r in results:
-        settings = [setting_text(settings_of(r).get(key)) for key in keys]
-        speed = r.throughput.train_tokens_per_s if r.throughput and r.throughput.alone else None
-        scores = [r.metric, r.score, r.metrics["floor"], r.memory.ess, r.memory.tss]
-        rows.append([r.model.name, r.task.label, *settings, str(r.seed), r.status, *scores, speed])
-    return Table(header, rows)
+def number(value: Cell) -> str:
+    """Short, and with a dash for what is undefined."""
+    if value is None:
+        return "-"
+    if isinstance(value, str):
+        return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", value)  # No line breaks and no terminal escapes.
+    if isinstance(value, int) or abs(value) >= 1000:
+        return f"{value:,.0f}"
+    return f"{value:.1f}" if abs(value) >= 10 else f"{value:.3f}".replace("-0.000", "0.000")
 
 
-def model_label(verdict: Verdict, others: Sequence[Verdict] = ()) -> str:
-    options = " ".join(f"{key}={value}" for key, value in verdict.options.items())
-    edited = any(v.model == verdict.model and v.source_hash != verdict.source_hash for v in others)
-    return " ".join(filter(None, [verdict.model, options, f"@{verdict.source_hash[:8]}" * edited]))
+def markdown_text(value: Cell) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", number(value))
 
 
-def verdict_title(verdict: Verdict, others: Sequence[Verdict] = ()) -> str:
-    seeds = len(verdict.tasks[0].scores)
-    protocol = f"mean and standard deviation of {seeds} seeds" if seeds > 1 else "one run a task"
-    return number(
-        f"{model_label(verdict, others)} on {verdict.suite}: {protocol}{'' if verdict.ranked else ' (unranked)'}"
-    )
+class Table(NamedTuple):
+    header: Sequence[str]
+    rows: Sequence[Sequence[Cell]]
 
+    def numeric(self) -> list[bool]:
+        return [not any(isinstance(row[i], str) for row in self.rows) for i in range(len(self.header))]
 
-def verdict_table(verdict: Verdict, results: Mapping[str, Result]) -> Table:
-    rows: list[list[Cell]] = []
-    for task in verdict.tasks:
-        runs = [results[key] for key in task.chosen if key in results]
-        notes = ["edge of grid"] * task.at_edge + [f"{task.scores.count(None)} failed"] * (None in task.scores)
-        notes += at_lengths([run.score_at_length for run in runs], task.floor)
-        state = [mean(getattr(run.memory, key) for run in runs if run.status == "ok") for key in ("ess", "tss")]
-        rows.append(
-            [task.task, task.metric, task.mean, task.spread, task.floor, *state, f"{task.lr:g}", ", ".join(notes)]
+    def text(self) -> str:
+        """Aligned columns. A header of empty strings is left out."""
+        lines = [[number(cell) for cell in row] for row in (self.header, *self.rows) if any(c != "" for c in row)]
+        widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+
+        def padded(cell: str, width: int, right: bool) -> str:
+            space = " " * (width - cell_len(cell))
+            return space + cell if right else cell + space
+
+        numeric = self.numeric()
+        return "\n".join("  ".join(map(padded, line, widths, numeric)).rstrip() for line in lines)
+
+    def markdown(self) -> str:
+        def line(row: Sequence[Cell]) -> str:
+            return "| " + " | ".join(map(markdown_text, row)) + " |"
+
+        rule = "|" + "|".join("--:" if right else "---" for right in self.numeric()) + "|"
+        return "\n".join([line(self.header), rule, *map(line, self.rows)])
+
+    def csv(self) -> str:
+        """Numbers in full. A quote goes before any text that a spreadsheet would run as a formula."""
+        out = io.StringIO()
+        csv.writer(out, lineterminator="\n").writerows(
+            [f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[=+\-@]|[\t\r]", cell) else cell for cell in row]
+            for row in (self.header, *self.rows)
         )
-    return Table(["task", "metric", "score", "spread", "floor", "ess", "tss", "lr", "note"], rows)
-
-
-def edge_warnings(verdict: Verdict) -> Iterator[str]:
-    if edges := [f"{task.task} ({task.lr:g})" for task in verdict.tasks if task.at_edge]:
-        yield f"the best learning rate is at the grid's edge, and one beyond it might score higher: {', '.join(edges)}"
-
-
-def speed_table(results: Sequence[Result]) -> Table:
-    rows: list[list[Cell]] = []
-    for result in results:
-        if speed := result.throughput:
-            run = [result.model.name, result.task.label]
-            for at in (speed, *speed.by_length):
-                rows.append([*run, at.length, at.train_tokens_per_s, at.eval_tokens_per_s, speed.place])
-    return Table(["model", "task", "length", "train tokens/s", "eval tokens/s", "measured on"], rows)
-
-
-def breakdown_table(results: Sequence[Result]) -> Table:
-    """The metrics other than the main one, and scores at other lengths: each the mean over seeds."""
-    keys = varying_keys(results)
-    groups: dict[tuple[str, str, str], dict[str, list[float]]] = {}
-    for result in results:
-        lengths = {length: score for length, score in result.score_at_length.items() if score is not None}
-        model = " ".join([result.model.name, *(f"{k}={setting_text(settings_of(result).get(k))}" for k in keys)])
-        for metric, parts in (result.metrics | {f"{result.metric}_at_length": lengths}).items():
-            if metric not in (result.metric, "floor", "mse"):
-                for part, value in (parts if isinstance(parts, dict) else {"": parts}).items():
-                    groups.setdefault((result.task.label, metric, model), {}).setdefault(part, []).append(value)
-    rows = [
-        [*key, "   ".join(f"{part}: {number(mean(values))}".removeprefix(": ") for part, values in parts.items())]
-        for key, parts in sorted(groups.items())
-    ]
-    return Table(["task", "metric", "model", "value"], rows)
-
-
-def score_tables(found: Found) -> list[tuple[str, Table]]:
-    tables = [(verdict_title(v, found.verdicts), verdict_table(v, found.results)) for v in found.verdicts]
-    return tables + ([("Runs", run_table(found.loose))] if found.loose else [])
-
-
-def report_text(found: Found, form: str) -> str:
-    tables = score_tables(found)
-    if form == "csv" and found.verdicts:
-        names = [[model_label(verdict, found.verdicts), verdict.suite] for verdict in found.verdicts]
-        rows = [[*name, *row] for name, (_, table) in zip(names, tables, strict=True) for row in table.rows]
-        return Table(["model", "suite", *tables[0][1].header], rows).csv()
-    if form == "csv":
-        return tables[0][1].csv()
-    if form == "markdown":
-        return "\n\n".join(f"### {markdown_text(title)}\n\n{table.markdown()}" for title, table in tables)
-    return "\n\n".join(f"{title}\n{table.text()}" for title, table in tables)
+        return out.getvalue().removesuffix("\n")

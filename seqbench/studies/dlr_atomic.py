@@ -3,8 +3,8 @@
 import numpy as np
 from matplotlib.figure import Figure
 
-from seqbench.figures import new_figure
-from seqbench.settings import Settings
+from seqbench.core.settings import Settings
+from seqbench.report.figures import new_figure
 from seqbench.studies.evidence import Claim, Row, bootstrap, both, column, levels, listed, span
 from seqbench.studies.lab import Lab
 

@@ -2,8 +2,8 @@
 
 from matplotlib.figure import Figure
 
-from seqbench.figures import log_axis
-from seqbench.settings import Settings
+from seqbench.core.settings import Settings
+from seqbench.report.figures import log_axis
 from seqbench.studies.evidence import Claim, Row, both, column, gap, having, levels, listed
 from seqbench.studies.lab import Lab
 from seqbench.studies.panels import lines, panels

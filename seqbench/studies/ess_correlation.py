@@ -5,9 +5,9 @@ import math
 import numpy as np
 from matplotlib.figure import Figure
 
-from seqbench.figures import log_axis
+from seqbench.core.settings import Settings
 from seqbench.harness.memory import COLLAPSED, SATURATED, SOLVED
-from seqbench.settings import Settings
+from seqbench.report.figures import log_axis
 from seqbench.studies.evidence import (
     Claim,
     Row,

@@ -3,7 +3,7 @@
 import numpy as np
 from matplotlib.figure import Figure
 
-from seqbench.harness.distill import distill
+from seqbench.experiments.distill import distill
 from seqbench.studies.evidence import Claim, Interval, Row, bootstrap, both, grouped, levels, spearman
 from seqbench.studies.lab import Lab
 from seqbench.studies.panels import dots, panels

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from matplotlib.figure import Figure
 
+from seqbench.api import get_mixer
+from seqbench.core import devices
 from seqbench.ess.measure import measure_ess
-from seqbench.figures import log_axis
-from seqbench.harness import hardware
-from seqbench.harness.api import get_mixer
+from seqbench.report.figures import log_axis
 from seqbench.studies.evidence import Claim, Outcome, Row, both, column, gap, having, levels, listed, span
 from seqbench.studies.lab import Lab
 from seqbench.studies.panels import bars, lines, panels
@@ -28,7 +28,7 @@ _GROWS, _BARELY = 2.0, 1.5
 @torch.no_grad()
 def _untrained(name: str, state: int, seed: int, length: int) -> Row:
     model, options = LAYERS[name]
-    with hardware.using(torch.device("cpu"), None):
+    with devices.using(torch.device("cpu"), None):
         torch.manual_seed(seed)
         mixer: Any = get_mixer(model, 64, state=state, **options)
         op = mixer.operator(torch.randn(2, length, 64))

@@ -5,8 +5,8 @@ import statistics
 
 from matplotlib.figure import Figure
 
+from seqbench.core.settings import Settings
 from seqbench.harness.memory import COLLAPSED
-from seqbench.settings import Settings
 from seqbench.studies.evidence import Claim, Row, both, column, gap, having, levels, listed, span
 from seqbench.studies.lab import Lab, Run
 from seqbench.studies.panels import bars, panels

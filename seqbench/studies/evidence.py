@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from seqbench.tables import number
+from seqbench.report.tables import number
 from seqbench_generators.rng import Array
 
 Row = dict[str, Any]

@@ -8,18 +8,18 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
-from seqbench.errors import BadInput
+from seqbench.core.devices import describe_hardware, library_versions
+from seqbench.core.errors import BadInput
+from seqbench.core.files import locked, write_json, write_text
+from seqbench.core.settings import Settings
 from seqbench.experiments.runner import Where, carry_out
 from seqbench.experiments.sweep import as_grid, plan_sweep
-from seqbench.experiments.verdict import best_rate
-from seqbench.figures import save_figure
-from seqbench.files import locked, write_json, write_text
-from seqbench.harness.hardware import describe_hardware, library_versions
-from seqbench.harness.result import Record, Result, read_stored
-from seqbench.metrics import normalized
-from seqbench.settings import Settings
+from seqbench.report.figures import save_figure
+from seqbench.report.tables import Table
+from seqbench.runs.result import Record, Result, read_stored
+from seqbench.runs.verdict import best_rate
 from seqbench.studies.evidence import Claim, Row
-from seqbench.tables import Table
+from seqbench.tasks.metrics import normalized
 
 VERDICT_NAME, DATA_NAME, FIGURE_NAME = "verdict.json", "data.csv", "figure.png"
 

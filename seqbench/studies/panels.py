@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from seqbench.figures import new_figure
+from seqbench.report.figures import new_figure
 from seqbench.studies.evidence import Row, column, grouped, levels
 
 

@@ -1,6 +1,6 @@
 """Settings that the ESS studies share. The paper's exact grid is not public, so the published sizes are our own."""
 
-from seqbench.settings import Settings
+from seqbench.core.settings import Settings
 
 SMALL: Settings = {
     "model.width": 32,

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from matplotlib.figure import Figure
 
-from seqbench.errors import BadInput
+from seqbench.core.errors import BadInput
 from seqbench.ess.measure import measure_ess
 from seqbench.ess.pretrained import load_model, load_tokenizer, read_pretrained
-from seqbench.figures import literal
+from seqbench.report.figures import literal
 from seqbench.studies.evidence import Claim, Interval, Row, bootstrap, column, having, levels
 from seqbench.studies.lab import Lab
 from seqbench.studies.panels import panels

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from seqbench import get_mixer, measure_ess
-from seqbench.errors import BadInput
+from seqbench.core.errors import BadInput
 from seqbench_baselines.registry import MIXERS
 from tests.baselines import references
 from tests.baselines.references import assert_near, randn

@@ -7,10 +7,10 @@ import torch
 
 from seqbench import Recurrence, get_task, measure_ess
 from seqbench.harness.batches import open_source
-from seqbench.harness.build import build_model
 from seqbench.harness.learner import Learner
 from seqbench.harness.memory import curve_memory, curve_points, final_memory
-from seqbench.harness.resolve import resolve
+from seqbench.models.build import build_model
+from seqbench.models.resolve import resolve
 from tests.benchmarks.timing import best, once, peak_gb, show
 
 LONG = """

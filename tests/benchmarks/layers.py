@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 
 from seqbench import Attention, Recurrence, get_mixer, get_task
+from seqbench.core.devices import keep_freed_memory, synchronize
 from seqbench.harness.batches import make_batches
-from seqbench.harness.build import build_model
-from seqbench.harness.hardware import keep_freed_memory, synchronize
 from seqbench.harness.learner import Learner
-from seqbench.harness.resolve import resolve
+from seqbench.models.build import build_model
+from seqbench.models.resolve import resolve
 from seqbench_baselines.operators.fla import fla_scan, fla_works
 from seqbench_baselines.operators.modal import Modal
 from seqbench_baselines.operators.scan import chunked_scan

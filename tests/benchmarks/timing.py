@@ -5,7 +5,7 @@ import sys
 import time
 from pathlib import Path
 
-from seqbench.tables import Table
+from seqbench.report.tables import Table
 
 
 def best(work, repeats=5, clock=time.process_time, warm=True):

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from seqbench import get_task
 from seqbench.data import pins
-from seqbench.metrics import scorer
+from seqbench.tasks.metrics import scorer
 from seqbench_generators.registry import TASKS
 from tests.generators.solvers import assert_solved
 

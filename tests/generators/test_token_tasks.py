@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from seqbench import get_task
-from seqbench.errors import BadInput
-from seqbench.tasks import warn_of_overlap
+from seqbench.core.errors import BadInput
+from seqbench.tasks.lookup import warn_of_overlap
 from tests.generators.solvers import assert_solved
 
 # The edges of each integer type. Each new type is a new compilation, so there are few.

@@ -17,8 +17,8 @@ def sets(*assignments):
 
 @pytest.fixture(autouse=True)
 def _brief_timing(monkeypatch):
-    monkeypatch.setattr("seqbench.harness.throughput._TIMED_SECONDS", 0)
-    monkeypatch.setattr("seqbench.harness.throughput._WARM_UP_SECONDS", 0)
+    monkeypatch.setattr("seqbench.harness.speed._TIMED_SECONDS", 0)
+    monkeypatch.setattr("seqbench.harness.speed._WARM_UP_SECONDS", 0)
 
 
 @pytest.fixture

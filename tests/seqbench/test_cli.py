@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import seqbench
-from seqbench.settings import gather
-from seqbench.tables import Table
+from seqbench.core.settings import gather
+from seqbench.report.tables import Table
 from seqbench_baselines.registry import MIXERS
 from seqbench_generators.registry import TASKS
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from sklearn import metrics as oracle
 
 from seqbench import get_task
-from seqbench.metrics import scorer
+from seqbench.tasks.metrics import scorer
 
 
 def pooled(task, size, *arrays):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import seqbench
-from seqbench.errors import BadInput
+from seqbench.core.errors import BadInput
 from tests.seqbench.conftest import TINY, sets
 
 MAJORITY = """import pathlib

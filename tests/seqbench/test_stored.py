@@ -10,12 +10,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from seqbench.harness.build import build_model
+from seqbench.experiments.distill import Distilled
 from seqbench.harness.checkpoint import restore_checkpoint
-from seqbench.harness.config import RunSpec
-from seqbench.harness.distill import Distilled
 from seqbench.harness.learner import Learner
-from seqbench.harness.result import read_stored
+from seqbench.models.build import build_model
+from seqbench.runs.result import read_stored
+from seqbench.runs.spec import RunSpec
 
 
 @pytest.fixture(

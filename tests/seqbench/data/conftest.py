@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from seqbench.data import generate, pins, stream
-from seqbench.tasks import get_task
+from seqbench.tasks.lookup import get_task
 from seqbench_generators.task import Rows
 
 

@@ -3,10 +3,10 @@ import pickle
 import numpy as np
 import pytest
 
+from seqbench.core.errors import BadInput
 from seqbench.data.folder import Folder
 from seqbench.data.generate import generate
-from seqbench.errors import BadInput
-from seqbench.tasks import get_task
+from seqbench.tasks.lookup import get_task
 from seqbench_generators.task import Rows
 
 SHARD = "train/data-00001-of-00003.arrow"

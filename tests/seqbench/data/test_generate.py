@@ -12,13 +12,13 @@ import pyarrow as pa
 import pytest
 
 from seqbench import limits
+from seqbench.core.errors import BadInput
 from seqbench.data import generate as generating
 from seqbench.data import stream
 from seqbench.data.folder import Folder
 from seqbench.data.generate import generate
 from seqbench.data.verify import verify
-from seqbench.errors import BadInput
-from seqbench.tasks import get_task
+from seqbench.tasks.lookup import get_task
 from seqbench_generators.task import SPLITS, Rows
 
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
+from seqbench.core.errors import BadInput
 from seqbench.data.generate import generate
 from seqbench.data.loaders import torch_dataset
-from seqbench.errors import BadInput
-from seqbench.tasks import get_task
+from seqbench.tasks.lookup import get_task
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 

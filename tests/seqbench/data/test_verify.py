@@ -3,12 +3,12 @@ import shutil
 
 import pytest
 
+from seqbench.core.errors import CheckFailed
 from seqbench.data import pins
 from seqbench.data.folder import Folder
 from seqbench.data.generate import generate
 from seqbench.data.verify import verify
-from seqbench.errors import CheckFailed
-from seqbench.tasks import get_task
+from seqbench.tasks.lookup import get_task
 from seqbench_generators.task import Rows
 
 

@@ -7,7 +7,7 @@ import torch
 
 from seqbench.ess.pretrained import read_pretrained
 from seqbench.harness.memory import diagnose
-from seqbench.harness.result import Memory
+from seqbench.runs.result import Memory
 from tests.seqbench.ess.plain import entropy_ess, singular_values
 
 

@@ -5,7 +5,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from seqbench import Attention, Convolution, Dense, Recurrence, get_mixer, measure_ess, minimal_recurrence
-from seqbench.errors import BadInput
+from seqbench.core.errors import BadInput
 from seqbench.ess import factors, measure, plan
 from seqbench_baselines.registry import MIXERS
 from tests.baselines.references import assert_near, randn

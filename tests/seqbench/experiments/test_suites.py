@@ -12,12 +12,12 @@ from pathlib import Path
 import pytest
 from filelock import FileLock, Timeout
 
+from seqbench.core.files import LOCK_NAME, write_json
 from seqbench.experiments.protocol import plan_suite
 from seqbench.experiments.runner import Where
 from seqbench.experiments.suites import load_suite
-from seqbench.experiments.verdict import best_rate
-from seqbench.files import LOCK_NAME, write_json
 from seqbench.harness.learner import Learner
+from seqbench.runs.verdict import best_rate
 from tests.seqbench.conftest import repeatable
 
 ROOT = Path(__file__).parents[3]

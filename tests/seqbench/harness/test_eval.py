@@ -11,12 +11,12 @@ import torch
 from safetensors.torch import load_file
 
 import seqbench
-from seqbench import files
+from seqbench.core import files
 from seqbench.harness.batches import make_batches, prefetched, training_rows
-from seqbench.harness.config import TrainConfig
 from seqbench.harness.learner import Learner
 from seqbench.harness.optimizer import AdamW, learning_rate
-from seqbench.harness.resolve import resolve
+from seqbench.models.resolve import resolve
+from seqbench.runs.spec import TrainConfig
 from seqbench_baselines.registry import MIXERS
 from seqbench_generators.registry import TASKS
 from tests.seqbench.conftest import TINY, repeatable, sets

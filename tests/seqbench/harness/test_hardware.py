@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from seqbench.harness import hardware
+from seqbench.core import devices
 
 
 @pytest.mark.parametrize(
@@ -14,5 +14,5 @@ from seqbench.harness import hardware
 )
 def test_generations_of_a_processor_with_one_name_are_told_apart(cpuinfo, name, tmp_path, monkeypatch):
     (tmp_path / "cpuinfo").write_text(cpuinfo)
-    monkeypatch.setattr(hardware, "Path", lambda _, file: tmp_path / file)
-    assert hardware.describe_hardware(torch.device("cpu"))["name"] == name
+    monkeypatch.setattr(devices, "Path", lambda _, file: tmp_path / file)
+    assert devices.describe_hardware(torch.device("cpu"))["name"] == name

@@ -7,10 +7,10 @@ from safetensors.torch import load_file
 
 import seqbench
 from seqbench.harness.batches import model_inputs
-from seqbench.harness.build import build_model
-from seqbench.harness.config import TrainConfig
 from seqbench.harness.penalty import decay_terms
-from seqbench.harness.resolve import resolve
+from seqbench.models.build import build_model
+from seqbench.models.resolve import resolve
+from seqbench.runs.spec import TrainConfig
 from tests.seqbench.conftest import TINY, sets
 
 OWN_RECURRENCE = """

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from seqbench.harness.sources import source_files
+from seqbench.core.sources import source_files
 from tests.seqbench.conftest import TINY, sets
 
 SCALED = """import torch

@@ -41,8 +41,8 @@ def _submitted(tmp_path_factory):
         patch.chdir(folder)
         patch.setattr("seqbench.experiments.suites._FOLDER", suite_folder(tmp_path_factory.mktemp("suites")))
         patch.setattr("seqbench.experiments.runner.LocalPool", InlinePool)
-        patch.setattr("seqbench.harness.throughput._OTHERS_CORES", 1e9)  # Other tests run beside this one.
-        patch.setattr("seqbench.harness.throughput._TIMED_SECONDS", 0)
+        patch.setattr("seqbench.harness.speed._OTHERS_CORES", 1e9)  # Other tests run beside this one.
+        patch.setattr("seqbench.harness.speed._TIMED_SECONDS", 0)
         for name, flags in commands.items():
             with contextlib.suppress(SystemExit):
                 main(["eval", "--suite", "tiny-v1", "--out", f"runs/{name}", *flags])

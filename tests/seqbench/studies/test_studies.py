@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from seqbench.core.settings import parse_value
 from seqbench.experiments.runner import Where
 from seqbench.experiments.sweep import plan_sweep
-from seqbench.settings import parse_value
 from seqbench.studies import lab, state_modulation
 from seqbench.studies.registry import STUDIES
 from tests.seqbench.conftest import TINY

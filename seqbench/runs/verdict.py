@@ -5,8 +5,8 @@ import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
-from seqbench.harness.result import Record, Result
-from seqbench.tables import number
+from seqbench.report.tables import number
+from seqbench.runs.result import Record, Result
 
 VERDICT_PATTERN = "*.verdict.json"
 

@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 from seqbench.ess.measure import ESS, spectra
 from seqbench.ess.model import Layer
 from seqbench.ess.plan import spaced
-from seqbench.figures import literal, new_figure
+from seqbench.report.figures import literal, new_figure
 from seqbench_baselines.operators.base import Operator
 
 _MOST_LAYERS, _MOST_STEPS, _MOST_VALUES, _MOST_LABELS = 12, 512, 64, 256

@@ -7,18 +7,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from seqbench.arrays import read_array
-from seqbench.errors import BadInput
+from seqbench.core.arrays import read_array
+from seqbench.core.errors import BadInput
+from seqbench.core.limits import require_memory
 from seqbench.ess.measure import require_measurable
 from seqbench.ess.model import Layer, measure_layer, measure_model, summarize
 from seqbench.ess.reading import Reading
-from seqbench.harness.config import RunSpec
 from seqbench.harness.memory import diagnose, ess_inputs
-from seqbench.harness.result import LayerMemory, Memory, Result
 from seqbench.harness.stored import stored_model
-from seqbench.limits import require_memory
 from seqbench.report.summary import memory_rows
-from seqbench.tables import Cell, Table
+from seqbench.report.tables import Cell, Table
+from seqbench.runs.result import LayerMemory, Memory, Result
+from seqbench.runs.spec import RunSpec
 from seqbench_baselines.operators.dense import Dense
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from seqbench.tables import Table
+from seqbench.report.tables import Table
 from seqbench_generators.atomic import AtomicTask
 from seqbench_generators.rng import Array
 from seqbench_generators.task import IGNORE, Task
@@ -90,7 +90,7 @@ def _pixel_kinds(task: Task, inputs: Array, targets: Array) -> Array:
 def draw_row(task: Task, inputs: Array, targets: Array) -> "Figure":
     from matplotlib.colors import ListedColormap
 
-    from seqbench.figures import new_figure
+    from seqbench.report.figures import new_figure
 
     figure = new_figure(10, 5.2)
     figure.suptitle(_title(task))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 
-from seqbench.errors import BadInput, Forbidden
+from seqbench.core.errors import BadInput, Forbidden
 
 
 def size_text(size: float) -> str:

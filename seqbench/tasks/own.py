@@ -12,10 +12,10 @@ from typing import Annotated, Any, ClassVar, Self, cast
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
-from seqbench.errors import BadInput
-from seqbench.harness.sources import class_file, hash_or_unique
-from seqbench.names import validate
-from seqbench.user_code import find_class
+from seqbench.core.errors import BadInput
+from seqbench.core.names import validate
+from seqbench.core.sources import class_file, hash_or_unique
+from seqbench.core.user_code import find_class
 from seqbench_generators.floors import accuracy_floor, r2_floor
 from seqbench_generators.rng import Array, streams
 from seqbench_generators.task import IGNORE, MAX_LENGTH, MAX_VOCAB, Column, Preset, Presets, Task, integers

@@ -8,12 +8,12 @@ import numpy as np
 import psutil
 import torch
 
-from seqbench.harness import hardware
+from seqbench.core import devices
 from seqbench.harness.batches import training_batches
-from seqbench.harness.build import build_model
-from seqbench.harness.config import RunSpec
 from seqbench.harness.learner import Learner
-from seqbench.harness.result import Speed, Throughput
+from seqbench.models.build import build_model
+from seqbench.runs.result import Speed, Throughput
+from seqbench.runs.spec import RunSpec
 from seqbench_generators.task import Task
 
 _WARM_UP_SECONDS, _TIMED_SECONDS = 0.03, 0.2
@@ -31,7 +31,7 @@ def measure_throughput(spec: RunSpec, task: Task, learner: Learner, first_step_s
     for length in spec.train.speed_lengths:
         resized = task.at_length(length)
         rows = max(spec.train.accumulation, spec.train.batch_size * task.length // resized.length)  # as many tokens
-        with hardware.unless_out_of_memory(f"the speed at length {length}"):
+        with devices.unless_out_of_memory(f"the speed at length {length}"):
             model = build_model(spec.model.at_length(resized.length), resized)
             by_length.append(_speed(resized, Learner(model, spec.train, device), rows))
     busy_cores = (_others_cpu_seconds() - others) / (time.perf_counter() - started)
@@ -40,7 +40,7 @@ def measure_throughput(spec: RunSpec, task: Task, learner: Learner, first_step_s
         **dict(speed),
         compile_seconds=max(0.0, first_step_seconds - step_seconds),
         alone=busy_cores < max(_OTHERS_CORES, (psutil.cpu_count() or 1) / 10),
-        hardware=hardware.describe_hardware(device),
+        hardware=devices.describe_hardware(device),
         by_length=by_length,
     )
 
@@ -49,7 +49,7 @@ def _speed(task: Task, learner: Learner, rows: int) -> Speed:
     device = learner.device
     pieces = training_batches(task, *task.take("train", np.arange(rows)), learner.config.accumulation)
     pieces = [piece.to(device) for piece in pieces]
-    hardware.reset_peak_memory(device)
+    devices.reset_peak_memory(device)
     learner.model.train()
     training = _median_seconds(lambda: learner.train_step(pieces, lr=0.0), device)
     learner.model.eval()
@@ -59,7 +59,7 @@ def _speed(task: Task, learner: Learner, rows: int) -> Speed:
         batch_size=rows,
         train_tokens_per_s=rows * task.length / training,
         eval_tokens_per_s=rows * task.length / predicting,
-        peak_memory_bytes=hardware.peak_memory(device),
+        peak_memory_bytes=devices.peak_memory(device),
     )
 
 
@@ -72,7 +72,7 @@ def _median_seconds(work: Callable[[], object], device: torch.device) -> float:
             started = time.perf_counter()
             for _ in range(repeats):
                 work()
-            hardware.synchronize(device)
+            devices.synchronize(device)
             taken.append(time.perf_counter() - started)
         return taken
 

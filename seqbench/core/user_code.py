@@ -8,9 +8,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from seqbench.errors import BadInput, user_files
-from seqbench.harness.sources import import_root, source_files, source_hash
-from seqbench.names import choose
+from seqbench.core.errors import BadInput, user_files
+from seqbench.core.names import choose
+from seqbench.core.sources import import_root, source_files, source_hash
 
 _PREFIX = "seqbench_user_"
 _folders: set[str] = set()

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 
-from seqbench.errors import BadInput, Forbidden
+from seqbench.core.errors import BadInput, Forbidden
 
 Model = TypeVar("Model", bound=BaseModel)
 

@@ -5,10 +5,10 @@ import math
 import torch
 from torch import nn
 
-from seqbench.errors import Forbidden
-from seqbench.harness.classes import load
-from seqbench.harness.config import ModelSpec, Part, RunSpec
-from seqbench.limits import require_memory
+from seqbench.core.errors import Forbidden
+from seqbench.core.limits import require_memory
+from seqbench.models.classes import load
+from seqbench.runs.spec import ModelSpec, Part, RunSpec
 from seqbench_baselines.backbones import Backbone, Interface, WholeModel
 from seqbench_baselines.mixers.bidirectional import Bidirectional
 from seqbench_generators.task import Task

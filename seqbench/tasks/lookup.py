@@ -5,10 +5,10 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from seqbench.errors import BadInput
-from seqbench.names import choose, validate
-from seqbench.own_tasks import PREFIX, Described, OwnTask, describe, described
-from seqbench.user_code import names_code
+from seqbench.core.errors import BadInput
+from seqbench.core.names import choose, validate
+from seqbench.core.user_code import names_code
+from seqbench.tasks.own import PREFIX, Described, OwnTask, describe, described
 from seqbench_generators.registry import TASKS, VERSIONS
 from seqbench_generators.task import Task
 

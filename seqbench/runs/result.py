@@ -5,10 +5,10 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from seqbench.errors import BadInput
-from seqbench.files import read_json, write_json
-from seqbench.harness.config import TaskSpec
-from seqbench.names import explain
+from seqbench.core.errors import BadInput
+from seqbench.core.files import read_json, write_json
+from seqbench.core.names import explain
+from seqbench.runs.spec import TaskSpec
 
 Stored = TypeVar("Stored", bound=BaseModel)
 Status = Literal["ok", "diverged", "out-of-memory"]

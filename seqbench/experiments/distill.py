@@ -11,24 +11,24 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from seqbench.errors import BadInput, CheckFailed
+from seqbench.core import devices
+from seqbench.core.errors import BadInput, CheckFailed
+from seqbench.core.files import locked, refuse_to_replace, write_json
+from seqbench.core.limits import require_memory
+from seqbench.core.names import validate
+from seqbench.core.progress import progress
+from seqbench.core.settings import Settings, section
 from seqbench.ess.measure import measure_ess
 from seqbench.ess.reading import Unreadable, has_method, read_operators
-from seqbench.files import locked, refuse_to_replace, write_json
-from seqbench.harness import hardware
 from seqbench.harness.batches import model_inputs, training_rows
-from seqbench.harness.build import build_mixer
 from seqbench.harness.checkpoint import save_weights, snapshot
-from seqbench.harness.classes import checked_options, load
-from seqbench.harness.config import Frozen, RunSpec, TrainConfig
 from seqbench.harness.learner import Learner
 from seqbench.harness.optimizer import AdamW, learning_rate
-from seqbench.harness.result import Record, read_stored
 from seqbench.harness.stored import relocated, stored_model, stored_run
-from seqbench.limits import require_memory
-from seqbench.names import validate
-from seqbench.progress import progress
-from seqbench.settings import Settings, section
+from seqbench.models.build import build_mixer
+from seqbench.models.classes import checked_options, load
+from seqbench.runs.result import Record, read_stored
+from seqbench.runs.spec import Frozen, RunSpec, TrainConfig
 from seqbench_baselines.backbones import Backbone
 from seqbench_baselines.operators.base import Operator, listening
 
@@ -151,8 +151,8 @@ def distill(
     """`settings` has the student's options as `model.*`, and DistillConfig's as `train.*`."""
     spec, result = stored_run(run)
     spec, config = relocated(spec, model_name), validate(DistillConfig, section(settings, "train"), "train")
-    with hardware.using(device, spec.train.threads):
-        hardware.seed_all(spec.seed)
+    with devices.using(device, spec.train.threads):
+        devices.seed_all(spec.seed)
         lesson = _Lesson(run, spec, layer, section(settings, "model"), device)
         held_out = lesson.seen("validation", np.arange(min(_MEASURED_ROWS, spec.train.validation_rows or 1)))
         try:

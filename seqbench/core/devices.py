@@ -17,9 +17,9 @@ import numpy as np
 import psutil
 import torch
 
-from seqbench.errors import BadInput
+from seqbench.core.errors import BadInput
+from seqbench.core.limits import machine_memory
 from seqbench.harness.ranks import under_torchrun
-from seqbench.limits import machine_memory
 
 
 def pick_device(name: str) -> torch.device:

@@ -6,8 +6,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullLocator, StrMethodFormatter
 
-from seqbench.errors import BadInput
-from seqbench.files import atomic, refuse_to_replace
+from seqbench.core.errors import BadInput
+from seqbench.core.files import atomic, refuse_to_replace
 
 _FORMATS = (".png", ".svg", ".pdf")
 

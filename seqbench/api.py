@@ -6,17 +6,17 @@ from typing import Any
 
 from torch import nn
 
-from seqbench.errors import BadInput
-from seqbench.harness.build import build_mixer
-from seqbench.harness.classes import checked_options, load, locate
-from seqbench.harness.hardware import pick_device
+from seqbench.core.devices import pick_device
+from seqbench.core.errors import BadInput
+from seqbench.core.settings import flatten, section
 from seqbench.harness.ranks import joined
-from seqbench.harness.resolve import Model, resolve
-from seqbench.harness.result import Result
 from seqbench.harness.run import preflight, run
-from seqbench.own_tasks import OwnTask
-from seqbench.settings import flatten, section
-from seqbench.tasks import get_task, with_params
+from seqbench.models.build import build_mixer
+from seqbench.models.classes import checked_options, load, locate
+from seqbench.models.resolve import Model, resolve
+from seqbench.runs.result import Result
+from seqbench.tasks.lookup import get_task, with_params
+from seqbench.tasks.own import OwnTask
 from seqbench_generators.task import Task
 
 

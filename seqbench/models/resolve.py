@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from pydantic import ValidationError
 
-from seqbench.errors import BadInput, Forbidden
-from seqbench.harness.classes import Kind, checked_options, is_whole_model, load, locate, option_fields, parts_hash
-from seqbench.harness.config import DataSpec, ModelSpec, Part, RunSpec, TaskSpec, TrainConfig
-from seqbench.harness.recipes import recipe_epochs, recipe_settings
-from seqbench.names import choose, explain, fold, validate
-from seqbench.settings import Settings, section
+from seqbench.core.errors import BadInput, Forbidden
+from seqbench.core.names import choose, explain, fold, validate
+from seqbench.core.settings import Settings, section
+from seqbench.models.classes import Kind, checked_options, is_whole_model, load, locate, option_fields, parts_hash
+from seqbench.models.recipes import recipe_epochs, recipe_settings
+from seqbench.runs.spec import DataSpec, ModelSpec, Part, RunSpec, TaskSpec, TrainConfig
 from seqbench_baselines.config import BackboneConfig
 from seqbench_generators.task import Rows, Task
 

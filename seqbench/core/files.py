@@ -11,7 +11,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from seqbench.errors import BadInput
+from seqbench.core.errors import BadInput
 
 LOCK_NAME = ".seqbench.lock"
 PARTIAL_SUFFIX = ".partial"

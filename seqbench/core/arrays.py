@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from seqbench.errors import BadInput
+from seqbench.core.errors import BadInput
 from seqbench_generators.rng import Array
 
 

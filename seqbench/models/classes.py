@@ -10,11 +10,11 @@ from typing import Any, get_type_hints
 from pydantic import ConfigDict, create_model
 from torch import nn
 
-from seqbench.errors import BadInput
-from seqbench.harness.config import Part
-from seqbench.harness.sources import class_file, hash_or_unique
-from seqbench.names import choose, validate
-from seqbench.user_code import find_class, named_file, names_code
+from seqbench.core.errors import BadInput
+from seqbench.core.names import choose, validate
+from seqbench.core.sources import class_file, hash_or_unique
+from seqbench.core.user_code import find_class, named_file, names_code
+from seqbench.runs.spec import Part
 from seqbench_baselines.config import BackboneConfig
 from seqbench_baselines.registry import MIXERS
 

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from seqbench.errors import BadInput
-from seqbench.files import read_text
-from seqbench.names import choose
+from seqbench.core.errors import BadInput
+from seqbench.core.files import read_text
+from seqbench.core.names import choose
 
 SECTIONS = ("task", "model", "train")
 

@@ -4,11 +4,11 @@ import shutil
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
-from seqbench.errors import BadInput
-from seqbench.files import locked, write_json
+from seqbench.core.errors import BadInput
+from seqbench.core.files import locked, write_json
 from seqbench.harness.checkpoint import remove_checkpoint
-from seqbench.harness.config import RunSpec
-from seqbench.harness.result import RESULT_NAME, SPEC_NAME, WEIGHTS_NAME, Result, read_stored
+from seqbench.runs.result import RESULT_NAME, SPEC_NAME, WEIGHTS_NAME, Result, read_stored
+from seqbench.runs.spec import RunSpec
 
 _TENSORBOARD = "tensorboard-events"
 

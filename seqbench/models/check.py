@@ -8,11 +8,11 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from seqbench.errors import BadInput, CheckFailed, user_traceback
+from seqbench.core.devices import seed_all
+from seqbench.core.errors import BadInput, CheckFailed, user_traceback
 from seqbench.ess.reading import Undeclared, Unreadable, close, read_operators
-from seqbench.harness.build import build_mixer, build_model
-from seqbench.harness.config import RunSpec
-from seqbench.harness.hardware import seed_all
+from seqbench.models.build import build_mixer, build_model
+from seqbench.runs.spec import RunSpec
 from seqbench_generators.task import Task
 
 _LEAK = 3e-5  # Of the largest output. An FFT's rounding reaches the past at about a hundredth of this.

@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, PositiveFloat, model_validator
 
-from seqbench.errors import BadInput
-from seqbench.settings import Settings, section
-from seqbench.tasks import stored_task
+from seqbench.core.errors import BadInput
+from seqbench.core.settings import Settings, section
+from seqbench.tasks.lookup import stored_task
 from seqbench_baselines.config import BackboneConfig
 from seqbench_generators.task import MAX_LENGTH, Rows, Task
 

@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from seqbench.settings import Settings, flatten
+from seqbench.core.settings import Settings, flatten
 from seqbench_generators.task import Task
 
 

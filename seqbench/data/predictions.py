@@ -4,11 +4,11 @@ from pathlib import Path
 
 import numpy as np
 
-from seqbench.arrays import read_array
+from seqbench.core.arrays import read_array
+from seqbench.core.errors import BadInput
+from seqbench.core.names import choose
 from seqbench.data.folder import Folder
-from seqbench.errors import BadInput
-from seqbench.metrics import Metrics, scorer
-from seqbench.names import choose
+from seqbench.tasks.metrics import Metrics, scorer
 from seqbench_generators.rng import Array
 from seqbench_generators.task import IGNORE, SPLITS, Task
 

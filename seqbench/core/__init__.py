@@ -1,0 +1,1 @@
+"""What every other part uses: errors, files, names, settings, limits, devices and loading a user's file."""
