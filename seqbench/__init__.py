@@ -6,11 +6,14 @@ Names load on first use, so that `import seqbench` is quick and making data neve
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
+from seqbench.core.imports import watch
+
 if TYPE_CHECKING:
-    from seqbench.api import evaluate, get_mixer
+    from seqbench.api import evaluate
     from seqbench.data.loaders import torch_dataset
     from seqbench.ess.measure import measure_ess
     from seqbench.ess.realization import minimal_recurrence
+    from seqbench.models.build import get_mixer
     from seqbench.tasks.lookup import get_task
     from seqbench.tasks.own import OwnTask
     from seqbench_baselines.mixers.base import Mixer
@@ -29,7 +32,7 @@ _MODULES = {
     "OwnTask": "seqbench.tasks.own",
     "Recurrence": "seqbench_baselines.operators.recurrence",
     "evaluate": "seqbench.api",
-    "get_mixer": "seqbench.api",
+    "get_mixer": "seqbench.models.build",
     "get_task": "seqbench.tasks.lookup",
     "measure_ess": "seqbench.ess.measure",
     "minimal_recurrence": "seqbench.ess.realization",
@@ -51,6 +54,9 @@ __all__ = [
     "minimal_recurrence",
     "torch_dataset",
 ]
+
+
+watch()
 
 
 def __getattr__(name: str) -> Any:

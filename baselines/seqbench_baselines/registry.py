@@ -8,6 +8,8 @@ class Entry(NamedTuple):
     """module:Class, within seqbench_baselines.mixers."""
     tss: str
     summary: str
+    version: int = 1
+    """Part of a run's id. Raise it when the mixer computes something else: its pinned loss curve will tell."""
 
 
 MIXERS = {

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from functools import lru_cache
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from pydantic import Field
@@ -10,7 +10,8 @@ from pydantic import Field
 from seqbench_generators.exact import cos_sin
 from seqbench_generators.jit import kernel
 from seqbench_generators.rng import Array, normals
-from seqbench_generators.task import MAX_LENGTH, Column, Metric, Preset, Rows, Task
+from seqbench_generators.scoring import R2
+from seqbench_generators.task import MAX_LENGTH, Column, Preset, Rows, Task
 
 
 def atomic_presets(mini: dict[str, Any], paper_settings: dict[str, Any] | None = None) -> dict[str, Preset]:
@@ -25,7 +26,7 @@ def atomic_presets(mini: dict[str, Any], paper_settings: dict[str, Any] | None =
 class AtomicTask(Task):
     """float32 in and out, trained by MSE. The last two input channels are cos and sin of 2πi/T."""
 
-    metric: ClassVar[Metric] = "r2"
+    scoring = R2
 
     seq_len: int = Field(ge=2, le=MAX_LENGTH)
 

@@ -9,7 +9,8 @@ from functools import cache
 import numpy as np
 
 from seqbench_generators.rng import Array
-from seqbench_generators.task import IGNORE, Task
+from seqbench_generators.scoring import IGNORE
+from seqbench_generators.task import Task
 
 _MOST_CELLS = 2**22
 

@@ -7,22 +7,18 @@ import operator
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
 from seqbench_generators.rng import Array, streams
-
-IGNORE = -100
-"""A target that is not scored."""
+from seqbench_generators.scoring import IGNORE, Accuracy, Scoring
 
 SPLITS = ("train", "validation", "test")
 MAX_LENGTH = 2**22
 MAX_VOCAB = 2**24
 MAX_INDEX = 2**63 - 1
-
-Metric = Literal["accuracy", "r2", "macro_f1"]
 
 
 class Rows(NamedTuple):
@@ -76,6 +72,7 @@ class Task(BaseModel):
 
     A subclass declares its parameters as fields. The first line of its docstring is its summary.
     Any change to the bytes that it makes needs a new class with the next `version`, beside the old one.
+    A new parameter is no such change, so long as its default makes the rows as before.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
@@ -83,7 +80,10 @@ class Task(BaseModel):
     name: ClassVar[str]
     version: ClassVar[int] = 1
     presets: ClassVar[Presets]
-    metric: ClassVar[Metric]
+    scoring: ClassVar[type[Scoring]] = Accuracy
+    """Its loss and its metrics."""
+    first_defaults: ClassVar[tuple[str, ...]] = ()
+    """The parameters with a default that its first release had. Their values key the rows even at the default."""
     causal: ClassVar[bool] = True
     """Whether a model must not see the future."""
     bottleneck: ClassVar[bool] = False
@@ -154,6 +154,10 @@ class Task(BaseModel):
             raise ValueError(f"{self.name} has no form at other lengths")
         return self.model_validate({**dict(self), "seq_len": length})
 
+    @classmethod
+    def summary(cls) -> str:
+        return str(cls.__doc__).partition("\n")[0]
+
     @property
     def length(self) -> int:
         """The number of steps in an input."""
@@ -171,6 +175,16 @@ class Task(BaseModel):
     @property
     def params(self) -> dict[str, Any]:
         return {key: value for key, value in self if key != "preset"}
+
+    @property
+    def keyed_params(self) -> dict[str, Any]:
+        """Those that rows and ids depend on. One that was added later counts only away from its default."""
+        fields = type(self).model_fields
+        return {k: v for k, v in self.params.items() if v != fields[k].default or k in self.first_defaults}
+
+    @property
+    def metric(self) -> str:
+        return self.scoring.metric
 
     @property
     def settable(self) -> dict[str, Any]:
@@ -199,7 +213,7 @@ class Task(BaseModel):
     @property
     def fingerprint(self) -> str:
         """Equal for two tasks exactly when they make the same rows."""
-        identity = json.dumps([self.name, self.version, self.params], sort_keys=True)
+        identity = json.dumps([self.name, self.version, self.keyed_params], sort_keys=True)
         return hashlib.sha256(identity.encode()).hexdigest()[:16]
 
     def batch(self, split: str, start: int = 0, count: int = 1, seed: int = 0) -> tuple[Array, Array]:
@@ -227,7 +241,7 @@ class Task(BaseModel):
         return inputs, targets
 
     def rngs(self, stream: object, rows: Array) -> Array:
-        return streams([self.name, self.version, self.params, stream], rows)
+        return streams([self.name, self.version, self.keyed_params, stream], rows)
 
     def fixed_rng(self) -> Array:
         """For what is the same in every row, split and seed."""
@@ -237,8 +251,6 @@ class Task(BaseModel):
 
 class TokenTask(Task):
     """Tokens in, and a token or IGNORE at every position out. Trained by cross-entropy."""
-
-    metric: ClassVar[Metric] = "accuracy"
 
     seq_len: int
     vocab_size: int

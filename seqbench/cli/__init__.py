@@ -8,7 +8,8 @@ from typing import Any
 import typer
 
 from seqbench.cli import catalog, data, ess, experiments, leaderboard, runs
-from seqbench.core.errors import BadInput, CheckFailed, user_traceback
+from seqbench.cli.output import results_only
+from seqbench.core.errors import BadInput, CheckFailed, explain_error
 from seqbench.core.names import fold
 
 app = typer.Typer(
@@ -27,7 +28,7 @@ _COMMANDS = (
     *(experiments.sweep, experiments.report, experiments.study),
 )
 for command in _COMMANDS:
-    app.command(command.__name__.rstrip("_"))(command)
+    app.command(command.__name__.rstrip("_"))(results_only()(command))
 app.add_typer(leaderboard.app, name="leaderboard")
 
 
@@ -49,8 +50,8 @@ def main(args: list[str] | None = None) -> None:
     except (BadInput, CheckFailed) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, BadInput) else 1)
-    except Exception as error:
-        if (theirs := user_traceback(error)) is None:
+    except (Exception, SystemExit) as error:
+        if (text := explain_error(error)) is None:
             raise
-        print(theirs, end="", file=sys.stderr)
+        print(text, file=sys.stderr)
         sys.exit(1)

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from seqbench.cli.options import AsJson, Assignments, Config, Overwrite, Seed, TaskName, named_task
+from seqbench.cli.output import emit
 from seqbench.core.names import choose
 from seqbench.report.tables import Table
 
@@ -15,7 +16,7 @@ def _tasks() -> list[dict[str, Any]]:
     from seqbench_generators.registry import TASKS
 
     return [
-        {"name": name, "metric": t.metric, "presets": list(t.presets), "summary": str(t.__doc__).partition("\n")[0]}
+        {"name": name, "metric": t.scoring.metric, "presets": list(t.presets), "summary": t.summary()}
         for name, t in TASKS.items()
     ]
 
@@ -47,7 +48,7 @@ def list_(
     """List the tasks, the baseline models, the suites and the studies."""
     found = {kind: _LISTS[kind]() for kind in ([choose(what, _LISTS, "list")] if what else _LISTS)}
     if as_json:
-        print(json.dumps(next(iter(found.values())) if what else found, indent=2))
+        emit(json.dumps(next(iter(found.values())) if what else found, indent=2))
         return
     tables = [
         Table(
@@ -56,7 +57,7 @@ def list_(
         )
         for kind, items in found.items()
     ]
-    print("\n\n".join(table.text() for table in tables))
+    emit("\n\n".join(table.text() for table in tables))
 
 
 def show(
@@ -81,4 +82,4 @@ def show(
     inputs, targets = (array[0] for array in task.batch("train", row, 1, seed))
     if out:
         save_figure(draw_row(task, inputs, targets), out)
-    print(out or describe_row(task, inputs, targets))
+    emit(out or describe_row(task, inputs, targets))

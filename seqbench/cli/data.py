@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from seqbench.cli.options import Assignments, Config, OutFolder, Overwrite, Seed, TaskName, Workers, named_task
+from seqbench.cli.output import emit
 
 
 def _count(split: str) -> Any:
@@ -30,7 +31,7 @@ def generate(
     task = named_task(name, config, assignments)
     counts = {"train": train, "validation": validation, "test": test}
     rows = task.rows._replace(**{split: count for split, count in counts.items() if count is not None})
-    print(f"{out}: {generate(task, out, rows, seed, workers, overwrite).summary}")
+    emit(f"{out}: {generate(task, out, rows, seed, workers, overwrite).summary}")
 
 
 def download(
@@ -53,11 +54,11 @@ def download(
         manifest = build_official(task, out, workers, overwrite)
     else:
         manifest = download(task, out, source, overwrite)
-    print(f"{out}: {manifest.summary}")
+    emit(f"{out}: {manifest.summary}")
 
 
 def verify(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A dataset folder.")]) -> None:
     """Check every byte of a dataset folder, and list what is wrong with it."""
     from seqbench.data.verify import verify
 
-    print(f"{folder} is sound: {verify(folder).summary}")
+    emit(f"{folder} is sound: {verify(folder).summary}")

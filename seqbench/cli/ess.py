@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from seqbench.cli.options import AsJson, Overwrite, OwnModel
+from seqbench.cli.output import emit
 from seqbench.core.errors import BadInput
 
 
@@ -38,7 +39,8 @@ def ess(
 
         check_picture_path(plot, overwrite)
 
-    from seqbench.harness.stored import relocated, stored_run
+    from seqbench.harness.stored import stored_run
+    from seqbench.models.classes import relocated
     from seqbench.report import ess_views as views
 
     request = views.Request(tolerance or [1e-3], budget, causal)
@@ -68,4 +70,4 @@ def ess(
             else plot_layers(view.layers, request.tolerances[0], causal)
         )
         save_figure(figure, plot)
-    print(json.dumps(view.json(), allow_nan=False) if as_json else view.text())
+    emit(json.dumps(view.json(), allow_nan=False) if as_json else view.text())

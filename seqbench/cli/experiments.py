@@ -1,6 +1,5 @@
 """The commands that make many runs, and read them."""
 
-import os
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -8,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from seqbench.cli.options import Assignments, Device, OutFolder, Overwrite, Slurm, Workers
+from seqbench.cli.output import emit
 from seqbench.core.errors import BadInput
 from seqbench.core.files import read_text, refuse_to_replace, write_text
 from seqbench.core.names import choose
@@ -16,6 +16,7 @@ from seqbench.report.tables import Table
 
 if TYPE_CHECKING:
     from seqbench.experiments.suites import Suite
+    from seqbench.runs.result import Result
 
 
 def run_suite_command(
@@ -28,22 +29,30 @@ def run_suite_command(
     slurm: Path | None,
 ) -> None:
     from seqbench.experiments.protocol import plan_suite, run_suite
-    from seqbench.experiments.runner import Where
+    from seqbench.experiments.runner import Machines
     from seqbench.leaderboard.baselines import among_baselines
     from seqbench.report.results import edge_warnings, speed_table, verdict_table, verdict_title
 
-    where = Where(out or Path(), device, workers, slurm)
-    trials = plan_suite(suite, model, options, where)
-    # The quick look and the full suite share a folder, and so their runs.
-    where = where._replace(out=out or Path("runs", trials[0].base.model.file_name))
-    verdict, results = run_suite(suite, trials, options, where)
+    machines = Machines(device, workers, slurm)
+    trials = plan_suite(suite, model, options, machines)
+    out = out or Path("runs", trials[0].base.model.file_name)  # The quick look and the full suite share their runs.
+    verdict, results = run_suite(suite, trials, options, out, machines)
+    _report_faults(list(results.values()))
     chosen = [results[key] for task in verdict.tasks for key in task.chosen]
-    print(f"{verdict_title(verdict)}\n{verdict_table(verdict, results).text()}\n\n{speed_table(chosen).text()}\n")
+    emit(f"{verdict_title(verdict)}\n{verdict_table(verdict, results).text()}\n\n{speed_table(chosen).text()}\n")
     for title, table in among_baselines(verdict):
-        print(f"{title}\n{table.text()}\n")
-    print(f"saved in {where.out}")
+        emit(f"{title}\n{table.text()}\n")
+    emit(f"saved in {out}")
     for warning in edge_warnings(verdict):
         print(f"warning: {warning}", file=sys.stderr)
+
+
+def _report_faults(results: list["Result"]) -> None:
+    from seqbench.runs.result import require_none_leaked
+
+    require_none_leaked(results)
+    if short := sum(result.status == "out-of-memory" for result in results):
+        print(f"warning: {short} runs ran out of memory, and repeating the command tries them again", file=sys.stderr)
 
 
 def sweep(
@@ -59,21 +68,27 @@ def sweep(
     if out is None and not dry_run:
         raise BadInput("give --out DIR for the runs, or --dry-run to see them")
 
-    from seqbench.experiments.runner import Where, carry_out, finished
+    from seqbench.experiments.runner import Machines, running
     from seqbench.experiments.sweep import estimate_seconds, plan_sweep, read_grid
     from seqbench.report.results import run_table
+    from seqbench.runs.folder import RunFolders, final_result
 
-    where = Where(out or Path(os.devnull), device, workers, slurm)
-    plan = plan_sweep(read_grid(file, gather(None, assignments)), where)
+    machines = Machines(device, workers, slurm)
+    plan = plan_sweep(read_grid(file, gather(None, assignments)), machines)
     for line in plan.skipped_lines():
         print(line, file=sys.stderr)
     specs = [spec for _, spec in plan.runs]
-    if not dry_run:
-        results = carry_out(specs, where)
-        print(run_table([results[spec.id] for spec in specs]).text())
+    if out and not dry_run:
+        with running(out, machines, specs) as runner:
+            runner.train(specs)
+            runner.time(specs)
+        results = [runner.results[spec.id] for spec in specs]
+        emit(run_table(results).text())
+        _report_faults(results)
         return
-    to_do = [spec for spec in specs if not finished(spec, where)]
-    seconds = dict(zip((spec.id for spec in to_do), estimate_seconds(to_do, where), strict=True))
+    folders = out and RunFolders(out / "runs")
+    to_do = [spec for spec in specs if not (folders and final_result(folders.of(spec)))]
+    seconds = dict(zip((spec.id for spec in to_do), estimate_seconds(to_do, machines), strict=True))
     rows = [
         [
             *(None if v is None else str(v) for v in point.values()),
@@ -81,11 +96,11 @@ def sweep(
         ]
         for point, spec in plan.runs
     ]
-    slots = len(where._replace(device=str(where.local_device())).slots(specs))
+    slots = len(machines.slots(specs))
     total = max([sum(seconds.values()) / slots, *seconds.values()])
-    print(Table([*plan.runs[0][0], "estimate"], rows).text())
+    emit(Table([*plan.runs[0][0], "estimate"], rows).text())
     counts = f"{len(specs)} runs, {len(to_do)} to do, {len(plan.skipped)} skipped"
-    print(f"\n{counts}: about {_duration(total)} on {slots} workers here")
+    emit(f"\n{counts}: about {_duration(total)} on {slots} workers here")
 
 
 def _duration(seconds: float) -> str:
@@ -118,11 +133,8 @@ def report(
     else:
         text = report_text(found, form)
     if out:
-        try:
-            write_text(out, text + "\n")
-        except OSError as error:
-            raise BadInput(f"cannot write {out}: {error.strerror}") from None
-    print(out or text)
+        write_text(out, text + "\n")
+    emit(out or text)
 
 
 def study(
@@ -146,7 +158,9 @@ def study(
         raise BadInput("--hf and --text-file are for the study state-modulation")
     text = read_text(text_file) if text_file else None
 
-    from seqbench.experiments.runner import Where
-    from seqbench.studies.lab import Lab, conduct
+    from seqbench.experiments.runner import Machines
+    from seqbench.studies.lab import Lab, run_study
 
-    print(conduct(name, Lab(Where(out, device, workers, slurm), size == "published", hf, text), overwrite).text(out))
+    emit(
+        run_study(name, Lab(out, Machines(device, workers, slurm), size == "published", hf, text), overwrite).text(out)
+    )

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from seqbench.cli.options import Device, Only, OutFolder, Overwrite, OwnModel, Slurm, Workers
+from seqbench.cli.output import emit, results_only
 from seqbench.core.errors import BadInput, CheckFailed
 
 app = typer.Typer(help="Submit to the leaderboard, check it, rerun an entry and build its site.", no_args_is_help=True)
@@ -36,6 +37,7 @@ def _person(given: str | None, flag: str) -> str:
 
 
 @app.command()
+@results_only()
 def submit(
     context: typer.Context,
     runs: Annotated[Path, typer.Argument(metavar="RUNS_DIR", help="The folder of `eval --suite`, or a verdict in it.")],
@@ -51,14 +53,15 @@ def submit(
 
     entry = submit(runs, board or context.obj, name, _person(author, "--author"), description, model, overwrite)
     score = "unranked, as it lacks some tasks" if (value := entry.submission.score) is None else f"score {value:.3f}"
-    print(f"{entry.folder}: {score}, by {entry.submission.author}")
+    emit(f"{entry.folder}: {score}, by {entry.submission.author}")
     for path in void_records(entry):
-        print(f"{path} is a rerun of the entry as it was: remove it.")
+        emit(f"{path} is a rerun of the entry as it was: remove it.")
     if untimed := [key for key, task in entry.tasks.items() if task.speed is None and task.parameters]:
-        print(f"It has no speed for {', '.join(untimed)}. To add one, repeat `eval` on an idle machine and resubmit.")
+        emit(f"It has no speed for {', '.join(untimed)}. To add one, repeat `eval` on an idle machine and resubmit.")
 
 
 @app.command()
+@results_only()
 def validate(
     context: typer.Context,
     path: Annotated[Path | None, typer.Argument(metavar="[PATH]", help="An entry, or a folder of them.")] = None,
@@ -70,10 +73,11 @@ def validate(
     reader = Reader()
     count = len(reader.under(path) if path else reader.board(board or context.obj))
     reader.require_sound()
-    print(f"{count} {'entry is' if count == 1 else 'entries are'} valid")
+    emit(f"{count} {'entry is' if count == 1 else 'entries are'} valid")
 
 
 @app.command()
+@results_only()
 def reproduce(
     context: typer.Context,
     name: Annotated[str, typer.Argument(metavar="NAME", help="An entry's name, or SUITE/NAME.")],
@@ -86,17 +90,18 @@ def reproduce(
     slurm: Slurm = None,
 ) -> None:
     """Execute an entry's code: check it, rerun it, and record whether the scores agree."""
-    from seqbench.experiments.runner import Where
+    from seqbench.experiments.runner import Machines
     from seqbench.leaderboard.reproduce import reproduce
 
-    where = Where(Path(), device, workers, slurm)
-    report, agreed = reproduce(board or context.obj, name, _person(by, "--by"), only or (), out, where)
-    print(report)
+    machines = Machines(device, workers, slurm)
+    report, agreed = reproduce(board or context.obj, name, _person(by, "--by"), only or (), out, machines)
+    emit(report)
     if not agreed:
         raise CheckFailed(f"the rerun of {name} differs from the entry")
 
 
 @app.command()
+@results_only()
 def build(context: typer.Context, out: OutFolder, board: BoardFolder = None, overwrite: Overwrite = False) -> None:
     """Validate the board, write its site and CSV files, and update the table in its README."""
     from seqbench.leaderboard.rows import boards
@@ -109,4 +114,4 @@ def build(context: typer.Context, out: OutFolder, board: BoardFolder = None, ove
     found = boards(reader, entries)
     write_site(found, out, overwrite)
     write_readme(found, folder / "README.md")
-    print(out / "index.html")
+    emit(out / "index.html")

@@ -1,6 +1,7 @@
 """The commands that check, train and score a model."""
 
 import json
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -20,6 +21,7 @@ from seqbench.cli.options import (
     Slurm,
     Workers,
 )
+from seqbench.cli.output import emit
 from seqbench.core.errors import BadInput, CheckFailed
 from seqbench.core.settings import gather, section
 
@@ -43,12 +45,12 @@ def check(
     from seqbench.models.resolve import resolve
     from seqbench.report.tables import Table
 
-    where = devices.pick_device(device)
-    spec = resolve(model, task, settings, 0, where, any_direction=True)
-    require_fit(spec, task, where)
-    findings = check_model(spec, task, where)
+    chosen_device = devices.pick_device(device)
+    spec = resolve(model, task, settings, 0, chosen_device, any_direction=True)
+    require_fit(spec, task, chosen_device)
+    findings = check_model(spec, task, chosen_device)
     rows = [(f.subject, f.check, f.outcome, f.detail.strip().rpartition("\n")[2]) for f in findings]
-    print(Table(["model", "check", "result", "detail"], rows).text())
+    emit(Table(["model", "check", "result", "detail"], rows).text())
     if failed := [finding for finding in findings if finding.outcome == "failed"]:
         tracebacks = "".join(f"\n{finding.detail.rstrip()}" for finding in failed if "\n" in finding.detail)
         raise CheckFailed(f"{spec.model.name} failed: {', '.join(finding.check for finding in failed)}{tracebacks}")
@@ -93,21 +95,19 @@ def eval_(
     task, stored = open_data(data, settings) if data else (get_task(str(name), **section(settings, "task")), None)
     validate(TrainConfig, {"batch_size": 2**20} | section(settings, "train"), "train")  # Before torch loads.
 
-    from seqbench.core.devices import keep_freed_memory, pick_device
-    from seqbench.harness.ranks import joined
-    from seqbench.harness.run import preflight, run
+    from seqbench.core.devices import keep_freed_memory, pick_device, under_torchrun
+    from seqbench.harness.run import check_and_run
     from seqbench.models.resolve import resolve
     from seqbench.report.summary import run_summary
+    from seqbench.runs.folder import RunFolders
 
     keep_freed_memory()
-    where = pick_device(device)
-    spec = resolve(model, task, settings, seed, where, stored)
-    folder = out or Path("runs", spec.folder_name)
-    with joined(where) as ranks:
-        preflight(spec, where, ranks)
-        result = run(spec, folder, where, ranks, overwrite=overwrite)
-    if ranks.leader:
-        print(run_summary(result, folder))
+    chosen_device = pick_device(device)
+    spec = resolve(model, task, settings, seed, chosen_device, stored)
+    folder = out or RunFolders(Path("runs")).of(spec)
+    result = check_and_run(spec, folder, chosen_device, overwrite)
+    if not under_torchrun() or os.environ["RANK"] == "0":
+        emit(run_summary(result, folder))
     if result.status != "ok":
         raise CheckFailed(f"{result.status}: {result.reason}")
 
@@ -130,7 +130,7 @@ def distill(
     from seqbench.report.summary import distilled_summary
 
     found = distill(run, layer, settings, out, pick_device(device), model, overwrite)
-    print(distilled_summary(found, out / RECORD_NAME))
+    emit(distilled_summary(found, out / RECORD_NAME))
 
 
 def score(
@@ -146,4 +146,4 @@ def score(
     from seqbench.report.tables import Table
 
     metrics = score_predictions(Folder(data), split, predictions)
-    print(json.dumps(metrics, indent=2) if as_json else Table(["", ""], metric_rows(metrics)).text())
+    emit(json.dumps(metrics, indent=2) if as_json else Table(["", ""], metric_rows(metrics)).text())

@@ -1,15 +1,12 @@
-"""The device that a run uses, and a record of the machine and libraries around it."""
+"""The device that a run uses, and a record of the machine around it."""
 
 import ctypes
-import logging
 import os
 import platform
 import random
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +16,10 @@ import torch
 
 from seqbench.core.errors import BadInput
 from seqbench.core.limits import machine_memory
-from seqbench.harness.ranks import under_torchrun
+
+
+def under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ.get("WORLD_SIZE", "1")) > 1
 
 
 def pick_device(name: str) -> torch.device:
@@ -84,17 +84,6 @@ def is_out_of_memory(error: BaseException) -> bool:
     )
 
 
-@contextmanager
-def unless_out_of_memory(what: str) -> Iterator[None]:
-    """Around an extra that a run can do without."""
-    try:
-        yield
-    except (MemoryError, RuntimeError) as error:
-        if not is_out_of_memory(error):
-            raise
-        logging.getLogger("seqbench").warning("warning: %s is left out, as it ran out of memory", what)
-
-
 def reset_peak_memory(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
@@ -122,15 +111,6 @@ def describe_hardware(device: torch.device) -> dict[str, Any]:
         "memory_bytes": machine_memory(),
         "system": f"{platform.system()} {platform.machine()}",
     }
-
-
-@cache
-def library_versions() -> dict[str, str]:
-    versions = {"python": platform.python_version()}
-    for name in ("seqbench", "torch", "numpy", "numba", "fla-core"):
-        with suppress(PackageNotFoundError):
-            versions[name] = version(name)
-    return versions
 
 
 def _processor() -> str:

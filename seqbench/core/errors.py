@@ -1,6 +1,9 @@
 """The ways in which a command stops: two without a traceback, and one with the user's own."""
 
+import logging
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class BadInput(ValueError):
@@ -15,15 +18,33 @@ class CheckFailed(RuntimeError):
     """Data or a model that did not pass a check. Exit code 1."""
 
 
+class Leak(CheckFailed):
+    """A model that sees the future."""
+
+
 user_files: set[str] = set()
 """The user's own source files. The traceback of an error that passed through one starts there."""
 
 
-def user_traceback(error: BaseException) -> str | None:
-    """The traceback from the user's first frame on; None if the error did not come from their code."""
+@contextmanager
+def optional(loss: str) -> Iterator[None]:
+    """Around a measurement whose failure, for the model's memory or its design, must not cost a run the others."""
+    try:
+        yield
+    except Leak:
+        raise
+    except (Exception, SystemExit) as error:
+        logging.getLogger("seqbench").warning("warning: %s: %.200r", loss, error)
+
+
+def explain_error(error: BaseException) -> str | None:
+    """The traceback from the user's first frame on, or one line for a failure of the system. None for our own bugs."""
     frames = error.__traceback__
     while frames and frames.tb_frame.f_code.co_filename not in user_files:
         frames = frames.tb_next
-    if frames is None and not (isinstance(error, SyntaxError) and error.filename in user_files):
-        return None
-    return "".join(traceback.format_exception(type(error), error, frames))
+    if frames or (isinstance(error, SyntaxError) and error.filename in user_files):
+        return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+    if isinstance(error, OSError):
+        place = f"{error.filename}: " if error.filename else ""
+        return f"error: {place}{error.strerror or error}. Put that right and repeat the command, which resumes."
+    return None

@@ -1,6 +1,7 @@
 """Files that appear whole or not at all, and folders that one command works in at a time."""
 
 import codecs
+import hashlib
 import json
 import logging
 import os
@@ -29,6 +30,9 @@ def atomic(path: Path, scratch: Path | None = None) -> Iterator[Path]:
         with temporary.open("r+b") as file:
             os.fsync(file.fileno())
         os.replace(temporary, path)
+    except OSError as error:
+        error.filename = str(path)
+        raise
     finally:
         temporary.unlink(missing_ok=True)
 
@@ -59,6 +63,10 @@ def read_json(path: Path) -> Any:
         return json.loads(read_text(path))
     except (json.JSONDecodeError, RecursionError) as error:
         raise BadInput(f"{path} is not valid JSON: {error}") from None
+
+
+def json_hash(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def refuse_to_replace(path: Path, overwrite: bool) -> None:

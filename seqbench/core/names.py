@@ -8,11 +8,15 @@ from pydantic import BaseModel, ValidationError
 
 from seqbench.core.errors import BadInput, Forbidden
 
-Model = TypeVar("Model", bound=BaseModel)
+Schema = TypeVar("Schema", bound=BaseModel)
 
 
 def fold(name: str) -> str:
     return name.strip().lower().replace("_", "-")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def choose(name: str, choices: Iterable[str], what: str) -> str:
@@ -25,7 +29,7 @@ def choose(name: str, choices: Iterable[str], what: str) -> str:
     raise BadInput(f"unknown {what} {name!r}.{hint}\nChoose from: {', '.join(folded.values()) or '(none)'}.")
 
 
-def validate(schema: type[Model], values: Mapping[str, Any], what: str) -> Model:
+def validate(schema: type[Schema], values: Mapping[str, Any], what: str) -> Schema:
     """An instance of `schema`. `what` names the values in messages: "task", "model" or "train"."""
     cleaned = {}
     for key, value in values.items():

@@ -1,14 +1,40 @@
-"""The source that a model is made of, so that an edited mixer is never served an old result."""
+"""What a user's class is made of: their own files as they were loaded, and installed libraries by their versions."""
 
 import ast
 import hashlib
+import importlib.util
 import inspect
+import sys
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
+import warnings
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import cache, lru_cache
+from importlib import metadata
 from pathlib import Path
+from types import ModuleType
+from typing import NamedTuple
 
-_OURS = ("seqbench", "seqbench_baselines", "seqbench_generators")
+from seqbench.core.errors import user_files
+from seqbench.core.imports import OURS, holds_libraries, read_source, run_by, text_as_loaded
+
+_SHARED = ("torch", "numpy")  # The baselines stand on these too. Their versions are a run's provenance.
+
+
+class Code(NamedTuple):
+    texts: dict[Path, bytes]
+    """The file, and those of its folder or package that it imports. A submission holds these."""
+    libraries: dict[str, str]
+    """The version of each library that they import, and a hash for any code that is neither."""
+
+
+def text_hash(texts: Iterable[bytes]) -> str:
+    return hashlib.sha256(b"".join(texts)).hexdigest()
+
+
+def source_hash(parts: Iterable[dict[Path, bytes]]) -> str:
+    """A file that several parts of a model share counts once."""
+    return text_hash({file: text for texts in parts for file, text in texts.items()}.values())
 
 
 def import_root(path: Path) -> Path:
@@ -19,34 +45,33 @@ def import_root(path: Path) -> Path:
     return root
 
 
-def source_files(path: Path) -> list[Path]:
-    """`path`, and every file of its own folder or package that importing it runs, however indirectly.
-
-    seqbench is no part of a user's source, even where their file lies beside it in a clone.
-    """
-    root = import_root(path)
-    packages = path.relative_to(root).parts[:-1]
-    foreign = [name for name in _OURS if name not in packages[:1]]
-    files = [path]
+def own_texts(
+    path: Path,
+    read: Callable[[Path], bytes] = read_source,
+    other_folders: Callable[[str], list[Path]] = lambda _: [],
+) -> dict[Path, bytes]:
+    """`path`, and each file of its folder or package that an import statement leads to. Nothing is run."""
+    root, files = import_root(path), [path]
     for file in files:
-        wanted = [(base, dotted) for base, dotted in _imports(file, {root, path.parent}) if dotted[0] not in foreign]
-        for base, dotted in [*wanted, (root, list(packages))]:
+        wanted = []
+        for level, dotted in _imports(read(file)):
+            if level:
+                wanted += [(base, dotted) for base in file.parents[level - 1 : level]]
+            elif dotted[0] not in OURS:
+                wanted += [(base, dotted) for base in (*sorted({root, path.parent}), *other_folders(dotted[0]))]
+        for base, dotted in [*wanted, (root, list(path.relative_to(root).parts[:-1]))]:
+            if not dotted or is_library(base, dotted[0]):
+                continue
             for depth in range(1, len(dotted) + 1):
                 stem = base.joinpath(*dotted[:depth])
                 found = (stem.with_name(f"{stem.name}.py"), stem / "__init__.py")
                 files += [each for each in found if each not in files and each.is_file()]
-    return files
-
-
-def _imports(file: Path, roots: set[Path]) -> Iterator[tuple[Path, list[str]]]:
-    for level, dotted in _imported_names(file.read_bytes()):
-        for base in file.parents[level - 1 : level] if level else sorted(roots):
-            yield base, dotted
+    return {file: read(file) for file in files}
 
 
 @lru_cache(maxsize=256)
-def _imported_names(source: bytes) -> list[tuple[int, list[str]]]:
-    """Each with the number of dots before it."""
+def _imports(source: bytes) -> list[tuple[int, list[str]]]:
+    """Each imported name, with the number of dots before it."""
     try:
         tree = ast.parse(source)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
@@ -59,19 +84,74 @@ def _imported_names(source: bytes) -> list[tuple[int, list[str]]]:
     ]
 
 
-def source_hash(paths: Iterable[Path]) -> str:
-    """The SHA-256 of those files and what they import. Line ends do not count."""
-    digest = hashlib.sha256()
-    for file in dict.fromkeys(file for path in dict.fromkeys(paths) for file in source_files(path)):
-        digest.update(file.read_bytes().replace(b"\r\n", b"\n"))
-    return digest.hexdigest()
+def module_code(module: ModuleType | None) -> Code:
+    """Where the text cannot be known, as in a notebook, the code matches no earlier one."""
+    if module is None or not (path := Path(getattr(module, "__file__", None) or "")).is_file():
+        return Code({Path(): uuid.uuid4().bytes}, {})
+    user_files.add(str(path))
+    top = module.__name__.partition(".")[0]
+    if top in OURS or is_library(path.parent, top):
+        return Code({Path(module.__name__): module.__name__.encode()}, _versions(top))
+    libraries: dict[str, str] = {}
+
+    @cache
+    def read(file: Path) -> bytes:
+        if (text := text_as_loaded(file, module)) is None:
+            advice = "restart Python, or name the class as 'FILE.py:Class'"
+            warnings.warn(
+                f"{file} may have changed since it was imported, so this is a new run: {advice}", stacklevel=2
+            )
+        return uuid.uuid4().bytes if text is None else text
+
+    def other_folders(name: str) -> list[Path]:
+        folders = [] if name in sys.stdlib_module_names or name in _SHARED else _folders_with(name)
+        if any(is_library(folder, name) for folder in folders):
+            libraries.update(_versions(name))
+        return folders
+
+    texts = own_texts(path, read)
+    by_name = [file for file in run_by(module) if file.is_relative_to(import_root(path))]
+    others = [file for file in dict.fromkeys([*own_texts(path, read, other_folders), *by_name]) if file not in texts]
+    user_files.update(map(str, [*texts, *others]))
+    return Code(texts, libraries | ({"other files": text_hash(map(read, others))[:16]} if others else {}))
 
 
-def class_file(kind: type) -> Path | None:
-    file = getattr(inspect.getmodule(kind), "__file__", None)
-    return Path(file) if file and Path(file).is_file() else None
+def class_code(kind: type) -> Code:
+    """For a class that was passed from Python. One that a function made also has that function's variables."""
+    module = sys.modules.get(kind.__module__)
+    if "<locals>" not in kind.__qualname__:
+        current = getattr(module, kind.__name__, kind) is kind  # Otherwise the module has been reloaded.
+        return module_code(module if current else None)
+    values = [*kind.__bases__, *(value for name, value in vars(kind).items() if not name.startswith("_"))]
+    for method in filter(inspect.isfunction, vars(kind).values()):
+        values += inspect.getclosurevars(method).nonlocals.values()
+    names = [getattr(value, "__qualname__", None) or repr(value) for value in values]
+    texts, libraries = module_code(module)
+    return Code(texts, libraries | {kind.__qualname__: text_hash(name.encode() for name in names)[:16]})
 
 
-def hash_or_unique(files: Sequence[Path | None]) -> str:
-    """Where there is no file, as in a notebook, the hash matches no earlier one."""
-    return f"unknown-{uuid.uuid4().hex}" if None in files else source_hash(filter(None, files))
+def _folders_with(name: str) -> list[Path]:
+    """Where Python finds that top-level module."""
+    with suppress(ImportError, ValueError):
+        if spec := importlib.util.find_spec(name):
+            return [Path(place).parent for place in spec.submodule_search_locations or filter(None, [spec.origin])]
+    return []
+
+
+_distributions = cache(metadata.packages_distributions)
+
+
+def is_library(folder: Path, name: str) -> bool:
+    return holds_libraries(folder) and name in _distributions()
+
+
+@cache
+def _versions(name: str) -> dict[str, str]:
+    """What was installed from a folder or a repository keeps its version through edits, so it gets a hash as well."""
+    versions = {}
+    for found in map(metadata.distribution, _distributions().get(name, ())):
+        hashes = sorted(file.hash.value.encode() for file in found.files or () if file.hash and file.suffix == ".py")
+        versions[found.name] = found.version + (
+            f" {text_hash(hashes)[:8]}" if found.read_text("direct_url.json") else ""
+        )
+    return versions

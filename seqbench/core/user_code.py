@@ -3,98 +3,86 @@
 import importlib
 import importlib.util
 import sys
-from contextlib import suppress
+from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from seqbench.core.errors import BadInput, user_files
+from seqbench.core.errors import BadInput
+from seqbench.core.imports import Loader, imported_files, run_by
 from seqbench.core.names import choose
-from seqbench.core.sources import import_root, source_files, source_hash
+from seqbench.core.sources import Code, import_root, module_code, own_texts, text_hash
 
 _PREFIX = "seqbench_user_"
-_folders: set[str] = set()
-"""Those that were added to sys.path. They stay last, so that a user's file never hides a library."""
+_folders: list[str] = []
+_helpers: set[str] = set()
+"""The folders that were added to sys.path, and the files in them that have been imported."""
 
 
 def names_code(text: str) -> bool:
     return ":" in text or text.strip().lower().endswith(".py")
 
 
-def find_class(text: str, base: type) -> tuple[str, Any]:
-    """The class's location in full, and the class."""
+def find_class(text: str, base: type) -> tuple[str, Any, Code]:
+    """The class's location in full, the class, and the code that it came from."""
     place, _, name = text.strip().rpartition(":")
     if name.lower().endswith(".py"):
         raise BadInput(f"{text!r} names no class: write {text}:ClassName")
     if place.lower().endswith(".py"):
         place = str(Path(place).expanduser().resolve())
-    classes = {k: v for k, v in vars(_module(place)).items() if isinstance(v, type) and issubclass(v, base)}
+    module = _run_file(Path(place)) if place.lower().endswith(".py") else _import(place)
+    classes = {k: v for k, v in vars(module).items() if isinstance(v, type) and issubclass(v, base)}
     name = name if name in classes else choose(name, classes, f"{base.__name__} class in {Path(place).name}:")
-    return f"{place}:{name}", classes[name]
+    return f"{place}:{name}", classes[name], module_code(module)
 
 
-def _module(place: str) -> ModuleType:
-    if place.lower().endswith(".py"):
-        return _file_module(Path(place))
-    if not all(word.isidentifier() for word in place.split(".")):
-        raise BadInput(
-            f"{place!r} is neither a .py file nor a module: write path/to/file.py:Class or package.module:Class"
-        )
+def _import(name: str) -> ModuleType:
+    if not all(word.isidentifier() for word in name.split(".")):
+        raise BadInput(f"{name!r} is not a .py file or a module: write path/to/file.py:Class or package.module:Class")
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     try:
-        found = importlib.util.find_spec(place)
+        return importlib.import_module(name)
     except ModuleNotFoundError as error:
-        if not f"{place}.".startswith(f"{error.name}."):
+        if not f"{name}.".startswith(f"{error.name}."):
             raise
-        found = None
-    if found is None:
-        raise BadInput(f"there is no module {place!r}: install it, or name its file as path/to/file.py:Class")
-    user_files.add(str(found.origin))
-    if str(found.origin).endswith(".py"):
-        _drop_stale_bytecode(Path(str(found.origin)))
-    return importlib.import_module(place)
+        raise BadInput(f"there is no module {name!r}: install it, or name its file as path/to/file.py:Class") from None
 
 
-def _drop_stale_bytecode(path: Path) -> None:
-    """Python compares only sizes and whole seconds, so after a quick edit old code could run under the new hash."""
-    for source in source_files(path):
-        cached = Path(importlib.util.cache_from_source(str(source)))
-        with suppress(OSError):
-            if cached.stat().st_mtime_ns <= source.stat().st_mtime_ns:
-                cached.unlink()
-
-
-def named_file(location: str) -> Path | None:
-    """The file that `location` names, which may only pass the class on from another."""
-    file = getattr(_module(location.rpartition(":")[0]), "__file__", None)
-    return Path(file) if file else None
-
-
-def _file_module(path: Path) -> ModuleType:
-    """Run the file under a name made from its content, so that an edit is never hidden by an earlier import."""
+def _run_file(path: Path) -> ModuleType:
+    """Under a name made from its content, so that an earlier import never hides an edit."""
     if not path.is_file():
         raise BadInput(f"there is no file {path}")
-    name, root = f"{_PREFIX}{source_hash([path])[:16]}", import_root(path)
+    texts, root = own_texts(path), import_root(path)
+    digest = text_hash([bytes(path), *texts.values()])
+    name = ".".join([*path.parent.relative_to(root).parts, f"{_PREFIX}{digest[:16]}"])
+    _enter(path.parent, root)
+    _forget(texts)
     if name not in sys.modules:
-        # Another file's helpers may have the same names as this one's, and this one's may have been edited.
-        for key, other in list(sys.modules.items()):
-            if getattr(other, "__dict__", {}).get("__file__") in user_files and not key.startswith((_PREFIX, "__")):
-                del sys.modules[key]
-        own = list(dict.fromkeys([str(path.parent), str(root)]))
-        earlier = [folder for folder in sys.path if folder in _folders and folder not in own]
-        _folders.update(folder for folder in own if folder not in sys.path)
-        sys.path[:] = (
-            [folder for folder in sys.path if folder not in _folders] + [f for f in own if f in _folders] + earlier
-        )
-        importlib.invalidate_caches()
-        _drop_stale_bytecode(path)
-        user_files.update(map(str, source_files(path)))
-        module = sys.modules[name] = ModuleType(name)
-        module.__file__, module.__package__ = str(path), ".".join(path.parent.relative_to(root).parts)
+        loader = Loader(name, str(path))
+        spec = importlib.util.spec_from_file_location(name, path, loader=loader)
+        assert spec is not None
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
         try:
-            exec(compile(path.read_bytes(), path, "exec"), vars(module))
+            loader.exec_module(module)
         except BaseException:
             del sys.modules[name]
             raise
+        _helpers.update(str(file) for file in run_by(module) if file.is_relative_to(root))
     return sys.modules[name]
+
+
+def _enter(*folders: Path) -> None:
+    """Search these before other users' folders, but after the libraries, so that they hide none."""
+    others = [folder for folder in sys.path if folder not in _folders]
+    _folders[:] = [folder for folder in dict.fromkeys([*map(str, folders), *_folders]) if folder not in others]
+    sys.path[:] = others + _folders
+    importlib.invalidate_caches()
+
+
+def _forget(files: Iterable[Path]) -> None:
+    """Another file's helpers may have the same names as this one's, and this one's may have been edited."""
+    _helpers.update(map(str, files))
+    for name, file in imported_files().items():
+        if file in _helpers and not name.rpartition(".")[2].startswith((_PREFIX, "__")):
+            del sys.modules[name]

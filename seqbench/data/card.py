@@ -9,7 +9,7 @@ from typing import Any
 from seqbench.core.errors import BadInput
 from seqbench.core.files import read_json, read_text
 from seqbench.data.manifest import Manifest
-from seqbench_generators.task import IGNORE, SPLITS
+from seqbench_generators.task import SPLITS
 
 CARD = "README.md"
 
@@ -63,12 +63,12 @@ def card(manifest: Manifest) -> str:
     return _CARD.format(
         task=task,
         manifest=manifest,
-        summary=(task.__doc__ or "").partition("\n")[0],
+        summary=task.summary(),
         params=json.dumps(task.settable),
         data_files="\n".join(f"  - split: {name}\n    path: {glob}" for name, glob in _globs(manifest).items()),
         splits="\n".join(f"| {name} | {count:,} |" for name, count in rows.items()),
         columns="\n".join(f"| `{name}` | {c.dtype} | {c.shape} |" for name, c in manifest.columns.items()),
-        targets="Targets align with the last steps." if task.metric == "r2" else f"A target of {IGNORE} is not scored.",
+        targets=task.scoring.layout,
         options=" ".join(options + [f"--set task.{key}={value}" for key, value in task.settable.items()]),
     )
 

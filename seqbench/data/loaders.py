@@ -1,6 +1,5 @@
 """A task or a dataset folder as a torch dataset."""
 
-import itertools
 import operator
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor, distributed
-from torch.utils.data import Dataset, IterableDataset, get_worker_info
+from torch.utils.data import Dataset
 
 from seqbench.core.errors import BadInput
 from seqbench.core.names import choose
@@ -39,7 +38,7 @@ def torch_dataset(
     """(inputs, targets) pairs, with integers as int64, from a task, a task's name or a dataset folder.
 
     The dataset has `rows` rows from row `start` on (by default, the rest of the split) and can be indexed
-    and shuffled. An `endless` one can only be iterated. A string that names a task is never a folder.
+    and shuffled. An `endless` one is too long to shuffle. A string that names a task is never a folder.
 
     Each rank gets its own rows, so do not add a DistributedSampler, or pass `world_size=1` if you do.
     `rank` and `world_size` default to those of torch.distributed or torchrun. `drop_last` leaves out the
@@ -54,7 +53,7 @@ def torch_dataset(
         raise BadInput("endless=True needs a task, not a folder, and no `rows`")
 
     size = getattr(origin.rows, split)
-    stop = size if rows is None else start + rows
+    stop = MAX_INDEX if endless else size if rows is None else start + rows
     if isinstance(origin, Folder):
         if seed not in (None, origin.seed):
             raise BadInput(f"seed={seed}, but {origin.path} was made with seed {origin.seed}: leave it out")
@@ -63,14 +62,12 @@ def torch_dataset(
         take = partial(origin.take, split)
     else:
         take = partial(origin.take, split, seed=seed or 0)
-        if endless:
-            block = min(1024, max(1, 2**20 // origin.row_bytes))
-            return Endless(take, range(start + rank, MAX_INDEX, world_size), block)
     if start > stop:
         raise BadInput(f"start={start} is past the {size:,} rows of the {split} split")
     if drop_last:
         stop -= (stop - start) % world_size
-    return Finite(take, range(start + rank, stop, world_size))
+    row_bytes = (origin.task if isinstance(origin, Folder) else origin).row_bytes
+    return RowDataset(take, range(start + rank, stop, world_size), block=min(1024, max(1, 2**20 // row_bytes)))
 
 
 def _open(source: Task | str | os.PathLike[str]) -> Task | Folder:
@@ -106,9 +103,11 @@ def _examples(take: Take, rows: Sequence[int]) -> list[Example]:
     return list(zip(inputs.unbind(), targets.unbind(), strict=True))
 
 
-class Finite(Dataset[Example]):
-    def __init__(self, take: Take, rows: range) -> None:
-        self.take, self.rows = take, rows
+class RowDataset(Dataset[Example]):
+    """An endless one is indexed too, so that a loader deals whole batches to its workers and rows keep their order."""
+
+    def __init__(self, take: Take, rows: range, block: int) -> None:
+        self.take, self.rows, self.block = take, rows, block
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -120,14 +119,6 @@ class Finite(Dataset[Example]):
         """A DataLoader asks for a whole batch through this."""
         return _examples(self.take, [self.rows[i] for i in indices])
 
-
-class Endless(IterableDataset[Example]):
-    def __init__(self, take: Take, rows: range, block: int) -> None:
-        self.take, self.rows, self.block = take, rows, block
-
     def __iter__(self) -> Iterator[Example]:
-        """Workers divide their own rank's rows, so ranks need not have equally many workers."""
-        worker = get_worker_info()
-        rows = self.rows[worker.id :: worker.num_workers] if worker else self.rows
-        for first in itertools.count(0, self.block):
-            yield from _examples(self.take, rows[first : first + self.block])
+        for first in range(0, len(self.rows), self.block):
+            yield from _examples(self.take, self.rows[first : first + self.block])

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from seqbench.core.errors import BadInput, CheckFailed
+from seqbench.core.names import counted
 from seqbench.core.progress import progress
 from seqbench.data.card import side_faults
 from seqbench.data.manifest import MANIFEST, UNFINISHED, Manifest, Part, read_manifest, require_finished
@@ -37,7 +38,7 @@ def verify(path: str | os.PathLike[str]) -> Manifest:
     ]
     if faults:
         raise CheckFailed(
-            "\n  ".join([f"{folder} has {len(faults)} fault{'s' * (len(faults) > 1)}:", *faults])
+            "\n  ".join([f"{folder} has {counted(len(faults), 'fault')}:", *faults])
             + "\nDelete the files at fault, then repeat the generate or download command to restore them."
         )
     return manifest

@@ -138,4 +138,4 @@ def fast_paths(model: nn.Module, inputs: Tensor, compiled: bool) -> list[str]:
     paths: set[str] = set()
     with listening(lambda op, _: paths.add(op.compiled_path or op.path if compiled else op.path)):
         model(inputs, torch.zeros(1, dtype=torch.long, device=inputs.device))
-    return sorted(paths) + ["torch.compile"] * compiled
+    return [*sorted(paths), "torch.compile"] if compiled else sorted(paths)

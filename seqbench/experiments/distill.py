@@ -1,7 +1,5 @@
 """Replace one trained mixer by a smaller one: first match its operator, and then its output."""
 
-import hashlib
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
@@ -13,7 +11,7 @@ from torch import Tensor, nn
 
 from seqbench.core import devices
 from seqbench.core.errors import BadInput, CheckFailed
-from seqbench.core.files import locked, refuse_to_replace, write_json
+from seqbench.core.files import json_hash, locked, refuse_to_replace, write_json
 from seqbench.core.limits import require_memory
 from seqbench.core.names import validate
 from seqbench.core.progress import progress
@@ -23,10 +21,10 @@ from seqbench.ess.reading import Unreadable, has_method, read_operators
 from seqbench.harness.batches import model_inputs, training_rows
 from seqbench.harness.checkpoint import save_weights, snapshot
 from seqbench.harness.learner import Learner
-from seqbench.harness.optimizer import AdamW, learning_rate
-from seqbench.harness.stored import relocated, stored_model, stored_run
+from seqbench.harness.optimizer import learning_rate, make_optimizer, take_step
+from seqbench.harness.stored import stored_model, stored_run
 from seqbench.models.build import build_mixer
-from seqbench.models.classes import checked_options, load
+from seqbench.models.classes import checked_options, load, relocated
 from seqbench.runs.result import Record, read_stored
 from seqbench.runs.spec import Frozen, RunSpec, TrainConfig
 from seqbench_baselines.backbones import Backbone
@@ -93,7 +91,7 @@ def output_loss(student: nn.Module, teacher: nn.Module, x: Tensor) -> Tensor:
     return _relative(student(x), teacher(x))
 
 
-class _Lesson:
+class _Distiller:
     """A trained model, one of its mixers as the teacher, and a student that starts from what it can copy."""
 
     def __init__(self, run: Path, spec: RunSpec, layer: int, given: Settings, device: torch.device) -> None:
@@ -113,7 +111,7 @@ class _Lesson:
         self.student.load_state_dict(own | {k: t for k, t in theirs.items() if k in own and own[k].shape == t.shape})
 
     @torch.no_grad()
-    def seen(self, split: str, rows: np.ndarray[Any, Any]) -> Tensor:
+    def layer_inputs(self, split: str, rows: np.ndarray[Any, Any]) -> Tensor:
         """What the teacher is given for these rows."""
         x = self.model.encoder(model_inputs(self.task, self.source(split, rows)[0]).to(self.device))
         for block in self.model.blocks[: self.layer]:
@@ -123,14 +121,14 @@ class _Lesson:
             self.model.blocks[self.layer](x)
         return given[0]
 
-    def teach(self, loss: Loss, config: DistillConfig, first_step: int, held_out: Tensor) -> float:
+    def fit(self, loss: Loss, config: DistillConfig, first_step: int, held_out: Tensor) -> float:
         schedule = TrainConfig(**dict(config), schedule="cosine", warmup=0.05, clip=1.0, rows=self.spec.train.rows)
-        optimizer, rows_of = AdamW(self.student, schedule), self.spec.model_copy(update={"train": schedule})
+        optimizer, rows_of = make_optimizer(self.student, schedule), self.spec.model_copy(update={"train": schedule})
         with progress(config.steps, loss.__name__.replace("_", " "), "step") as bar:
             for step in range(config.steps):
-                x = self.seen("train", training_rows(rows_of, first_step + step))
+                x = self.layer_inputs("train", training_rows(rows_of, first_step + step))
                 loss(self.student.train(), self.teacher, x).backward()
-                optimizer.step(learning_rate(schedule, step))
+                take_step(optimizer, learning_rate(schedule, step), schedule.clip)
                 bar.update()
         with torch.no_grad():
             final = loss(self.student.eval(), self.teacher, held_out)
@@ -152,24 +150,23 @@ def distill(
     spec, result = stored_run(run)
     spec, config = relocated(spec, model_name), validate(DistillConfig, section(settings, "train"), "train")
     with devices.using(device, spec.train.threads):
-        devices.seed_all(spec.seed)
-        lesson = _Lesson(run, spec, layer, section(settings, "model"), device)
-        held_out = lesson.seen("validation", np.arange(min(_MEASURED_ROWS, spec.train.validation_rows or 1)))
+        distiller = _Distiller(run, spec, layer, section(settings, "model"), device)
+        held_out = distiller.layer_inputs("validation", np.arange(min(_MEASURED_ROWS, spec.train.validation_rows or 1)))
         try:
-            read_operators(lesson.teacher, held_out)
+            read_operators(distiller.teacher, held_out)
         except Unreadable as error:
             raise BadInput(f"layer {layer} cannot be distilled: {error}") from None
-        taught, learning = _operator(lesson.teacher, held_out), _operator(lesson.student, held_out)
-        middle = taught.length // 2
-        if learning.heads != taught.heads or learning.state_size(middle) >= taught.state_size(middle):
+        teacher_op, student_op = _operator(distiller.teacher, held_out), _operator(distiller.student, held_out)
+        middle = teacher_op.length // 2
+        if student_op.heads != teacher_op.heads or student_op.state_size(middle) >= teacher_op.state_size(middle):
             raise BadInput(
                 "the student must keep the teacher's heads and have a smaller state: try --set model.state=4"
             )
-        matrices = 40 * max(config.batch_size, len(held_out)) * taught.heads * taught.length**2
+        matrices = 40 * max(config.batch_size, len(held_out)) * teacher_op.heads * teacher_op.length**2
         require_memory(matrices, "matching whole operators", "lower train.batch_size, or use a shorter task")
 
-        identity = {"teacher": spec.id, "layer": layer, "options": lesson.options, "train": dict(config)}
-        key = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:16]
+        identity = {"teacher": result.id, "layer": layer, "options": distiller.options, "train": dict(config)}
+        key = json_hash(identity)[:16]
         with locked(out):
             record = out / RECORD_NAME
             if not overwrite and record.is_file() and (earlier := read_stored(Distilled, record)).id == key:
@@ -177,25 +174,25 @@ def distill(
             for path in (record, out / STUDENT_NAME):
                 refuse_to_replace(path, overwrite)
             losses = {
-                "operator_loss": lesson.teach(operator_loss, config, 0, held_out),
-                "output_loss": lesson.teach(output_loss, config, config.steps, held_out),
+                "operator_loss": distiller.fit(operator_loss, config, 0, held_out),
+                "output_loss": distiller.fit(output_loss, config, config.steps, held_out),
             }
-            lesson.model.blocks[layer].mixer = lesson.student
-            scorer = Learner(lesson.model, spec.train.model_copy(update={"compile": False}), device)
-            metrics = scorer.score(lesson.task, lesson.source, "test", spec.train.test_rows or 1)
+            distiller.model.blocks[layer].mixer = distiller.student
+            scorer = Learner(distiller.model, distiller.task, spec.train.model_copy(update={"compile": False}), device)
+            metrics = scorer.score(distiller.task, distiller.source, "test", spec.train.test_rows or 1)
             found = Distilled.model_validate(
                 identity
                 | losses
                 | {
                     "id": key,
-                    "teacher_ess": float(measure_ess(taught, positions=[middle], budget=None).entropy.min()),
-                    "teacher_tss": taught.state_size(middle),
-                    "student_tss": learning.state_size(middle),
+                    "teacher_ess": float(measure_ess(teacher_op, positions=[middle], budget=None).entropy.min()),
+                    "teacher_tss": teacher_op.state_size(middle),
+                    "student_tss": student_op.state_size(middle),
                     "metric": result.metric,
                     "teacher_score": result.score,
                     "student_score": metrics and metrics[result.metric],
                 }
             )
-            save_weights(out / STUDENT_NAME, snapshot(lesson.student))
+            save_weights(out / STUDENT_NAME, snapshot(distiller.student))
             write_json(record, found.model_dump(mode="json"))
             return found

@@ -1,50 +1,74 @@
-"""Running a suite: choose the rate on validation with one seed, then repeat it with the others."""
+"""Running a suite, in stages: every rate on one seed, the best on validation with the other seeds, then timing."""
 
-import hashlib
-from collections.abc import Iterator
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
 
-from seqbench.core.errors import BadInput
-from seqbench.core.files import locked, write_json
-from seqbench.core.names import fold
+from seqbench.core.errors import BadInput, Forbidden
+from seqbench.core.files import write_json
+from seqbench.core.names import fold, validate
 from seqbench.core.settings import Settings, section
-from seqbench.experiments.runner import Results, Where, carry_out
+from seqbench.core.sources import text_hash
+from seqbench.experiments.runner import Machines, running
 from seqbench.experiments.suites import Suite, SuiteTask
 from seqbench.harness.run import preflight
-from seqbench.models.resolve import Model, resolve
-from seqbench.runs.spec import ModelSpec, RunSpec
+from seqbench.models.classes import ModelArgument, is_whole_model, load, locate_parts
+from seqbench.models.resolve import require_length, resolve
+from seqbench.runs.result import Result
+from seqbench.runs.spec import LENGTH_KEYS, MEASUREMENTS, ModelSpec, RunSpec, TrainConfig
 from seqbench.runs.verdict import Verdict, best_rate, judge
 from seqbench_baselines.config import BackboneConfig
+from seqbench_generators.task import Task
+
+log = logging.getLogger("seqbench")
 
 
-class Trial:
+class Trial(NamedTuple):
     """One task of a suite, for one model."""
 
-    def __init__(self, suite: Suite, entry: SuiteTask, model: Model, options: Settings, where: Where) -> None:
-        settings = suite.settings(entry) | options
-        self.entry, (self.first_seed, *self.other_seeds) = entry, suite.seeds
-        self.base = resolve(model, entry.load(), settings, self.first_seed, where.training_device())
-        self.grid = {rate: self.spec(rate, self.first_seed) for rate in suite.rates_of(entry)}
-        self.ids = {rate: spec.id for rate, spec in self.grid.items()}
+    entry: SuiteTask
+    base: RunSpec
+    grid: dict[float, RunSpec]
+    """The first seed's runs, by rate."""
 
-    def spec(self, rate: float, seed: int) -> RunSpec:
-        return self.base.at_rate(rate).model_copy(update={"seed": seed})
-
-    def chosen(self, results: Results) -> list[RunSpec]:
-        """Every seed at the best rate, or nothing while the grid is unfinished."""
-        if not all(key in results for key in self.ids.values()):
-            return []
-        rate = best_rate({rate: results[key].validation for rate, key in self.ids.items()})
-        return [self.grid[rate], *(self.spec(rate, seed) for seed in self.other_seeds)]
+    def chosen(self, results: Mapping[str, Result], seeds: tuple[int, ...]) -> list[RunSpec]:
+        """Every seed's run at the best rate."""
+        rate = best_rate({rate: results[spec.id].validation for rate, spec in self.grid.items()})
+        return [self.grid[rate].model_copy(update={"seed": seed}) for seed in seeds]
 
 
-def plan_suite(suite: Suite, model: Model, options: Settings, where: Where) -> list[Trial]:
+def plan_suite(suite: Suite, model: ModelArgument, options: Settings, machines: Machines) -> list[Trial]:
     for key in options:
         head, _, name = key.partition(".")
-        if head != "model" or fold(name) in map(fold, BackboneConfig.model_fields):
+        is_option = head == "model" and fold(name) not in map(fold, BackboneConfig.model_fields)
+        if not is_option and not (head == "train" and name in MEASUREMENTS):
             raise BadInput(
-                f"{key} is frozen in {suite.name}, where only a mixer's own options can be set: use `seqbench sweep`"
+                f"{key} is frozen in {suite.name}, where only a mixer's own options and what is measured can be set: "
+                "use `seqbench sweep`"
             )
-    return [Trial(suite, entry, model, options, where) for entry in suite.tasks]
+    asked, trials = validate(TrainConfig, section(options, "train"), "train"), []
+    options = {key: value for key, value in options.items() if key.removeprefix("train.") not in LENGTH_KEYS}
+    whole = any(is_whole_model(load(part)) for part in locate_parts(model))
+    for entry in suite.tasks:
+        task = entry.load()
+        if whole and task.bottleneck and len(suite.tasks) > 1:
+            log.warning("warning: %s is left out, as a whole model cannot be held to its bottleneck", task.label)
+            continue
+        base = resolve(model, task, suite.settings(entry) | options, suite.seeds[0], machines.training_device())
+        lengths = {key: tuple(n for n in getattr(asked, key) if _has_length(task, n)) for key in LENGTH_KEYS}
+        base = base.model_copy(update={"train": base.train.with_lengths_of(asked.model_copy(update=lengths))})
+        trials.append(Trial(entry, base, {rate: base.at_rate(rate) for rate in suite.rates_of(entry)}))
+    return trials
+
+
+def _has_length(task: Task, length: int) -> bool:
+    try:
+        require_length(task, length)
+    except Forbidden as reason:
+        log.warning("warning: %s", reason)
+        return False
+    return True
 
 
 def _resolved(model: ModelSpec, key: str) -> object:
@@ -56,40 +80,36 @@ def _resolved(model: ModelSpec, key: str) -> object:
     raise KeyError(key)
 
 
-def run_suite(suite: Suite, trials: list[Trial], options: Settings, where: Where) -> tuple[Verdict, Results]:
-    """Like a run, the verdict is filed under its content, so one folder can hold many models and their edits."""
+def run_suite(
+    suite: Suite, trials: list[Trial], options: Settings, out: Path, machines: Machines
+) -> tuple[Verdict, dict[str, Result]]:
+    """The verdict is filed under its content, so one folder can hold many models. The results are by their ids."""
     for trial in trials:
-        preflight(trial.base, where.local_device(), fit=not where.slurm)
+        preflight(trial.base, machines.local_device(), fit=not machines.slurm)
+    first, model = [spec for trial in trials for spec in trial.grid.values()], trials[0].base.model
+    with running(out, machines, first) as runner:
+        results = runner.results
+        runner.train(first, "rates")
+        chosen = [trial.chosen(results, suite.seeds) for trial in trials]
+        runner.train([spec for specs in chosen for spec in specs[1:]], "seeds")
+        # Neither the rate nor the seed changes the speed, so one run a task will do.
+        scored = [[spec for spec in specs if results[spec.id].status == "ok"] for specs in chosen]
+        runner.time([specs[0] for specs in scored if specs])
 
-    def follow(results: Results) -> Iterator[RunSpec]:
-        return (spec for trial in trials for spec in trial.chosen(results))
-
-    def timed(results: Results) -> Iterator[str]:
-        for trial in trials:  # Neither the rate nor the seed changes the speed: one run a task will do.
-            yield from [
-                spec.id for spec in trial.chosen(results) if spec.id in results and results[spec.id].status == "ok"
-            ][:1]
-
-    first = [spec for trial in trials for spec in trial.grid.values()]
-    total = len(first) + len(trials) * (len(suite.seeds) - 1)
-    results = carry_out(first, where, total=total, follow=follow, timed=timed)
-    tasks = []
-    for trial in trials:
-        repeats = trial.chosen(results)[1:]
-        folders = [spec.folder_name for spec in (*trial.grid.values(), *repeats)]
-        by_rate = {rate: results[key] for rate, key in trial.ids.items()}
-        tasks.append(judge(trial.entry.group, by_rate, [results[spec.id] for spec in repeats], folders))
-    model = trials[0].base.model
-    verdict = Verdict(
-        suite=suite.name,
-        ranked=suite.ranked and model.backbone is not None,
-        model=model.name,
-        options={key: _resolved(model, key) for key in section(options, "model")},
-        source_hash=model.source_hash,
-        tasks=tasks,
-    )
-    content = hashlib.sha256(" ".join(spec.id for spec in first).encode()).hexdigest()[:10]
-    path = where.out / f"{suite.name}-{model.file_name}-{content}.verdict.json"
-    with locked(where.out):  # A command that takes the lock clears away half-written files.
-        write_json(path, verdict.model_dump(mode="json"))
-    return verdict, results
+        tasks = []
+        for trial, (_, *repeats) in zip(trials, chosen, strict=True):
+            folders = [runner.folders.of(spec).name for spec in (*trial.grid.values(), *repeats)]
+            by_rate = {rate: results[spec.id] for rate, spec in trial.grid.items()}
+            tasks.append(judge(trial.entry.group, by_rate, [results[spec.id] for spec in repeats], folders))
+        leaked = any(result.status == "leaked" for result in results.values())
+        verdict = Verdict(
+            suite=suite.name,
+            ranked=suite.ranked and model.backbone is not None and not leaked,
+            model=model.name,
+            options={key: _resolved(model, key) for key in section(options, "model")},
+            source_hash=model.source_hash,
+            tasks=tasks,
+        )
+        content = text_hash([" ".join(results[spec.id].id for spec in first).encode()])[:10]
+        write_json(out / f"{suite.name}-{model.file_name}-{content}.verdict.json", verdict.model_dump(mode="json"))
+    return verdict, {result.id: result for result in results.values()}

@@ -1,58 +1,49 @@
-"""Carrying out a set of runs in one folder: each at most once, and all timed afterwards, one at a time."""
+"""A set of runs in one folder: each trained at most once, side by side, and timed afterwards, one at a time."""
 
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from seqbench.core.devices import pick_device
+from seqbench.core.devices import pick_device, under_torchrun
 from seqbench.core.errors import BadInput, CheckFailed
 from seqbench.core.files import locked
 from seqbench.core.limits import machine_memory, usable_cores
 from seqbench.core.progress import progress
-from seqbench.experiments.slurm import SlurmPool
+from seqbench.experiments.slurm import SlurmPool, asks_for_gpus
 from seqbench.experiments.workers import Crash, Job, LocalPool
-from seqbench.harness.ranks import under_torchrun
 from seqbench.models.build import training_bytes
-from seqbench.runs.result import RESULT_NAME, Result, read_stored
+from seqbench.runs.folder import RunFolders, final_result
+from seqbench.runs.result import Result
 from seqbench.runs.spec import RunSpec
-
-Results = dict[str, Result]
-"""By run id."""
 
 _WORKER_BYTES = 2**29
 
 
-class Where(NamedTuple):
-    """The folder that the runs go in, and what they run on."""
+class Machines(NamedTuple):
+    """What the runs run on: --device, --workers and --slurm."""
 
-    out: Path
     device: str = "auto"
     workers: int | None = None
     slurm: Path | None = None
-
-    def folder(self, spec: RunSpec) -> Path:
-        return self.out / "runs" / spec.folder_name
 
     def local_device(self) -> torch.device:
         """Where runs are checked. A cluster's login node may have no GPU."""
         return pick_device("cpu" if self.slurm else self.device)
 
     def training_device(self) -> torch.device:
-        """What decides the precision. For a cluster, only `--device cuda` says that the nodes have GPUs."""
-        return torch.device("cuda") if self.slurm and self.device.lower() == "cuda" else self.local_device()
+        """On a cluster, `auto` is CUDA if the jobs ask for GPUs."""
+        name = self.device.strip().lower()
+        if self.slurm and name == "auto":
+            name = "cuda" if asks_for_gpus(self.slurm) else "cpu"
+        return torch.device(name) if self.slurm and re.fullmatch(r"cuda(:\d+)?", name) else pick_device(name)
 
-    def pool(self, specs: list[RunSpec]) -> LocalPool | SlurmPool:
-        if under_torchrun():
-            raise BadInput("torchrun spreads one run: start a suite or a sweep without it")
-        if self.slurm:
-            return SlurmPool(self.slurm, self.out, self.device)
-        return LocalPool(self.slots(specs))
-
-    def slots(self, specs: list[RunSpec]) -> list[str]:
-        """A device for each worker: one to a GPU, or as many as the cores and the memory hold."""
-        device = pick_device(self.device)
+    def slots(self, specs: Sequence[RunSpec]) -> list[str]:
+        """A device for each local worker: one to a GPU, or as many as the cores and the memory hold."""
+        device = self.local_device()
         if device.type == "cuda":
             cards = [str(device)] if ":" in self.device else [f"cuda:{i}" for i in range(torch.cuda.device_count())]
             return [cards[i % len(cards)] for i in range(self.workers or len(cards))]
@@ -61,56 +52,44 @@ class Where(NamedTuple):
         return ["cpu"] * (self.workers or max(1, min(usable_cores() // threads, machine_memory() // largest)))
 
 
-def finished(spec: RunSpec, where: Where) -> Result | None:
-    path = where.folder(spec) / RESULT_NAME
-    result = read_stored(Result, path) if path.is_file() else None
-    return result if result and result.id == spec.id else None
+class Runner:
+    """A run that raises does not stop the others of its stage. CheckFailed reports it when they have ended."""
 
+    def __init__(self, out: Path, pool: LocalPool | SlurmPool) -> None:
+        self.folders, self.pool = RunFolders(out / "runs"), pool
+        self.results: dict[str, Result] = {}
+        """By the id of the spec."""
 
-def carry_out(
-    first: list[RunSpec],
-    where: Where,
-    *,
-    total: int | None = None,
-    follow: Callable[[Results], Iterable[RunSpec]] = lambda _: (),
-    timed: Callable[[Results], Iterable[str]] = lambda results: results,
-) -> Results:
-    """Run `first`, and whatever `follow` asks for in view of the results so far. Then time the ids that `timed` gives.
+    def train(self, specs: Sequence[RunSpec], label: str = "runs") -> None:
+        """Also add any measurement, but for speed, that a finished run lacks."""
+        for spec in specs:
+            if (result := final_result(self.folders.of(spec))) and not result.lacks(spec.train):
+                self.results[spec.id] = result
+        self._perform([spec for spec in specs if spec.id not in self.results], label, timed=False)
 
-    A run that raises does not stop the others. CheckFailed reports it at the end.
-    """
-    results: Results = {}
-    specs: dict[str, RunSpec] = {}
-    crashes: list[str] = []
-    with where.pool(first) as pool, locked(where.out), progress(total or len(first), "runs", "run") as bar:
+    def time(self, specs: Sequence[RunSpec]) -> None:
+        self._perform([spec for spec in specs if self.results[spec.id].needs_timing(spec.train)], "timing", timed=True)
 
-        def start(wanted: Iterable[RunSpec]) -> None:
-            while new := {key: spec for spec in wanted if (key := spec.id) not in specs}:
-                specs.update(new)
-                stored = {key: result for key, spec in new.items() if (result := finished(spec, where))}
-                results.update(stored)
-                bar.update(len(stored))
-                pool.submit(Job("train", spec, where.folder(spec)) for key, spec in new.items() if key not in stored)
-                wanted = follow(results)
-
-        def drain() -> None:
-            for job, outcome in pool.outcomes():
+    def _perform(self, specs: list[RunSpec], label: str, timed: bool) -> None:
+        jobs, crashes = {spec.id: Job(spec, self.folders.of(spec), timed) for spec in specs}, []
+        with progress(len(jobs), label, "run") as bar:
+            for job, outcome in self.pool.perform(list(jobs.values())):
                 if isinstance(outcome, Crash):
                     crashes.append(f"{job.folder}: {outcome.text}")
                 else:
-                    results[outcome.id] = outcome
-                    start(follow(results))
-                bar.update(job.action == "train")
+                    self.results[job.spec.id] = outcome
+                bar.update()
+        if crashes:
+            counts = f"{len(crashes)} of {len(jobs)} runs did not finish, and repeating the command tries them again"
+            raise CheckFailed(f"{counts}. The first was in {crashes[0]}")
 
-        start(first)
-        drain()
-        bar.set_description("timing")
-        pool.submit(
-            Job("time", specs[key], where.folder(specs[key])) for key in timed(results) if results[key].needs_timing
-        )
-        drain()
-    if crashes:
-        raise CheckFailed(
-            f"{len(crashes)} runs raised an error, and {len(results)} finished. The first was in {crashes[0]}"
-        )
-    return results
+
+@contextmanager
+def running(out: Path, machines: Machines, specs: Sequence[RunSpec]) -> Iterator[Runner]:
+    """Hold the folder, with workers that suit runs like `specs`."""
+    if under_torchrun():
+        raise BadInput("torchrun spreads one run: start a suite or a sweep without it")
+    device = str(machines.training_device())
+    pool = SlurmPool(machines.slurm, out, device) if machines.slurm else LocalPool(machines.slots(specs))
+    with pool, locked(out):
+        yield Runner(out, pool)

@@ -13,12 +13,13 @@ from seqbench.core import devices
 from seqbench.core.errors import BadInput, Forbidden
 from seqbench.core.names import choose
 from seqbench.core.settings import SECTIONS, Settings, flatten, read_toml, section
-from seqbench.experiments.runner import Where
+from seqbench.experiments.runner import Machines
 from seqbench.harness.batches import training_batches
 from seqbench.harness.learner import Learner
 from seqbench.harness.run import preflight
 from seqbench.models.build import build_model
-from seqbench.models.resolve import locate_parts, model_keys, resolve
+from seqbench.models.classes import locate_parts, split_models
+from seqbench.models.resolve import model_keys, resolve
 from seqbench.runs.spec import LIST_KEYS, RunSpec
 from seqbench.tasks.lookup import get_task
 
@@ -59,8 +60,8 @@ def read_grid(path: Path, overrides: Settings) -> dict[str, list[Any]]:
         raise BadInput(f"{path}: {empty[0]} is an empty list, so there would be no runs")
     if (count := math.prod(map(len, grid.values()))) > MAX_RUNS:
         raise BadInput(f"{path} has {count:,} combinations, and the limit is {MAX_RUNS:,}: split it")
-    grid["models"] = [",".join(_beside(path, part.strip()) for part in model.split(",")) for model in grid["models"]]
-    grid["tasks"] = [_beside(path, task) for task in grid["tasks"]]
+    for key in ("models", "tasks"):
+        grid[key] = [",".join(split_models(name, path.parent)) for name in grid[key]]
     return {key: grid[key] for key in ("models", "tasks", *grid) if key != "seeds"} | {"seeds": grid["seeds"]}
 
 
@@ -73,12 +74,7 @@ def as_grid(axes: Settings) -> dict[str, list[Any]]:
     return {key: value if is_axis(key, value) else [value] for key, value in axes.items()}
 
 
-def _beside(path: Path, model: str) -> str:
-    file = model.rpartition(":")[0]
-    return str(path.parent / model) if file.lower().endswith(".py") and (path.parent / file).is_file() else model
-
-
-def plan_sweep(grid: Mapping[str, list[Any]], where: Where) -> Sweep:
+def plan_sweep(grid: Mapping[str, list[Any]], machines: Machines) -> Sweep:
     """A combination that is forbidden is skipped. Any other fault, such as a misspelt key, stops the sweep.
 
     A key that only some of the tasks or models have is passed over for the others.
@@ -86,7 +82,7 @@ def plan_sweep(grid: Mapping[str, list[Any]], where: Where) -> Sweep:
     runs: dict[str, tuple[Settings, RunSpec]] = {}
     skipped: list[tuple[Settings, str]] = []
     keys = _keys_by_name(grid)
-    checked: set[str] = set()
+    checked: set[object] = set()
     for values in itertools.product(*grid.values()):
         point = dict(zip(grid, values, strict=True))
         model, name = point["models"], point["tasks"]
@@ -99,12 +95,15 @@ def plan_sweep(grid: Mapping[str, list[Any]], where: Where) -> Sweep:
         }
         try:
             spec = resolve(
-                model, get_task(name, **section(settings, "task")), settings, point["seeds"], where.training_device()
+                model, get_task(name, **section(settings, "task")), settings, point["seeds"], machines.training_device()
             )
-            if (shape := _shape(spec)) not in checked:
-                preflight(spec, where.local_device(), fit=not where.slurm)
+            if (shape := (_shape(spec), spec.train.eval_lengths)) not in checked:
+                preflight(spec, machines.local_device(), fit=not machines.slurm)
                 checked.add(shape)
-            runs.setdefault(spec.id, (shown | {"model": spec.model.name}, spec))
+            if spec.id in runs:  # It differs only in what is measured.
+                shown, first = runs[spec.id]
+                spec = spec.model_copy(update={"train": spec.train.with_lengths_of(first.train)})
+            runs[spec.id] = shown | {"model": spec.model.name}, spec
         except Forbidden as error:
             skipped.append((shown, str(error)))
     if not runs:
@@ -132,9 +131,9 @@ def _shape(spec: RunSpec) -> str:
     ).id
 
 
-def estimate_seconds(specs: list[RunSpec], where: Where) -> list[float]:
+def estimate_seconds(specs: list[RunSpec], machines: Machines) -> list[float]:
     """Each run's time on this machine, from a few timed steps on a few rows of each different shape."""
-    device, per_row = where.local_device(), {}
+    device, per_row = machines.local_device(), {}
     for shape, spec in {_shape(spec): spec for spec in specs}.items():
         task, config = spec.task.load(), spec.train.model_copy(update={"compile": False})
         rows = max(
@@ -142,7 +141,7 @@ def estimate_seconds(specs: list[RunSpec], where: Where) -> list[float]:
         )
         pieces = [piece.to(device) for piece in training_batches(task, *task.take("train", np.arange(rows)))]
         with devices.using(device, config.threads):
-            learner = Learner(build_model(spec.model, task), config, device)
+            learner = Learner(build_model(spec.model, task), task, config, device)
             taken: list[float] = []
             while len(taken) < 2 or (len(taken) < 4 and sum(taken) < 1):
                 started = time.perf_counter()

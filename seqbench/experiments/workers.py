@@ -6,47 +6,48 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager
+from collections import deque
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, suppress
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from seqbench.core.errors import BadInput, user_traceback
+from seqbench.core.devices import keep_freed_memory, pick_device
+from seqbench.core.errors import BadInput, CheckFailed, explain_error
+from seqbench.harness.run import run
+from seqbench.models.classes import relocated
 from seqbench.runs.result import Result
 from seqbench.runs.spec import RunSpec
 
 
 class Job(NamedTuple):
-    action: Literal["train", "time"]
     spec: RunSpec
     folder: Path
+    timed: bool
 
 
 class Crash(NamedTuple):
-    """A job that raised. Nothing is recorded, so repeating the command tries it again."""
+    """A job that raised or was killed. No result is recorded and its checkpoint stays, so it can be tried again."""
 
     text: str
 
 
 Outcome = Result | Crash
 
+_KILLED = Crash("its worker was killed twice, the second time with no other run beside it. The system may lack memory")
 
-def perform(job: Job, device_name: str) -> Outcome:
-    from seqbench.core.devices import keep_freed_memory, pick_device
-    from seqbench.harness.run import require_same_source, run, time_run
 
+def perform(job: Job, device: str) -> Outcome:
     keep_freed_memory()
     try:
-        device = pick_device(device_name)
-        require_same_source(job.spec)
-        if job.action == "time":
-            return time_run(job.spec, job.folder, device)
-        return run(job.spec, job.folder, device, alone=False)
-    except BadInput as error:
+        # This loads the model's files anew, and must not file an edited mixer's result under the old id.
+        spec = relocated(job.spec, [part.location or part.name for part in job.spec.model.parts])
+        return run(spec, job.folder, pick_device(device), alone=job.timed)
+    except (BadInput, CheckFailed) as error:
         return Crash(str(error))
-    except Exception as error:
-        return Crash(user_traceback(error) or traceback.format_exc())
+    except (Exception, SystemExit) as error:
+        return Crash(explain_error(error) or traceback.format_exc())
 
 
 def _serve(pipe: Connection, device: str) -> None:
@@ -76,58 +77,45 @@ class _Worker:
 
 
 class LocalPool(AbstractContextManager["LocalPool"]):
-    """Give it jobs with `submit`, also while reading `outcomes`. Workers start only when there is work for them."""
+    """Workers start only when there is work for them, and stay for the next stage."""
 
     def __init__(self, devices: list[str]) -> None:
-        self.unstarted, self.first_device = list(devices), devices[0]
+        self.unstarted = list(devices)
         self.idle: list[_Worker] = []
         self.busy: dict[_Worker, Job] = {}
-        self.waiting: list[Job] = []
-        self.killed_once: set[Path] = set()
 
-    def submit(self, jobs: Iterable[Job]) -> None:
-        self.waiting += jobs
+    def perform(self, jobs: list[Job]) -> Iterator[tuple[Job, Outcome]]:
+        """A timing has the machine to itself. So has a second try after a kill, which a neighbour may have caused."""
+        killed = []
+        for job, outcome in self._perform(jobs, alone=any(job.timed for job in jobs)):
+            if outcome == _KILLED:
+                killed.append(job)
+            else:
+                yield job, outcome
+        yield from self._perform(killed, alone=True)
 
-    def outcomes(self) -> Iterator[tuple[Job, Outcome]]:
-        while self.waiting or self.busy:
-            while self.waiting and (self.idle or self.unstarted) and not self._must_wait():
+    def _perform(self, jobs: list[Job], alone: bool) -> Iterator[tuple[Job, Outcome]]:
+        waiting = deque(jobs)
+        while waiting or self.busy:
+            while waiting and (self.idle or self.unstarted) and not (alone and self.busy):
                 worker = self.idle.pop() if self.idle else _Worker(self.unstarted.pop(0))
-                self.busy[worker] = job = self.waiting.pop(0)
-                worker.pipe.send(job)
+                self.busy[worker] = waiting.popleft()
+                with suppress(ConnectionError):  # It was killed while it was idle, as `_collect` will find.
+                    worker.pipe.send(self.busy[worker])
             ready = wait([worker.pipe for worker in self.busy])
             worker = next(worker for worker in self.busy if worker.pipe in ready)
-            job = self.busy.pop(worker)
-            if (outcome := self._collect(worker, job)) is not None:
-                yield job, outcome
+            yield self.busy.pop(worker), self._collect(worker)
 
-    def _must_wait(self) -> bool:
-        """A timing has the machine to itself, and so has a run that was killed beside others."""
-        jobs = [self.waiting[0], *self.busy.values()]
-        return bool(self.busy) and any(job.action == "time" or job.folder in self.killed_once for job in jobs)
-
-    def _collect(self, worker: _Worker, job: Job) -> Outcome | None:
+    def _collect(self, worker: _Worker) -> Outcome:
         try:
             outcome: Outcome = worker.pipe.recv()
         except (EOFError, ConnectionError):
             worker.process.join()
             self.unstarted.append(worker.device)
-            return self._after_death(job, worker.process.exitcode)
+            code = worker.process.exitcode
+            return _KILLED if code in (-9, -15) else Crash(f"its worker died with exit code {code}")
         self.idle.append(worker)
         return outcome
-
-    def _after_death(self, job: Job, code: int | None) -> Outcome | None:
-        """The system ends a process that takes too much memory with SIGKILL. Once may be a neighbour's fault."""
-        from seqbench.core.devices import pick_device
-        from seqbench.harness.run import record_out_of_memory
-
-        if code != -9 or job.action == "time":
-            return Crash(f"the worker died with exit code {code}")
-        if job.folder not in self.killed_once:
-            self.killed_once.add(job.folder)
-            self.waiting.append(job)
-            return None
-        reason = "the system killed it twice, the second time with no other run beside it"
-        return record_out_of_memory(job.spec, job.folder, pick_device(self.first_device), reason)
 
     def __exit__(self, *_: object) -> None:
         for worker in (*self.idle, *self.busy):

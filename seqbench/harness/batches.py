@@ -10,7 +10,8 @@ from torch import Tensor
 
 from seqbench.runs.spec import RunSpec
 from seqbench_generators.rng import Array, shuffled
-from seqbench_generators.task import IGNORE, Task
+from seqbench_generators.scoring import IGNORE
+from seqbench_generators.task import Task
 
 Source = Callable[[str, Array], tuple[Array, Array]]
 """(split, row indices) to (inputs, targets)."""
@@ -63,17 +64,9 @@ def model_inputs(task: Task, inputs: Array) -> Tensor:
 
 def make_batches(task: Task, inputs: Array, targets: Array, pieces: int = 1) -> list[Batch]:
     """The rows in `pieces` parts, weighted so that the sum of their losses is the loss of the whole."""
-    if task.metric == "r2":  # Targets align with the last steps.
-        mask = np.broadcast_to(np.arange(task.length) >= task.length - targets.shape[1], inputs.shape[:2])
-        flat = targets.reshape(-1, task.outputs)
-    else:
-        mask = targets != IGNORE
-        flat = targets[mask].astype(np.int64)
-    if task.metric == "macro_f1":  # Every class in the batch weighs the same.
-        counts = np.bincount(flat)
-        weights = (1 / (counts[flat] * np.count_nonzero(counts))).astype(np.float32)
-    else:
-        weights = np.full(len(flat), 1 / max(1, len(flat)), np.float32)
+    scoring = task.scoring(task)
+    mask, flat = scoring.scored(targets)
+    weights = scoring.weights(flat)
     batches, done = [], 0
     for piece in range(pieces):
         rows = slice(piece * len(inputs) // pieces, (piece + 1) * len(inputs) // pieces)

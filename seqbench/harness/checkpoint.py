@@ -13,11 +13,13 @@ from seqbench.core.errors import BadInput
 from seqbench.core.files import atomic, write_json
 from seqbench.core.settings import section
 from seqbench.harness.learner import Learner
+from seqbench.runs.folder import CHECKPOINT_NAME, checkpoint_tensors
 from seqbench.runs.result import Point, read_stored
 
 Weights = dict[str, Tensor]
 
-_INDEX = "checkpoint.json"
+_MOMENTS = {"exp_avg": "mean", "exp_avg_sq": "square", "step": "count"}
+"""A checkpoint's names for what AdamW keeps of each parameter."""
 
 
 class Progress(BaseModel):
@@ -51,30 +53,30 @@ def load_weights(path: Path) -> Weights:
 
 def save_checkpoint(folder: Path, learner: Learner, progress: Progress, best: Weights) -> None:
     """The JSON is written last and names the tensors' step, so a kill leaves one whole checkpoint or the other."""
-    groups = {"model": snapshot(learner.model), "best": best, "optimizer": learner.optimizer.state}
+    groups = {"model": snapshot(learner.model), "best": best}
+    states = {name: state for name, p in learner.model.named_parameters() if (state := learner.optimizer.state.get(p))}
+    for key, stored in _MOMENTS.items():
+        groups[f"optimizer.{stored}"] = {name: state[key] for name, state in states.items()}
     path = folder / f"checkpoint-{progress.step}.safetensors"
     save_weights(path, {f"{group}.{name}": t for group, tensors in groups.items() for name, t in tensors.items()})
-    write_json(folder / _INDEX, progress.model_dump(mode="json"))
-    for older in _tensor_files(folder) - {path}:
+    write_json(folder / CHECKPOINT_NAME, progress.model_dump(mode="json"))
+    for older in checkpoint_tensors(folder) - {path}:
         older.unlink()
-
-
-def _tensor_files(folder: Path) -> set[Path]:
-    return {path for path in folder.glob("checkpoint-*.safetensors") if path.stem.partition("-")[2].isdecimal()}
 
 
 def restore_checkpoint(folder: Path | None, learner: Learner) -> tuple[Progress, Weights]:
     """Put the folder's checkpoint, if there is one, into `learner`. Return the progress and the best weights."""
-    if folder is None or not (folder / _INDEX).is_file():
+    if folder is None or not (folder / CHECKPOINT_NAME).is_file():
         return Progress(), snapshot(learner.model)
-    progress = read_stored(Progress, folder / _INDEX)
+    progress = read_stored(Progress, folder / CHECKPOINT_NAME)
     tensors = load_weights(folder / f"checkpoint-{progress.step}.safetensors")
     learner.model.load_state_dict(section(tensors, "model"))
-    for name, tensor in section(tensors, "optimizer").items():
-        learner.optimizer.state[name].copy_(tensor)
+    names = {parameter: name for name, parameter in learner.model.named_parameters()}
+    order = [names[parameter] for group in learner.optimizer.param_groups for parameter in group["params"]]
+    states = {
+        index: {key: tensors[f"optimizer.{stored}.{name}"].clone() for key, stored in _MOMENTS.items()}
+        for index, name in enumerate(order)
+        if f"optimizer.count.{name}" in tensors
+    }
+    learner.optimizer.load_state_dict(learner.optimizer.state_dict() | {"state": states})
     return progress, {name: tensor.clone() for name, tensor in section(tensors, "best").items()}
-
-
-def remove_checkpoint(folder: Path) -> None:
-    for path in (folder / _INDEX, *_tensor_files(folder)):
-        path.unlink(missing_ok=True)

@@ -6,40 +6,40 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from seqbench.harness.batches import Batch, Source, make_batches
-from seqbench.harness.optimizer import AdamW
+from seqbench.harness.optimizer import make_optimizer, take_step
 from seqbench.harness.penalty import decay_terms
 from seqbench.runs.spec import TrainConfig
-from seqbench.tasks.metrics import Metrics, scorer
+from seqbench_generators.scoring import Metrics
 from seqbench_generators.task import Task
 
 
 class Learner:
-    def __init__(self, model: nn.Module, config: TrainConfig, device: torch.device, ranks: int = 1) -> None:
+    def __init__(self, model: nn.Module, task: Task, config: TrainConfig, device: torch.device, ranks: int = 1) -> None:
         self.model, self.config, self.device, self.ranks = model.to(device), config, device, ranks
-        self.optimizer = AdamW(model, config)
+        self.optimizer = make_optimizer(model, config)
+        self.loss = task.scoring.loss
         # A user's mixer may have parameters that its forward pass skips.
-        self.spread = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True) if ranks > 1 else None
+        self.ddp = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True) if ranks > 1 else None
         compiled: Callable[..., Any] = torch.compile if config.compile else lambda module: module
-        self.training_forward, self.forward = compiled(self.spread or model), compiled(model)
+        self.training_forward, self.forward = compiled(self.ddp or model), compiled(model)
 
     def train_step(self, pieces: list[Batch], lr: float) -> Tensor:
         """One update from this rank's pieces of a batch. The loss stays on the device: nothing here waits for it."""
         total = torch.zeros((), device=self.device)
         for batch in pieces:
-            with self.spread.no_sync() if self.spread and batch is not pieces[-1] else nullcontext():
+            with self.ddp.no_sync() if self.ddp and batch is not pieces[-1] else nullcontext():
                 with self._autocast(), decay_terms(self.model, self.config) as penalties:
                     outputs = self.training_forward(batch.inputs, batch.scored)
-                loss = _loss(outputs, batch)
+                loss = self.loss(outputs.float(), batch.targets) @ batch.weights
                 for penalty in penalties:
                     loss = loss + penalty * (len(batch.inputs) / self.config.batch_size)
                 loss = loss * self.ranks  # DDP averages over ranks, and the weights need a sum.
                 loss.backward()
             total += loss.detach()
-        self.optimizer.step(lr)
+        take_step(self.optimizer, lr, self.config.clip)
         return total
 
     @torch.no_grad()
@@ -56,26 +56,15 @@ class Learner:
     def score(self, task: Task, source: Source, split: str, rows: int) -> Metrics | None:
         """The metrics on the split's first `rows`; None if an output is not finite."""
         self.model.eval()
-        tally, size = scorer(task), self.eval_rows
+        scoring, size = task.scoring(task), self.eval_rows
         for start in range(0, rows, size):
             inputs, targets = source(split, np.arange(start, min(start + size, rows)))
             (batch,) = make_batches(task, inputs, targets)
             outputs = self.predict(batch.to(self.device))
             if not outputs.sum().isfinite():
                 return None
-            if task.metric == "r2":
-                predictions = outputs.cpu().numpy().reshape(targets.shape)
-            else:
-                predictions = np.zeros(targets.shape, np.int64)
-                predictions.flat[batch.scored.numpy()] = outputs.argmax(-1).cpu().numpy()
-            tally.add(inputs, targets, predictions)
-        return tally.metrics()
+            scoring.add(inputs, targets, scoring.from_outputs(outputs, targets))
+        return scoring.metrics()
 
     def _autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, torch.bfloat16) if self.config.precision == "bf16" else nullcontext()
-
-
-def _loss(outputs: Tensor, batch: Batch) -> Tensor:
-    if batch.targets.is_floating_point():
-        return (outputs.float() - batch.targets).square().mean(-1) @ batch.weights
-    return F.cross_entropy(outputs.float(), batch.targets, reduction="none") @ batch.weights

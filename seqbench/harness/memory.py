@@ -3,13 +3,13 @@
 import numpy as np
 from torch import Tensor
 
-from seqbench.core.devices import unless_out_of_memory
+from seqbench.core.errors import optional
 from seqbench.ess.model import measure_model, summarize
 from seqbench.harness.batches import Source, model_inputs
 from seqbench.harness.learner import Learner
-from seqbench.runs.result import Memory
+from seqbench.runs.result import ESS_FAILED, Memory
 from seqbench.runs.spec import RunSpec
-from seqbench.tasks.metrics import normalized
+from seqbench_generators.scoring import normalized
 from seqbench_generators.task import Task
 
 _MAX_TOKENS = 2**16  # Long sequences get fewer samples.
@@ -27,9 +27,9 @@ def _measure(spec: RunSpec, task: Task, source: Source, learner: Learner, sample
     if not budget:
         return Memory(reason="train.ess_budget is 0")
     inputs = ess_inputs(spec, task, source, samples).to(learner.device)
-    with unless_out_of_memory("ESS"):
+    with optional(f"{spec.model.name} has no ESS"):
         return summarize(measure_model(learner.model, inputs, spec.train.ess_tolerances, budget), task.demand)
-    return Memory(reason="measuring it ran out of memory")
+    return Memory(reason=ESS_FAILED)
 
 
 def curve_points(spec: RunSpec, task: Task) -> int:

@@ -1,6 +1,5 @@
 """The processes that share one run under torchrun. Rank 0 validates, decides and writes."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -10,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from seqbench.core.devices import under_torchrun
 from seqbench.core.errors import BadInput, CheckFailed
 
 Value = TypeVar("Value")
@@ -46,10 +46,6 @@ class Ranks(NamedTuple):
 
 
 ALONE = Ranks()
-
-
-def under_torchrun() -> bool:
-    return "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ.get("WORLD_SIZE", "1")) > 1
 
 
 @contextmanager

@@ -1,31 +1,35 @@
-"""One run from its spec to its result: train, pick on validation, score test once, measure."""
+"""One run from its spec to its result: train, pick on validation, look for a leak, score the test split, measure."""
 
 import logging
+import shutil
 import time
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from seqbench.core import devices
-from seqbench.core.errors import BadInput, user_traceback
+from seqbench.core.errors import BadInput, Leak
+from seqbench.core.files import locked, write_json
 from seqbench.ess.model import fast_paths
-from seqbench.harness.batches import Source, model_inputs, open_source
-from seqbench.harness.checkpoint import load_weights, remove_checkpoint, save_weights, snapshot
+from seqbench.harness.batches import model_inputs, open_source
+from seqbench.harness.checkpoint import save_weights, snapshot
 from seqbench.harness.learner import Learner
-from seqbench.harness.memory import ess_inputs, final_memory
+from seqbench.harness.measure import measure
+from seqbench.harness.memory import ess_inputs
 from seqbench.harness.penalty import require_decays
-from seqbench.harness.ranks import ALONE, Ranks
-from seqbench.harness.speed import measure_throughput
+from seqbench.harness.ranks import ALONE, Ranks, joined
+from seqbench.harness.stored import stored_model
 from seqbench.harness.train import train
 from seqbench.models.build import build_model, require_fit
-from seqbench.models.check import require_sound
-from seqbench.models.classes import parts_hash
-from seqbench.runs.folder import claim, holding, write_tensorboard
-from seqbench.runs.result import WEIGHTS_NAME, Memory, ModelRecord, Result, Status
+from seqbench.models.check import require_no_leak, require_sound
+from seqbench.runs.folder import RESULT_NAME, TENSORBOARD_NAME, WEIGHTS_NAME, claim, remove_checkpoint
+from seqbench.runs.provenance import versions
+from seqbench.runs.result import Memory, ModelRecord, Result, Status
 from seqbench.runs.spec import RunSpec
 from seqbench.tasks.lookup import warn_of_overlap
-from seqbench_generators.task import Task
 
 log = logging.getLogger("seqbench")
 
@@ -44,6 +48,13 @@ def preflight(spec: RunSpec, device: torch.device, ranks: Ranks = ALONE, fit: bo
     warn_of_overlap(task, min(config.steps * config.batch_size, config.rows or 2**62))
 
 
+def check_and_run(spec: RunSpec, folder: Path | None, device: torch.device, overwrite: bool) -> Result:
+    """In this process, or with the others that torchrun started."""
+    with joined(device) as ranks:
+        preflight(spec, device, ranks)
+        return run(spec, folder, device, ranks, overwrite=overwrite)
+
+
 def run(
     spec: RunSpec,
     folder: Path | None,
@@ -53,136 +64,128 @@ def run(
     overwrite: bool = False,
     alone: bool = True,
 ) -> Result:
-    """Finish the run in `folder`, from wherever it stands. Unless `alone`, timing is left to `time_run`."""
-    with holding(folder if ranks.leader else None), devices.using(device, spec.train.threads):
-        if folder and (finished := ranks.from_leader(lambda: claim(folder, spec, overwrite))):
+    """Finish the run in `folder`, from wherever it stands. Unless `alone`, it shows no progress and is not timed."""
+    with locked(folder) if folder and ranks.leader else nullcontext(), devices.using(device, spec.train.threads):
+        if folder and (earlier := ranks.from_leader(partial(claim, folder, spec, overwrite))):
             log.info("%s already holds this run", folder)
-            return finished
-        task = spec.task.load()
+            return ranks.from_leader(partial(_measure_again, earlier, spec, folder, device, alone))
         try:
-            result = _train_and_score(spec, task, folder, device, ranks, alone)
+            result = _train_and_score(spec, folder, device, ranks, alone)
         except (MemoryError, RuntimeError) as error:
             if not devices.is_out_of_memory(error) or ranks.size > 1:
                 raise
-            result = _failure(spec, device, "out-of-memory", str(error).partition("\n")[0][:200] or "MemoryError")
+            cause = str(error).partition("\n")[0][:200] or "MemoryError"
+            result = _unscored(spec, device, "out-of-memory", f"{cause}. Repeating the command resumes it")
         if folder and ranks.leader:
-            if spec.train.tensorboard:
-                write_tensorboard(folder, result)
-            result.write(folder)
-            remove_checkpoint(folder)
+            _save(result, folder)
         return result
 
 
-def _train_and_score(
-    spec: RunSpec, task: Task, folder: Path | None, device: torch.device, ranks: Ranks, alone: bool
-) -> Result:
-    started = time.perf_counter()
+def _train_and_score(spec: RunSpec, folder: Path | None, device: torch.device, ranks: Ranks, alone: bool) -> Result:
+    started, task = time.perf_counter(), spec.task.load()
     devices.seed_all(spec.seed)
-    source, learner = open_source(spec, task), Learner(build_model(spec.model, task), spec.train, device, ranks.size)
+    model, source = build_model(spec.model, task), open_source(spec, task)
+    learner = Learner(model, task, spec.train, device, ranks.size)
     progress = train(spec, task, source, learner, folder, ranks, show=alone)
-    count = sum(parameter.numel() for parameter in learner.model.parameters())
-    if ranks.size > 1:
-        learner = Learner(
-            learner.model, spec.train.model_copy(update={"accumulation": spec.train.accumulation * ranks.size}), device
-        )
+    count = sum(parameter.numel() for parameter in model.parameters())
+    if ranks.size > 1:  # Rank 0 goes on by itself, in pieces of the same size.
+        config = spec.train.model_copy(update={"accumulation": spec.train.accumulation * ranks.size})
+        learner = Learner(model, task, config, device)
 
     def conclude() -> Result:
-        devices.seed_all(spec.seed)
-        metrics = None if progress.diverged else _test(spec, task, source, learner)
-        if metrics is None or progress.best_score is None:
+        metrics = None
+        if not progress.diverged:
+            require_no_leak(spec, task, model, device, task.length)
+            devices.seed_all(spec.seed)
+            metrics = learner.score(task, source, "test", spec.train.test_rows or task.rows.test)
+        if metrics is None:
             reason = f"the loss or the outputs were not finite by step {progress.step}: lower train.lr"
-            return _failure(spec, device, "diverged", reason, count, curves=progress.curves)
+            return _unscored(spec, device, "diverged", reason, count, curves=progress.curves)
         if folder:
-            save_weights(folder / WEIGHTS_NAME, snapshot(learner.model))
+            save_weights(folder / WEIGHTS_NAME, snapshot(model))
         result = _result(
             spec,
             device,
-            "ok",
             count,
-            metrics=metrics,
+            status="ok",
+            metrics=metrics | {"floor": task.floor()},
             validation=progress.best_score,
             best_step=progress.best_step,
             curves=progress.curves,
-            lengths={length: _test_at(spec, task.at_length(length), learner) for length in spec.train.eval_lengths},
-            memory=final_memory(spec, task, source, learner, progress.best_score),
-            paths=fast_paths(learner.model, ess_inputs(spec, task, source, 1).to(device), spec.train.compile),
+            tested_for_leaks=True,
+            memory=Memory(),
+            paths=fast_paths(model, ess_inputs(spec, task, source, 1).to(device), spec.train.compile),
+            seconds={"train": progress.train_seconds, "first_step": progress.first_step_seconds},
         )
-        if alone:
-            result.throughput = measure_throughput(spec, task, learner, progress.first_step_seconds)
-        seconds = {"train": progress.train_seconds, "first_step": progress.first_step_seconds}
-        result.seconds = seconds | {"total": max(progress.train_seconds, time.perf_counter() - started)}
+        result = measure(result, spec, source, learner, alone)
+        result.seconds["total"] = max(progress.train_seconds, time.perf_counter() - started)
         return result
 
-    return ranks.from_leader(conclude)
+    def unless_it_leaks() -> Result:
+        try:
+            return conclude()
+        except Leak as leak:
+            return _unscored(spec, device, "leaked", str(leak), count)
+
+    return ranks.from_leader(unless_it_leaks)
 
 
-def _test(spec: RunSpec, task: Task, source: Source, learner: Learner) -> dict[str, Any] | None:
-    metrics = learner.score(task, source, "test", spec.train.test_rows or task.rows.test)
-    return metrics and metrics | {"floor": task.floor()}
-
-
-def _test_at(spec: RunSpec, task: Task, learner: Learner) -> dict[str, Any] | None:
-    """A model that cannot run at another length, for its memory or its design, keeps its other results."""
-    try:
-        return _test(spec, task, task.take, learner)
-    except Exception as error:
-        if not devices.is_out_of_memory(error) and not user_traceback(error):
-            raise
-        log.warning("warning: %s has no score at length %d: %.200s", spec.model.name, task.length, repr(error))
-        return None
-
-
-def time_run(spec: RunSpec, folder: Path, device: torch.device) -> Result:
-    """Add throughput to a finished run that needs it."""
-    with holding(folder), devices.using(device, spec.train.threads):
-        result = claim(folder, spec, overwrite=False)
-        assert result is not None
-        if result.needs_timing:
-            task = spec.task.load()
-            model = build_model(spec.model, task)
-            model.load_state_dict(load_weights(folder / WEIGHTS_NAME))
-            result.throughput = measure_throughput(
-                spec, task, Learner(model, spec.train, device), result.seconds["first_step"]
-            )
-            result.write(folder)
+def _measure_again(result: Result, spec: RunSpec, folder: Path, device: torch.device, alone: bool) -> Result:
+    """Add what `spec` asks for and the finished run lacks."""
+    if not result.lacks(spec.train) and not (alone and result.needs_timing(spec.train)):
         return result
+    if not (folder / WEIGHTS_NAME).exists():
+        log.warning("warning: %s is gone, so nothing more can be measured", folder / WEIGHTS_NAME)
+    else:
+        model, source = stored_model(folder, spec)
+        try:
+            result = measure(result, spec, source, Learner(model, spec.task.load(), spec.train, device), alone)
+        except Leak as leak:
+            failure = _unscored(spec, device, "leaked", str(leak), result.model.parameter_count)
+            result = failure.model_copy(update={"id": result.id})
+    _save(result, folder)
+    return result
 
 
-def require_same_source(spec: RunSpec) -> None:
-    """A worker loads the model's files anew, and must not file an edited mixer's result under the old id."""
-    if parts_hash(spec.model.parts) != spec.model.source_hash:
-        raise BadInput(f"the source of {spec.model.name} has changed since this run was set up")
+def _save(result: Result, folder: Path) -> None:
+    if result.train.get("tensorboard"):
+        from torch.utils.tensorboard import SummaryWriter
 
-
-def record_out_of_memory(spec: RunSpec, folder: Path, device: torch.device, reason: str) -> Result:
-    """For a run whose process did not live to say so."""
-    with holding(folder):
-        result = claim(folder, spec, overwrite=False) or _failure(spec, device, "out-of-memory", reason)
-        result.write(folder)
+        shutil.rmtree(folder / TENSORBOARD_NAME, ignore_errors=True)
+        with SummaryWriter(str(folder / TENSORBOARD_NAME)) as writer:
+            for point in result.curves:
+                for name, value in point.model_dump(exclude={"step"}, exclude_none=True).items():
+                    writer.add_scalar(name, value, point.step)
+    write_json(folder / RESULT_NAME, result.model_dump(mode="json"))
+    if result.status != "out-of-memory":
         remove_checkpoint(folder)
-        return result
 
 
-def _failure(
+def _unscored(
     spec: RunSpec, device: torch.device, status: Status, reason: str, count: int | None = None, **fields: Any
 ) -> Result:
     task = spec.task.load()
     metrics, memory = {task.metric: None, "floor": task.floor()}, Memory(reason=f"the run ended as {status}")
-    return _result(spec, device, status, count, reason=reason, metrics=metrics, memory=memory, **fields)
+    return _result(spec, device, count, status=status, reason=reason, metrics=metrics, memory=memory, **fields)
 
 
-def _result(spec: RunSpec, device: torch.device, status: Status, count: int | None, **fields: Any) -> Result:
+def _result(spec: RunSpec, device: torch.device, count: int | None, **fields: Any) -> Result:
     model = spec.model
     return Result(
         id=spec.id,
-        status=status,
         task=spec.task,
-        model=ModelRecord(name=model.name, params=model.params, parameter_count=count, source_hash=model.source_hash),
+        model=ModelRecord(
+            name=model.name,
+            params=model.params,
+            parameter_count=count,
+            source_hash=model.source_hash,
+            versions=spec.versions,
+        ),
         seed=spec.seed,
         data=spec.data.content_hash if spec.data else None,
         train=spec.train.model_dump(mode="json"),
         metric=spec.task.load().metric,
         hardware=devices.describe_hardware(device),
-        versions=devices.library_versions(),
+        versions=versions(),
         **fields,
     )

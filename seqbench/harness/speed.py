@@ -9,9 +9,11 @@ import psutil
 import torch
 
 from seqbench.core import devices
+from seqbench.core.errors import optional
 from seqbench.harness.batches import training_batches
 from seqbench.harness.learner import Learner
 from seqbench.models.build import build_model
+from seqbench.runs.provenance import versions
 from seqbench.runs.result import Speed, Throughput
 from seqbench.runs.spec import RunSpec
 from seqbench_generators.task import Task
@@ -31,9 +33,9 @@ def measure_throughput(spec: RunSpec, task: Task, learner: Learner, first_step_s
     for length in spec.train.speed_lengths:
         resized = task.at_length(length)
         rows = max(spec.train.accumulation, spec.train.batch_size * task.length // resized.length)  # as many tokens
-        with devices.unless_out_of_memory(f"the speed at length {length}"):
+        with optional(f"{spec.model.name} has no speed at length {length}"):
             model = build_model(spec.model.at_length(resized.length), resized)
-            by_length.append(_speed(resized, Learner(model, spec.train, device), rows))
+            by_length.append(_speed(resized, Learner(model, resized, spec.train, device), rows))
     busy_cores = (_others_cpu_seconds() - others) / (time.perf_counter() - started)
     step_seconds = speed.batch_size * speed.length / speed.train_tokens_per_s
     return Throughput(
@@ -42,6 +44,7 @@ def measure_throughput(spec: RunSpec, task: Task, learner: Learner, first_step_s
         alone=busy_cores < max(_OTHERS_CORES, (psutil.cpu_count() or 1) / 10),
         hardware=devices.describe_hardware(device),
         by_length=by_length,
+        versions=versions(),
     )
 
 

@@ -6,12 +6,11 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from seqbench.core.devices import library_versions
 from seqbench.core.errors import BadInput, CheckFailed
 from seqbench.core.files import atomic, write_json
 from seqbench.core.names import choose, fold
 from seqbench.experiments.protocol import plan_suite, run_suite
-from seqbench.experiments.runner import Where
+from seqbench.experiments.runner import Machines
 from seqbench.experiments.suites import load_suite
 from seqbench.leaderboard.schema import REPRODUCTIONS, SOURCE, SUBMISSIONS, Reproduction
 from seqbench.leaderboard.scoring import agrees, tolerance
@@ -19,6 +18,8 @@ from seqbench.leaderboard.submit import hardware_of
 from seqbench.leaderboard.validate import Reader
 from seqbench.models.check import check_model
 from seqbench.report.tables import Table
+from seqbench.runs.provenance import versions
+from seqbench.runs.result import require_none_leaked
 
 
 def find_entry(board: Path, name: str) -> Path:
@@ -33,7 +34,9 @@ def find_entry(board: Path, name: str) -> Path:
     return folders[found[0]]
 
 
-def reproduce(board: Path, name: str, by: str, only: Sequence[str], out: Path | None, where: Where) -> tuple[str, bool]:
+def reproduce(
+    board: Path, name: str, by: str, only: Sequence[str], out: Path | None, machines: Machines
+) -> tuple[str, bool]:
     """Rerun the whole protocol on those tasks and file a record. Return a report, and whether every task agreed."""
     reader = Reader()
     entry = reader.entry(find_entry(board, name))
@@ -42,31 +45,32 @@ def reproduce(board: Path, name: str, by: str, only: Sequence[str], out: Path | 
     submission = entry.submission
     tasks = [choose(task.partition("/")[0], submission.tasks, f"task of {submission.name}") for task in only]
     suite = load_suite(submission.suite).only(tasks or list(submission.tasks))
-    where = where._replace(out=out or Path("runs", f"reproduce-{submission.name}"))
+    out = out or Path("runs", f"reproduce-{submission.name}")
 
     files = [str(entry.folder / SOURCE / file) for file in submission.model.files]
     code = f"{', '.join(files)}, with your rights" if files else "only seqbench's own baselines"
     print(f"This will execute the entry's code: {code}.", file=sys.stderr, flush=True)
-    source = where.out.resolve() / f"{SOURCE}-{entry.content_hash[:10]}"
+    source = out.resolve() / f"{SOURCE}-{entry.content_hash[:10]}"
     for file in submission.model.files:
         with atomic(source / file) as temporary:
             shutil.copyfile(entry.folder / SOURCE / file, temporary)
 
     options = {f"model.{key}": value for key, value in submission.model.options.items()}
-    trials = plan_suite(suite, entry.model_name(source), options, where)
+    trials = plan_suite(suite, entry.model_name(source), options, machines)
     first = trials[0].base
-    if failed := [f for f in check_model(first, first.task.load(), where.local_device()) if f.outcome == "failed"]:
+    if failed := [f for f in check_model(first, first.task.load(), machines.local_device()) if f.outcome == "failed"]:
         raise CheckFailed(
             "\n  ".join([f"{submission.name} fails `check`:", *(f"{f.check}: {f.detail}" for f in failed)])
         )
-    verdict, results = run_suite(suite, trials, options, where)
+    verdict, results = run_suite(suite, trials, options, out, machines)
+    require_none_leaked(list(results.values()))
 
     record = Reproduction(
         format=1,
         by=by,
         entry_hash=entry.content_hash,
         hardware=hardware_of(list(results.values())),
-        versions=library_versions(),
+        versions=versions(),
         scores={task.key: found.scores for task, found in zip(suite.tasks, verdict.tasks, strict=True)},
     )
     digest = hashlib.sha256(record.model_dump_json().encode()).hexdigest()[:12]

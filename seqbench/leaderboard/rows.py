@@ -53,7 +53,7 @@ class Row:
         covered = len({task for record in records for task in record.scores})
         if any(map(self.disagreements, records)):
             return "disputed"
-        part = f" on {covered} of {len(self.scores)} tasks" * (covered < len(self.scores))
+        part = f" on {covered} of {len(self.scores)} tasks" if covered < len(self.scores) else ""
         return f"reproduced{part}" if records else "self-reported"
 
 
@@ -75,7 +75,7 @@ class Board(NamedTuple):
     def table(self, hardware: str | None) -> Table:
         """With the speeds that were measured on `hardware`."""
         longer = all("train.eval_lengths" in self.suite.settings(task) for task in self.suite.tasks)
-        parts = self.groups + ["at longest length"] * longer
+        parts = [*self.groups, "at longest length"] if longer else self.groups
         header = ["rank", "entry", "score", "spread", *parts, "parameters", "ESS", "TSS", "tokens/s", "status"]
         rows: list[list[Cell]] = []
         for row in self.rows:

@@ -10,11 +10,12 @@ import torch
 from seqbench.core.names import fold
 from seqbench.core.settings import section
 from seqbench.experiments.suites import Suite, SuiteTask
-from seqbench.leaderboard.schema import Entry, Model, Run, TaskRuns, TaskSummary
+from seqbench.leaderboard.schema import Entry, ModelSource, RunRecord, Submission, TaskRuns, TaskSummary
 from seqbench.leaderboard.scoring import TaskScores
 from seqbench.models.classes import load, option_fields
 from seqbench.models.recipes import recipe_settings
 from seqbench.models.resolve import backbone_config, train_config
+from seqbench.runs.format1 import format1_id
 from seqbench.runs.spec import ModelSpec, Part, RunSpec, TaskSpec, TrainConfig
 from seqbench.runs.verdict import best_rate, mean_and_spread
 from seqbench_baselines.config import BackboneConfig
@@ -41,7 +42,7 @@ class TaskRules:
 
     @cached_property
     def spec(self) -> TaskSpec:
-        return TaskSpec.of(self.task)
+        return TaskSpec.of(self.task).model_copy(update={"params": self.task.keyed_params})
 
     @cached_property
     def floor(self) -> float:
@@ -57,7 +58,7 @@ class TaskRules:
             self._usual[baseline] = defaults | section(recipe_settings(self.task, baseline), "model")
         return self._usual[baseline]
 
-    def fixed(self, model: Model, on_gpu: bool) -> Fixed:
+    def fixed(self, model: ModelSource, on_gpu: bool = False) -> Fixed:
         key = (None if model.mixers[0].file else model.mixers[0].name, on_gpu)
         if key not in self._fixed:
             recipe, given = recipe_settings(self.task, key[0]), self.suite.settings(self.entry)
@@ -75,7 +76,8 @@ def budget_of(train: TrainConfig) -> dict[str, Any]:
     return train.model_dump(mode="json", exclude_defaults=True, exclude={"lr"})
 
 
-def task_faults(rules: TaskRules, model: Model, record: TaskRuns) -> Faults:
+def task_faults(rules: TaskRules, submission: Submission, record: TaskRuns) -> Faults:
+    model = submission.model
     fixed = rules.fixed(model, record.train.get("precision") == "bf16")
     settings = [
         *_differences("task", {"": record.task}, {"": rules.task.label}, rules),
@@ -90,15 +92,22 @@ def task_faults(rules: TaskRules, model: Model, record: TaskRuns) -> Faults:
     for index, run in enumerate(record.runs):
         yield from ((f"runs.{index}.{key}", text) for key, text in _value_faults(run, rules.task, fixed.train))
     if not settings:
-        parts = tuple(Part(name=m.name, options=o) for m, o in zip(model.mixers, record.options, strict=True))
-        built = ModelSpec(name="", parts=parts, backbone=fixed.backbone, source_hash=model.source_hash)
-        spec = RunSpec(task=rules.spec, model=built, train=fixed.train, seed=0)
-        for index, run in enumerate(record.runs):
-            if run.id != spec.at_rate(run.lr).model_copy(update={"seed": run.seed}).id:
-                yield (
-                    f"runs.{index}.id",
-                    "is not the id of a run with this source, these settings, its rate and its seed",
-                )
+        yield from _id_faults(rules, submission, record, fixed)
+
+
+def _id_faults(rules: TaskRules, submission: Submission, record: TaskRuns, fixed: Fixed) -> Faults:
+    """A suite that was begun in format 1 has ids of both kinds."""
+    model, pairs = submission.model, zip(submission.model.mixers, record.options, strict=True)
+    parts = tuple(Part(name=m.name, options=o, version=m.version, libraries=m.libraries) for m, o in pairs)
+    name = ",".join(part.name for part in parts)
+    built = ModelSpec(name=name, parts=parts, backbone=fixed.backbone, source_hash=model.source_hash)
+    base = RunSpec(task=rules.spec, model=built, train=fixed.train, seed=0, trainer=model.trainer)
+    devices = {hardware.device for hardware in submission.hardware} if submission.format > 1 else ()
+    for index, run in enumerate(record.runs):
+        spec = base.at_rate(run.lr).model_copy(update={"seed": run.seed})
+        ids = (spec.model_copy(update={"device": device}).id for device in devices)
+        if run.id not in ids and run.id != format1_id(spec):
+            yield f"runs.{index}.id", "is not the id of a run with this source, these settings, its rate and its seed"
 
 
 def _differences(prefix: str, found: Mapping[str, Any], wanted: Mapping[str, Any], rules: TaskRules) -> Faults:
@@ -108,14 +117,14 @@ def _differences(prefix: str, found: Mapping[str, Any], wanted: Mapping[str, Any
             yield prefix + key, f"is {was}, and {rules.suite.name} fixes it at {must}"
 
 
-def chosen_rate(rules: TaskRules, runs: list[Run]) -> float | None:
+def chosen_rate(rules: TaskRules, runs: list[RunRecord]) -> float | None:
     """None while the grid lacks a run."""
     first = {run.lr: run.validation for run in runs if run.seed == rules.suite.seeds[0]}
     rates = rules.suite.rates_of(rules.entry)
     return best_rate({rate: first[rate] for rate in rates}) if first.keys() >= set(rates) else None
 
 
-def _protocol_faults(rules: TaskRules, runs: list[Run]) -> Faults:
+def _protocol_faults(rules: TaskRules, runs: list[RunRecord]) -> Faults:
     (first, *others), rate = rules.suite.seeds, chosen_rate(rules, runs)
     wanted = Counter((each, first) for each in rules.suite.rates_of(rules.entry))
     wanted.update((rate, seed) for seed in others if rate)
@@ -130,17 +139,17 @@ def _protocol_faults(rules: TaskRules, runs: list[Run]) -> Faults:
         yield "runs", f"lacks the run with lr={lr:g} and seed {seed}"
 
 
-def _value_faults(run: Run, task: Task, train: TrainConfig) -> Faults:
+def _value_faults(run: RunRecord, task: Task, train: TrainConfig) -> Faults:
     for key in ("validation", "score", "best_step"):
         if (getattr(run, key) is None) == (run.status == "ok"):
-            yield key, f"must {'not ' * (run.status == 'ok')}be null in a run whose status is {run.status}"
+            yield key, f"must {'not be' if run.status == 'ok' else 'be'} null in a run whose status is {run.status}"
     lengths = sorted(map(str, set(train.eval_lengths))) if run.status == "ok" else []
     if sorted(run.score_at_length) != lengths:
         yield "score_at_length", f"has the lengths {sorted(run.score_at_length)}, and must have {lengths}"
     at_length = {f"score_at_length.{length}": score for length, score in run.score_at_length.items()}
     for key, value in {"validation": run.validation, "score": run.score, **at_length}.items():
-        if task.metric != "r2" and (value or 0) < 0:
-            yield key, f"is {value}, and {task.metric} is at least 0"
+        if (value or 0) < task.scoring.lowest:
+            yield key, f"is {value}, and {task.metric} is at least {task.scoring.lowest:g}"
     if (run.best_step or 0) > train.steps:
         yield "best_step", f"is {run.best_step}, past the budget of {train.steps} steps"
     if run.ess is not None and (run.tss is None or run.ess > run.tss * (1 + 1e-9)):
@@ -149,7 +158,7 @@ def _value_faults(run: Run, task: Task, train: TrainConfig) -> Faults:
         yield "total_tss", f"is {run.total_tss}, below one channel's TSS of {run.tss}"
 
 
-def summary_of(rules: TaskRules, runs: list[Run]) -> TaskSummary:
+def summary_of(rules: TaskRules, runs: list[RunRecord]) -> TaskSummary:
     """For runs that follow the protocol."""
     rate = chosen_rate(rules, runs)
     assert rate is not None

@@ -1,6 +1,5 @@
 """The files of a submission and of a reproduction. leaderboard/schema/ publishes these as JSON Schema."""
 
-import hashlib
 import json
 import shlex
 from pathlib import Path
@@ -8,7 +7,8 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
-from seqbench.runs.result import Status, hardware_text
+from seqbench.core.files import json_hash
+from seqbench.runs.result import hardware_text
 
 NAME_PATTERN = r"^[A-Za-z0-9]([A-Za-z0-9._+-]{0,62}[A-Za-z0-9])?$"
 SUBMISSION_NAME, TASKS, SOURCE = "submission.json", "tasks", "source"
@@ -41,11 +41,11 @@ class Hardware(Strict):
         return hardware_text(self.device, self.name, self.threads)
 
 
-class Run(Strict):
+class RunRecord(Strict):
     id: str = Field(pattern="^[0-9a-f]{16}$")
     lr: float
     seed: int = Field(ge=0, le=2**63 - 1)
-    status: Status
+    status: Literal["ok", "diverged", "out-of-memory"]
     reason: Text | None = None
     validation: Score | None
     score: Score | None
@@ -77,22 +77,28 @@ class TaskRuns(Strict):
     parameters: int | None = Field(ge=0, le=10**15)
     speed: Speed | None
     """Null unless it was timed with the machine to itself."""
-    runs: list[Run] = Field(max_length=64)
+    runs: list[RunRecord] = Field(max_length=64)
 
 
 class MixerSource(Strict):
     name: str = Field(pattern=r"^[\w-]{1,100}$")
     """A baseline's name, or a class in `file`."""
     file: SourcePath | None
+    version: int = Field(default=1, ge=1)
+    """A baseline's declared version."""
+    libraries: dict[Text, Text] = Field(default={}, max_length=64)
+    """The version of each installed library that the class imports."""
 
 
-class Model(Strict):
+class ModelSource(Strict):
     mixers: list[MixerSource] = Field(min_length=1, max_length=256)
     options: Options
     """What was given with --set."""
     source_hash: Digest
     files: dict[SourcePath, Digest]
     """The SHA-256 of each file in source/, with LF line ends."""
+    trainer: int = Field(default=1, ge=1)
+    """The declared version of seqbench's trainer."""
 
 
 class TaskSummary(Strict):
@@ -104,12 +110,12 @@ class TaskSummary(Strict):
 class Submission(Strict):
     """submission.json."""
 
-    format: Literal[1]
+    format: Literal[1, 2]
     suite: Name
     name: Name
     author: Person
     description: Text
-    model: Model
+    model: ModelSource
     hardware: list[Hardware] = Field(min_length=1, max_length=64)
     versions: dict[Text, Text] = Field(max_length=64)
     score: Score | None
@@ -145,9 +151,9 @@ class Entry(NamedTuple):
         """Of the model and its runs. A new description or timing changes neither it nor the reproductions."""
         parts = [self.submission.model, *(self.tasks[key] for key in sorted(self.tasks))]
         content = [part.model_dump(mode="json", exclude={"speed"}, exclude_defaults=True) for part in parts]
-        return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+        return json_hash(content)
 
-    def chosen(self, task: str) -> list[Run]:
+    def chosen(self, task: str) -> list[RunRecord]:
         """The runs at the chosen rate, by seed."""
         runs = (run for run in self.tasks[task].runs if run.lr == self.submission.tasks[task].lr)
         return sorted(runs, key=lambda run: run.seed)
@@ -169,7 +175,3 @@ class Entry(NamedTuple):
             w for key, value in entry.model.options.items() for w in ("--set", f"model.{key}={json.dumps(value)}")
         ]
         return shlex.join(words + [w for task in entry.tasks if entry.score is None for w in ("--only", task)])
-
-
-def file_hash(content: bytes) -> str:
-    return hashlib.sha256(content.replace(b"\r\n", b"\n")).hexdigest()

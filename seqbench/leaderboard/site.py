@@ -11,8 +11,9 @@ from seqbench.core.errors import BadInput
 from seqbench.core.files import read_text, write_text
 from seqbench.leaderboard.rows import Board, Row
 from seqbench.leaderboard.scatter import HEIGHT, WIDTH, scatter
+from seqbench.report.results import at_lengths
 from seqbench.report.tables import Cell, Table, markdown_text, number
-from seqbench.runs.verdict import at_lengths, mean
+from seqbench.runs.verdict import mean
 
 _MARK = '<meta name="generator" content="seqbench">'
 _START, _END = "<!-- `seqbench leaderboard build` writes from here -->", "<!-- to here -->"
@@ -66,14 +67,10 @@ def write_site(boards: list[Board], out: Path, overwrite: bool) -> None:
             files[out / "entries" / board.suite.name / f"{row.name}.html"] = page
     if not (overwrite or _is_ours(out / "index.html")) and (there := [path for path in files if path.exists()]):
         raise BadInput(f"{there[0]} exists and is not seqbench's: choose another --out, or pass --overwrite")
-    try:
-        for path, text in files.items():
-            write_text(path, text)
-        for stale in set(out.glob("entries/*/*.html")) - set(files):
-            if _is_ours(stale):
-                stale.unlink()
-    except OSError as error:
-        raise BadInput(f"cannot write to {out}: {error.strerror}") from None
+    for path, text in files.items():
+        write_text(path, text)
+    for stale in filter(_is_ours, set(out.glob("entries/*/*.html")) - set(files)):
+        stale.unlink()
 
 
 def markdown(boards: list[Board]) -> str:

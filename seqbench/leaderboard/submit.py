@@ -1,11 +1,11 @@
 """From the folder of a finished suite to a submission."""
 
-import inspect
 import os
 import re
 import shutil
 import sys
 import tempfile
+import warnings
 from importlib.machinery import PathFinder
 from pathlib import Path
 
@@ -14,15 +14,16 @@ from pydantic import ValidationError
 from seqbench.core.errors import BadInput
 from seqbench.core.files import write_json
 from seqbench.core.names import explain, fold
-from seqbench.core.sources import source_files, source_hash
-from seqbench.harness.stored import relocated
+from seqbench.core.sources import is_library, own_texts, source_hash, text_hash
 from seqbench.leaderboard import schema
 from seqbench.leaderboard.rules import budget_of
 from seqbench.leaderboard.scoring import TaskScores, standing
 from seqbench.leaderboard.validate import Reader
-from seqbench.models.classes import load
-from seqbench.runs.result import RESULT_NAME, SPEC_NAME, Result, Throughput, read_stored
-from seqbench.runs.spec import Part, RunSpec
+from seqbench.models.classes import relocated
+from seqbench.runs.folder import RESULT_NAME, read_spec
+from seqbench.runs.format1 import baseline_texts
+from seqbench.runs.result import Result, Throughput, read_stored, require_none_leaked
+from seqbench.runs.spec import ESS_KEYS, MEASUREMENTS, RunSpec, TrainConfig
 from seqbench.runs.verdict import VERDICT_PATTERN, TaskVerdict, Verdict
 
 
@@ -48,11 +49,9 @@ def find_verdict(path: Path, suites: list[str]) -> tuple[Verdict, Path]:
     return verdict, file.parent / "runs"
 
 
-def _file_of(part: Part) -> Path:
+def _file_of(location: str) -> Path:
     """Found without running a user's code."""
-    if part.location is None:
-        return Path(inspect.getfile(load(part)))
-    place = part.location.rpartition(":")[0]
+    place = location.rpartition(":")[0]
     if place.lower().endswith(".py"):
         return Path(place)
     found, search = None, [*sys.path, str(Path.cwd())]
@@ -62,28 +61,38 @@ def _file_of(part: Part) -> Path:
     return Path(found.origin if found and found.origin else place)
 
 
-def _model(spec: RunSpec, verdict: Verdict) -> tuple[schema.Model, dict[str, bytes]]:
+def _model(spec: RunSpec, verdict: Verdict) -> tuple[schema.ModelSource, dict[str, bytes]]:
     """A baseline is named, not copied: its source is seqbench's own."""
-    parts, contents, names = spec.model.parts, {}, {}
-    if own := [_file_of(part) for part in parts if part.location]:
-        if not all(map(Path.is_file, own)) or source_hash(map(_file_of, parts)) != spec.model.source_hash:
-            raise BadInput(
-                f"{', '.join(map(str, own))} is gone or has changed since the runs: "
-                f"name the file as it was with --model FILE.py:{spec.model.name}, or repeat the suite"
-            )
-        files = [file for root in own for file in source_files(root)]
-        top = Path(os.path.commonpath([file.parent for file in files]))
-        while top / "__init__.py" in files:  # A package keeps its name.
-            top = top.parent
-        names = {file: file.relative_to(top).as_posix() for file in files}
-        contents = {name: file.read_bytes().replace(b"\r\n", b"\n") for file, name in names.items()}
+    parts = spec.model.parts
+    roots = {part.location: _file_of(part.location) for part in parts if part.location}
+    for location, root in roots.items():
+        module, _, name = location.rpartition(":")
+        if not module.lower().endswith(".py") and is_library(root.parent, module.partition(".")[0]):
+            raise BadInput(f"an entry holds its source: run the suite on a file with `from {module} import {name}`")
+    own = {location: own_texts(root) if root.is_file() else {} for location, root in roots.items()}
+    every = [own[part.location] if part.location else baseline_texts(part.name, part.version) for part in parts]
+    if own and source_hash(every) != spec.model.source_hash:
+        raise BadInput(
+            f"{', '.join(map(str, roots.values()))} is gone or has changed since the runs: "
+            f"name the file as it was with --model FILE.py:{spec.model.name}, or repeat the suite"
+        )
+    texts = {file: text for found in own.values() for file, text in found.items()}
+    top = Path(os.path.commonpath([file.parent for file in texts] or [Path()]))
+    while top / "__init__.py" in texts:  # A package keeps its name.
+        top = top.parent
+    names = {location: root.relative_to(top).as_posix() for location, root in roots.items()}
+    contents = {file.relative_to(top).as_posix(): text for file, text in texts.items()}
     fields = {
-        "mixers": [{"name": p.name, "file": names[_file_of(p)] if p.location else None} for p in parts],
+        "mixers": [
+            part.model_dump(include={"name", "version", "libraries"}) | {"file": names.get(part.location or "")}
+            for part in parts
+        ],
         "options": verdict.options,
         "source_hash": spec.model.source_hash,
-        "files": {name: schema.file_hash(content) for name, content in contents.items()},
+        "files": {name: text_hash([text]) for name, text in contents.items()},
+        "trainer": spec.trainer,
     }
-    return schema.Model.model_validate(fields), contents
+    return schema.ModelSource.model_validate(fields), contents
 
 
 def _speed(timed: Throughput) -> schema.Speed:
@@ -94,17 +103,22 @@ def _speed(timed: Throughput) -> schema.Speed:
     )
 
 
-def _task_runs(spec: RunSpec, results: list[Result]) -> schema.TaskRuns:
+def _task_runs(spec: RunSpec, results: list[Result], fixed: TrainConfig) -> schema.TaskRuns:
+    """With the measurements that the suite has `fixed`, and without any that were added."""
     if spec.model.backbone is None:
         raise BadInput(f"{spec.model.name} is a whole model, and a board compares mixers in one backbone")
+    ess = fixed.model_dump(mode="json", include=set(ESS_KEYS))
+    if any(result.status == "ok" and not ess.items() <= result.train.items() for result in results):
+        raise BadInput("a board has ESS as its suite measures it: repeat `eval` without your train.ess_* settings")
+    lengths = set(map(str, fixed.eval_lengths))
     timed = next((result.throughput for result in results if result.throughput and result.throughput.alone), None)
     runs = [
-        schema.Run(
+        schema.RunRecord(
             **result.model_dump(include={"id", "seed", "status", "reason", "validation", "best_step"}),
             **result.memory.model_dump(include={"ess", "tss", "total_tss"}),
             lr=result.train["lr"],
             score=result.score,
-            score_at_length=result.score_at_length,
+            score_at_length={length: score for length, score in result.score_at_length.items() if length in lengths},
         )
         for result in results
     ]
@@ -113,7 +127,7 @@ def _task_runs(spec: RunSpec, results: list[Result]) -> schema.TaskRuns:
         task=spec.task.label,
         fingerprint=spec.task.fingerprint,
         backbone=spec.model.backbone.model_dump(exclude_defaults=True),
-        train=budget_of(spec.train),
+        train=budget_of(spec.train.model_copy(update={key: getattr(fixed, key) for key in MEASUREMENTS})),
         options=[part.model_dump(mode="json")["options"] for part in spec.model.parts],
         parameters=max((result.model.parameter_count or 0 for result in results), default=0) or None,
         speed=_speed(timed) if timed else None,
@@ -141,15 +155,19 @@ def submit(
     if there and not (overwrite and there.name == name):
         raise BadInput(f"{there} exists: choose another --name, or pass --name {there.name} --overwrite")
 
-    specs = {_key(task): read_stored(RunSpec, runs / task.runs[0] / SPEC_NAME) for task in verdict.tasks}
+    specs = {_key(task): read_spec(runs / task.runs[0]) for task in verdict.tasks}
     results = {_key(t): [read_stored(Result, runs / run / RESULT_NAME) for run in t.runs] for t in verdict.tasks}
     every, first = [result for group in results.values() for result in group], next(iter(specs.values()))
-    whole = len(verdict.tasks) == len(reader.rules[verdict.suite])
+    require_none_leaked(every)
+    rules = reader.rules[verdict.suite]
+    whole = len(verdict.tasks) == len(rules)
+    if any(result.status == "ok" and not result.tested_for_leaks for result in every):
+        warnings.warn("these runs' trained weights were never tested for leaks: repeat `eval` to do so", stacklevel=2)
     try:
-        tasks = {key: _task_runs(specs[key], results[key]) for key in specs}
         model, contents = _model(relocated(first, model_name) if model_name else first, verdict)
+        tasks = {key: _task_runs(specs[key], results[key], rules[key].fixed(model).train) for key in specs}
         submission = schema.Submission(
-            format=1,
+            format=2,
             suite=verdict.suite,
             name=name,
             author=author,
@@ -163,23 +181,20 @@ def submit(
     except ValidationError as error:
         raise BadInput(explain(error, "submission")) from None
 
-    try:
-        home.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=board, prefix=".submitting-") as scratch:
-            draft = Path(scratch, name)
-            write_json(draft / schema.SUBMISSION_NAME, submission.model_dump(mode="json"))
-            for key, record in tasks.items():
-                write_json(draft / schema.TASKS / f"{key}.json", record.model_dump(mode="json", exclude_defaults=True))
-            for file, content in contents.items():
-                (draft / schema.SOURCE / file).parent.mkdir(parents=True, exist_ok=True)
-                (draft / schema.SOURCE / file).write_bytes(content)
-            reader.entry(draft)
-            reader.require_sound()
-            if there:
-                shutil.move(there, Path(scratch, f".{name}"))
-            draft.rename(home / name)
-    except OSError as error:
-        raise BadInput(f"cannot write to {home}: {error.strerror}") from None
+    home.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=board, prefix=".submitting-") as scratch:
+        draft = Path(scratch, name)
+        write_json(draft / schema.SUBMISSION_NAME, submission.model_dump(mode="json"))
+        for key, record in tasks.items():
+            write_json(draft / schema.TASKS / f"{key}.json", record.model_dump(mode="json", exclude_defaults=True))
+        for file, content in contents.items():
+            (draft / schema.SOURCE / file).parent.mkdir(parents=True, exist_ok=True)
+            (draft / schema.SOURCE / file).write_bytes(content)
+        reader.entry(draft)
+        reader.require_sound()
+        if there:
+            shutil.move(there, Path(scratch, f".{name}"))
+        draft.rename(home / name)
     return schema.Entry(home / name, submission, tasks, [])
 
 

@@ -13,8 +13,8 @@ from pydantic import ValidationError
 from seqbench.core.errors import BadInput, CheckFailed
 from seqbench.core.files import read_text
 from seqbench.core.limits import size_text
-from seqbench.core.names import fold
-from seqbench.core.sources import source_files, source_hash
+from seqbench.core.names import counted, fold
+from seqbench.core.sources import own_texts, source_hash, text_hash
 from seqbench.experiments.suites import load_suite, suite_names
 from seqbench.leaderboard.rules import TaskRules, option_faults, summary_of, task_faults
 from seqbench.leaderboard.schema import (
@@ -29,10 +29,11 @@ from seqbench.leaderboard.schema import (
     Strict,
     Submission,
     TaskRuns,
-    file_hash,
 )
 from seqbench.leaderboard.scoring import TaskScores, standing
 from seqbench.report.tables import number
+from seqbench.runs.format1 import baseline_texts
+from seqbench.runs.result import is_newer
 from seqbench_baselines.registry import MIXERS
 
 MAX_FILE_BYTES, MAX_FOLDER_BYTES, MAX_FILES = 250_000, 1_000_000, 200
@@ -48,7 +49,7 @@ class Fault(NamedTuple):
     text: str
 
     def __str__(self) -> str:
-        return number(f"{self.file}: {self.field}{' ' * bool(self.field)}{self.text}")
+        return number(" ".join(filter(None, [f"{self.file}:", self.field, self.text])))
 
 
 class Reader:
@@ -64,7 +65,7 @@ class Reader:
 
     def require_sound(self) -> None:
         if count := len(self.faults):
-            raise CheckFailed("\n  ".join([f"{count} fault{'s' * (count > 1)}:", *map(str, self.faults)]))
+            raise CheckFailed("\n  ".join([f"{counted(count, 'fault')}:", *map(str, self.faults)]))
 
     def scores(self, entry: Entry) -> dict[str, TaskScores]:
         rules = self.rules[entry.submission.suite]
@@ -165,7 +166,7 @@ class Reader:
             content = json.loads(
                 read_text(path), object_pairs_hook=_no_repeats, parse_float=_finite, parse_constant=_finite
             )
-            if isinstance(content, dict) and isinstance(content.get("format"), int) and content["format"] > 1:
+            if is_newer(content, form):
                 self.fault(path, "format", f"is {content['format']}, which is newer than this seqbench: upgrade it")
                 return None
             return form.model_validate(content)
@@ -181,10 +182,10 @@ class Reader:
         return None
 
     def _task(self, entry: Entry, key: str, rules: TaskRules) -> None:
-        path, model = entry.folder / TASKS / f"{key}.json", entry.submission.model
+        path = entry.folder / TASKS / f"{key}.json"
         if (record := self._parse(TaskRuns, path)) is None:
             return
-        if faults := [Fault(path, *fault) for fault in task_faults(rules, model, record)]:
+        if faults := [Fault(path, *fault) for fault in task_faults(rules, entry.submission, record)]:
             self.faults += faults
             return
         entry.tasks[key] = record
@@ -206,14 +207,15 @@ class Reader:
         for name, digest in model.files.items():
             if not (file := folder / SOURCE / name).is_file():
                 self.fault(file, "", "is missing")
-            elif file_hash(file.read_bytes()) != digest:
+            elif text_hash([_text(file)]) != digest:
                 self.fault(file, "", f"does not match its hash in {SUBMISSION_NAME}, model.files")
         if len(self.faults) > before:
             return
-        roots = [folder / SOURCE / mixer.file for mixer in model.mixers if mixer.file]
-        if {file for root in roots for file in source_files(root)} != {folder / SOURCE / name for name in model.files}:
+        own = {mixer.file: own_texts(folder / SOURCE / mixer.file, _text) for mixer in model.mixers if mixer.file}
+        parts = [own[mixer.file] if mixer.file else baseline_texts(mixer.name, mixer.version) for mixer in model.mixers]
+        if {file for texts in own.values() for file in texts} != {folder / SOURCE / name for name in model.files}:
             self.fault(path, "model.files", "must be the mixers' files and those that they import, all within source/")
-        elif len(roots) == len(model.mixers) and source_hash(roots) != model.source_hash:
+        elif own and source_hash(parts) != model.source_hash:
             self.fault(path, "model.source_hash", "is not the hash of the files in source/: the runs had other code")
 
     def _reproductions(self, entry: Entry, folder: Path) -> None:
@@ -230,6 +232,10 @@ class Reader:
                         self.fault(path, f"scores.{key}", "must be a task of the entry, with a score for each seed")
                 if len(self.faults) == before:
                     entry.reproductions.append(record)
+
+
+def _text(file: Path) -> bytes:
+    return file.read_bytes().replace(b"\r\n", b"\n")
 
 
 def _no_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:

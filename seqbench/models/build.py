@@ -1,13 +1,14 @@
 """From a spec to a model, if it can fit."""
 
 import math
+from typing import Any
 
 import torch
 from torch import nn
 
-from seqbench.core.errors import Forbidden
+from seqbench.core.errors import BadInput, Forbidden
 from seqbench.core.limits import require_memory
-from seqbench.models.classes import load
+from seqbench.models.classes import checked_options, load, locate
 from seqbench.runs.spec import ModelSpec, Part, RunSpec
 from seqbench_baselines.backbones import Backbone, Interface, WholeModel
 from seqbench_baselines.mixers.bidirectional import Bidirectional
@@ -25,6 +26,14 @@ def build_mixer(part: Part, width: int, bidirectional: bool = False) -> nn.Modul
             raise
         raise Forbidden(f"{part.name}: {error}") from None
     return Bidirectional(mixer, build_mixer(part, width)) if bidirectional and getattr(kind, "causal", True) else mixer
+
+
+def get_mixer(name: str, /, width: int, bidirectional: bool = False, **options: Any) -> nn.Module:
+    """A baseline mixer, from [batch, length, width] to the same."""
+    if not isinstance(width, int) or width < 1:
+        raise BadInput(f"width={width!r} must be a whole number, at least 1")
+    part = locate(name)
+    return build_mixer(part.model_copy(update={"options": checked_options(load(part), options)}), width, bidirectional)
 
 
 def build_model(spec: ModelSpec, task: Task) -> Backbone | WholeModel:

@@ -3,20 +3,22 @@
 import inspect
 import traceback
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from seqbench.core.devices import seed_all
-from seqbench.core.errors import BadInput, CheckFailed, user_traceback
+from seqbench.core.errors import BadInput, CheckFailed, Leak, explain_error, optional
 from seqbench.ess.reading import Undeclared, Unreadable, close, read_operators
 from seqbench.models.build import build_mixer, build_model
+from seqbench.models.leaks import ROUNDING, find_leak
 from seqbench.runs.spec import RunSpec
+from seqbench_baselines.backbones import Backbone
 from seqbench_generators.task import Task
 
-_LEAK = 3e-5  # Of the largest output. An FFT's rounding reaches the past at about a hundredth of this.
-_QUICK_TOKENS, _FULL_TOKENS, _TOKENS_AT_ONCE = 2**15, 2**19, 2**12
+_TRAINED_TOKENS, _QUICK_TOKENS, _FULL_TOKENS = 2**12, 2**15, 2**19
 _ODD_LENGTHS = (1, 2, 3, 7, 33, 67, 131)
 
 
@@ -32,17 +34,29 @@ class Skipped(Exception):
 
 
 class Subject:
-    """A layer under test. Its weights are jolted, because a weight that starts at 0 can hide a leak."""
+    """A mixer under test, or without a `width` a whole model."""
 
     def __init__(self, name: str, module: nn.Module, task: Task, width: int | None, device: torch.device) -> None:
         self.name, self.module, self.task, self.width, self.device = name, module.to(device), task, width, device
         self.random = torch.Generator().manual_seed(0)
-        if any(map(nn.parameter.is_lazy, module.parameters())):
-            raise BadInput(f"{name} has lazy parameters, which cannot be counted or saved: give them their sizes")
-        with torch.no_grad():
-            for p in module.parameters():
-                if p.requires_grad and not (p != p.flatten()[:1]).any():
-                    p.add_(0.1 * torch.randn(p.shape, generator=self.random).to(p))
+
+    def jolt(self) -> None:
+        """Move the weights as training would, because their start can hide a leak: a zero, or a causal pattern."""
+        weights = [p for p in self.module.parameters() if p.requires_grad]
+        if any(map(nn.parameter.is_lazy, self.module.parameters())):
+            raise BadInput(f"{self.name} has lazy parameters, which cannot be counted or saved: give them their sizes")
+        for p in weights:
+            if not (p != p.flatten()[:1]).any():
+                p.detach().add_(0.1 * torch.randn(p.shape, generator=self.random).to(p))
+        with suppress(Exception):  # The checks will say what is wrong.
+            y = self(self.draw(2, self.task.length))
+            grads = torch.autograd.grad(y, weights, torch.randn_like(y), materialize_grads=True)
+            for p, grad in zip(weights, grads, strict=True):
+                p.detach().add_(1e-3 * grad.nan_to_num().sgn())
+
+    def require_no_leak(self, length: int, tokens: int, mixed: bool = False) -> None:
+        if evidence := find_leak(self.module, self.draw, length, tokens, mixed):
+            raise Leak(evidence)
 
     def draw(self, rows: int, length: int) -> Tensor:
         if self.width is None and self.task.tokens:
@@ -111,7 +125,7 @@ def independent_rows(subject: Subject) -> str:
             others = subject.draw(3, subject.task.length)
             others[row] = x[row]
             y = subject(x)[row]
-            if (subject(others)[row] - y).abs().max() > _LEAK * y.abs().max():
+            if (subject(others)[row] - y).abs().max() > ROUNDING * y.abs().max():
                 raise CheckFailed(f"in {mode} mode, row {row} of a batch changes when the other rows do")
     return "in training and evaluation mode"
 
@@ -120,29 +134,10 @@ def causality(subject: Subject) -> str:
     if not getattr(subject.module, "causal", True) or not subject.task.causal:
         raise Skipped("it may see the whole sequence, so it is for bidirectional tasks only")
     lengths = sorted({subject.task.length, *_other_lengths(subject)[-2:]})
-    every = all([_no_leak(subject, length, _FULL_TOKENS) for length in lengths])  # noqa: C419
+    for length in lengths:
+        subject.require_no_leak(length, _FULL_TOKENS)
+    every = lengths[-1] - 1 <= _FULL_TOKENS // lengths[-1]
     return f"at {'every position' if every else 'sampled positions'} of lengths {', '.join(map(str, lengths))}"
-
-
-@torch.no_grad()
-def _no_leak(subject: Subject, length: int, tokens: int) -> bool:
-    """Change everything from a cut on, and see that nothing before it moves. True if every cut was tried."""
-    count = max(1, tokens // length)
-    cuts = (1 + torch.randperm(length - 1, generator=subject.random)[:count]).sort().values.to(subject.device)
-    for mode in subject.modes():
-        for some in cuts.split(max(1, _TOKENS_AT_ONCE // length)) if length > 1 else ():
-            past = torch.arange(length, device=subject.device) < some[:, None]  # one row for each cut
-            x, changed = subject.draw(len(some), length), subject.draw(len(some), length)
-            changed[past] = x[past]
-            y = subject(x)
-            moved = (subject(changed) - y).abs().amax(-1) * past
-            if moved.max() > _LEAK * y.abs().max():
-                row, position = divmod(int(moved.argmax()), length)
-                raise CheckFailed(
-                    f"it sees the future: in {mode} mode at length {length}, output {position} "
-                    f"moves by {moved.max():.2g} when only the inputs from {int(some[row])} on change"
-                )
-    return count >= length - 1
 
 
 @torch.no_grad()
@@ -174,18 +169,18 @@ _CHECKS: dict[str, Callable[[Subject], str]] = {
 
 
 def _subjects(spec: RunSpec, task: Task, device: torch.device) -> Iterable[tuple[Subject, bool]]:
-    """Each class of the model, and whether it is the user's."""
+    """Each class of the model, newly built, and whether it is the user's."""
     torch.manual_seed(0)
-    if (backbone := spec.model.backbone) is None:
-        yield Subject(spec.model.name, build_model(spec.model, task).get_submodule("model"), task, None, device), True
-        return
+    width = spec.model.width
     for part in {(part.name, part.location): part for part in spec.model.parts}.values():
-        yield Subject(part.name, build_mixer(part, backbone.width), task, backbone.width, device), bool(part.location)
+        module = build_mixer(part, width) if width else build_model(spec.model, task).get_submodule("model")
+        yield Subject(part.name, module, task, width, device), bool(part.location)
 
 
 def check_model(spec: RunSpec, task: Task, device: torch.device) -> list[Finding]:
     findings = []
     for subject, _ in _subjects(spec, task, device):
+        subject.jolt()
         for name, check in _CHECKS.items():
             try:
                 findings.append(Finding(subject.name, name, "ok", check(subject)))
@@ -193,21 +188,41 @@ def check_model(spec: RunSpec, task: Task, device: torch.device) -> list[Finding
                 findings.append(Finding(subject.name, name, "skipped", str(reason)))
             except CheckFailed as fault:
                 findings.append(Finding(subject.name, name, "failed", str(fault)))
-            except Exception as error:
-                findings.append(Finding(subject.name, name, "failed", user_traceback(error) or traceback.format_exc()))
+            except (Exception, SystemExit) as error:
+                findings.append(Finding(subject.name, name, "failed", explain_error(error) or traceback.format_exc()))
             if name == "shapes" and findings[-1].outcome == "failed":
                 break  # The others would only say the same.
     return findings
 
 
 def require_sound(spec: RunSpec, task: Task, device: torch.device) -> None:
-    """The quick part of the check. Baselines are only built: the test suite holds them to all of it."""
+    """The quick part of the check, before training. Baselines are only built: the tests hold them to all of it."""
     for subject, from_user in _subjects(spec, task, device):
+        if not from_user:
+            continue
         try:
-            if from_user:
-                shapes(subject)
-                if task.causal:
-                    independent_rows(subject)  # Otherwise a leak between rows would be named as one in time.
-                    _no_leak(subject, task.length, _QUICK_TOKENS)
+            subject.jolt()
+            shapes(subject)
+            if task.causal:
+                independent_rows(subject)  # Otherwise a leak between rows would be named as one in time.
+                subject.require_no_leak(task.length, _QUICK_TOKENS)
+                for length in spec.train.eval_lengths:
+                    with optional(f"{subject.name} may not run at length {length}"):
+                        subject.require_no_leak(task.at_length(length).length, _TRAINED_TOKENS)
         except CheckFailed as fault:
             raise CheckFailed(f"{subject.name} cannot run on {task.name}: {fault}") from None
+
+
+def require_no_leak(spec: RunSpec, task: Task, model: nn.Module, device: torch.device, length: int) -> None:
+    """Test each mixer of a trained model, a baseline too."""
+    if not task.causal:
+        return
+    width, mixed = spec.model.width, spec.train.precision == "bf16"
+    layers = (
+        [block.get_submodule("mixer") for block in model.blocks] if isinstance(model, Backbone) else model.children()
+    )
+    for index, layer in enumerate(layers):
+        try:
+            Subject(type(layer).__name__, layer, task, width, device).require_no_leak(length, _TRAINED_TOKENS, mixed)
+        except Leak as leak:
+            raise Leak(f"{type(layer).__name__} in layer {index}, once trained: {leak}") from None

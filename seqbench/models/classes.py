@@ -1,8 +1,8 @@
 """From what MODEL names to a class, and the options that its constructor takes."""
 
 import inspect
+import os
 from collections.abc import Sequence
-from functools import cache
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, get_type_hints
@@ -12,53 +12,85 @@ from torch import nn
 
 from seqbench.core.errors import BadInput
 from seqbench.core.names import choose, validate
-from seqbench.core.sources import class_file, hash_or_unique
-from seqbench.core.user_code import find_class, named_file, names_code
-from seqbench.runs.spec import Part
+from seqbench.core.sources import Code, class_code, source_hash
+from seqbench.core.user_code import find_class, names_code
+from seqbench.runs.format1 import baseline_texts
+from seqbench.runs.spec import Part, RunSpec
 from seqbench_baselines.config import BackboneConfig
 from seqbench_baselines.registry import MIXERS
 
 Kind = type[nn.Module]
+ModelArgument = str | Kind | Sequence[str | Kind]
 
-_given: dict[str, Kind] = {}
-"""Classes that were passed in from Python, which may have no importable name."""
+_loaded: dict[str, tuple[Kind, Code]] = {}
+"""By location: each user's class as it was last located. An edit during a run does not reach it."""
+
+
+def split_models(text: str, folder: Path = Path()) -> list[str]:
+    """The items between the commas, other than the commas in a path. A file that is in `folder` is named there."""
+    pieces, items = text.split(","), []
+    while pieces:
+        item, count = pieces[0].strip(), 1
+        for end in range(1, len(pieces) + 1):
+            file, _, name = ",".join(pieces[:end]).strip().rpartition(":")
+            if file.lower().endswith(".py") and os.path.isfile(path := folder / os.path.expanduser(file)):
+                item, count = f"{path}:{name}", end
+                break
+        items.append(item)
+        del pieces[:count]
+    return items
+
+
+def locate_parts(model: ModelArgument) -> list[Part]:
+    items = split_models(model) if isinstance(model, str) else model if isinstance(model, Sequence) else [model]
+    if not items:
+        raise BadInput("the list of mixers is empty")
+    return [locate(item) for item in items]
 
 
 def locate(model: str | Kind) -> Part:
     """The part that `model` names, as yet without options."""
-    if not isinstance(model, str):
-        if not (isinstance(model, type) and issubclass(model, nn.Module)):
-            raise BadInput(f"a model is a name or an nn.Module class (not an instance), and {model!r:.60} is neither")
-        location = f"{model.__module__}:{model.__qualname__}@{id(model):x}"
-        _given[location] = model
-        return Part(name=model.__name__, location=location, options={})
-    if not names_code(model):
-        return Part(name=choose(model, MIXERS, "model"), options={})
-    location = find_class(model, nn.Module)[0]
-    return Part(name=location.rpartition(":")[2], location=location, options={})
+    if isinstance(model, str) and not names_code(model):
+        name = choose(model, MIXERS, "model")
+        return Part(name=name, options={}, version=MIXERS[name].version)
+    if isinstance(model, str):
+        location, kind, code = find_class(model, nn.Module)
+        name = location.rpartition(":")[2]
+    elif isinstance(model, type) and issubclass(model, nn.Module):
+        location, kind, code = f"{model.__module__}:{model.__qualname__}@{id(model):x}", model, class_code(model)
+        name = model.__name__
+    else:
+        raise BadInput(f"a model is a name or an nn.Module class (not an instance), and {model!r:.60} is neither")
+    _loaded[location] = kind, code
+    return Part(name=name, location=location, options={}, libraries=code.libraries)
 
 
 def load(part: Part) -> Kind:
-    kind: Kind
-    if part.location is None:
-        kind = resolve_name(f"seqbench_baselines.mixers.{MIXERS[choose(part.name, MIXERS, 'model')].location}")
-    elif part.location in _given:
-        kind = _given[part.location]
-    else:
-        kind = find_class(part.location, nn.Module)[1]
+    if part.location:
+        return _loaded[part.location][0]
+    kind: Kind = resolve_name(f"seqbench_baselines.mixers.{MIXERS[choose(part.name, MIXERS, 'model')].location}")
     return kind
 
 
-def source_of(part: Part) -> Path | None:
-    return class_file(load(part)) if part.location is None or part.location in _given else named_file(part.location)
+def loaded_hash(parts: Sequence[Part]) -> str:
+    return source_hash(_loaded[p.location][1].texts if p.location else baseline_texts(p.name, p.version) for p in parts)
 
 
-def parts_hash(parts: Sequence[Part]) -> str:
-    files = tuple(source_of(part) for part in parts)
-    return hash_or_unique(files) if any(part.location for part in parts) else _baselines_hash(files)
-
-
-_baselines_hash = cache(hash_or_unique)  # A process imports them once, so later edits do not reach it.
+def relocated(spec: RunSpec, model: ModelArgument | None) -> RunSpec:
+    """Load a stored run's code from where `model` says, and never from where its folder does: that may be anyone's."""
+    if model is None:
+        if any(part.location for part in spec.model.parts):
+            raise BadInput(f"this runs your own code, which you must name: pass --model FILE.py:{spec.model.name}")
+        return spec
+    named = locate_parts(model)
+    if [part.name for part in named] != [part.name for part in spec.model.parts]:
+        raise BadInput(f"--model names {','.join(part.name for part in named)}, and the run is of {spec.model.name}")
+    pairs = list(zip(spec.model.parts, named, strict=True))
+    other_libraries = spec.format > 1 and any(old.libraries != new.libraries for old, new in pairs)
+    if other_libraries or loaded_hash(named) != spec.model.source_hash:
+        raise BadInput(f"the source of {spec.model.name}, or a library that it uses, has changed since the run began")
+    parts = tuple(old.model_copy(update={"location": new.location}) for old, new in pairs)
+    return spec.model_copy(update={"model": spec.model.model_copy(update={"parts": parts})})
 
 
 def is_whole_model(kind: Kind) -> bool:

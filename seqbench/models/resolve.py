@@ -2,7 +2,7 @@
 
 import importlib.util
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,17 +11,23 @@ from pydantic import ValidationError
 from seqbench.core.errors import BadInput, Forbidden
 from seqbench.core.names import choose, explain, fold, validate
 from seqbench.core.settings import Settings, section
-from seqbench.models.classes import Kind, checked_options, is_whole_model, load, locate, option_fields, parts_hash
+from seqbench.models.classes import (
+    ModelArgument,
+    checked_options,
+    is_whole_model,
+    load,
+    loaded_hash,
+    locate_parts,
+    option_fields,
+)
 from seqbench.models.recipes import recipe_epochs, recipe_settings
-from seqbench.runs.spec import DataSpec, ModelSpec, Part, RunSpec, TaskSpec, TrainConfig
+from seqbench.runs.spec import TRAINER_VERSION, DataSpec, ModelSpec, Part, RunSpec, TaskSpec, TrainConfig
 from seqbench_baselines.config import BackboneConfig
 from seqbench_generators.task import Rows, Task
 
-Model = str | Kind | Sequence[str | Kind]
-
 
 def resolve(
-    model: Model,
+    model: ModelArgument,
     task: Task,
     settings: Settings,
     seed: int,
@@ -41,14 +47,7 @@ def resolve(
     train = train_config(task, section(recipes[0], "train"), section(settings, "train"), device, data and data[1])
     spec = _model_spec(parts, task, [section(recipe, "model") for recipe in recipes], section(settings, "model"))
     fields = {"task": TaskSpec.of(task), "model": spec, "train": train, "seed": seed, "data": data and data[0]}
-    return validate(RunSpec, fields, "run")
-
-
-def locate_parts(model: Model) -> list[Part]:
-    items = model.split(",") if isinstance(model, str) else model if isinstance(model, Sequence) else [model]
-    if not items:
-        raise BadInput("the list of mixers is empty")
-    return [locate(item) for item in items]
+    return validate(RunSpec, fields | {"device": device.type, "trainer": TRAINER_VERSION}, "run")
 
 
 def model_keys(parts: list[Part]) -> list[str]:
@@ -76,16 +75,20 @@ def train_config(
     if train.precision == "auto":
         filled["precision"] = "bf16" if _has_bf16(device) else "fp32"
     for length in (*train.eval_lengths, *train.speed_lengths):
-        try:
-            task.at_length(length)
-        except ValueError as error:
-            reason = explain(error, "task") if isinstance(error, ValidationError) else error
-            raise Forbidden(f"cannot run at length {length}: {reason}") from None
+        require_length(task, length)
     if train.decay_penalty_layers and "decay_penalty" not in given:
         raise BadInput("train.decay_penalty_layers does nothing alone: give the weight, as in train.decay_penalty=0.1")
     if train.tensorboard and not importlib.util.find_spec("tensorboard"):
         raise BadInput("train.tensorboard=true needs the `tensorboard` extra: pip install tensorboard")
     return train.model_copy(update=filled)
+
+
+def require_length(task: Task, length: int) -> None:
+    try:
+        task.at_length(length)
+    except ValueError as error:
+        reason = explain(error, "task") if isinstance(error, ValidationError) else error
+        raise Forbidden(f"{task.name} cannot run at length {length}: {reason}") from None
 
 
 def _has_bf16(device: torch.device) -> bool:
@@ -98,6 +101,11 @@ def _model_spec(parts: list[Part], task: Task, recipes: list[Settings], given: S
     whole = any(map(is_whole_model, kinds))
     if whole and len(parts) > 1:
         raise BadInput("a whole model cannot be one of a list of mixers")
+    if whole and task.bottleneck:
+        raise Forbidden(
+            f"{task.name} decodes every target from the last position's vector, and a whole model cannot be held to "
+            "that: run its mixer instead"
+        )
     backbone_keys = [] if whole else list(BackboneConfig.model_fields)
     given = {choose(key, model_keys(parts), "model key"): value for key, value in given.items()}
 
@@ -110,7 +118,7 @@ def _model_spec(parts: list[Part], task: Task, recipes: list[Settings], given: S
 
     backbone = None if whole else backbone_config(task, len(parts), recipes[0], given)
     name = ",".join(part.name for part in parts)
-    return ModelSpec(name=name, parts=tuple(resolved), backbone=backbone, source_hash=parts_hash(parts))
+    return ModelSpec(name=name, parts=tuple(resolved), backbone=backbone, source_hash=loaded_hash(parts))
 
 
 def backbone_config(task: Task, mixers: int, recipe: Mapping[str, Any], given: Mapping[str, Any]) -> BackboneConfig:

@@ -17,7 +17,7 @@ _COLUMNS = 4
 _MARKERS = "osD^v"
 
 
-class Run(NamedTuple):
+class Series(NamedTuple):
     """A finished run, the name of its model in the legend, and that model's place there."""
 
     result: Result
@@ -29,10 +29,10 @@ class Run(NamedTuple):
         return {"color": f"C{self.place % 10}", "marker": _MARKERS[self.place // 10 % len(_MARKERS)], "markersize": 4}
 
 
-Draw = Callable[[Axes, list[Run]], None]
+Draw = Callable[[Axes, list[Series]], None]
 
 
-def _panels(runs: Sequence[Run], draw: Draw, x_label: str) -> Figure | None:
+def _panels(runs: Sequence[Series], draw: Draw, x_label: str) -> Figure | None:
     tasks = list(dict.fromkeys(run.result.task.label for run in runs))
     if not tasks:
         return None
@@ -54,13 +54,13 @@ def _panels(runs: Sequence[Run], draw: Draw, x_label: str) -> Figure | None:
     return figure
 
 
-def _score_axis(axes: Axes, runs: list[Run]) -> None:
+def _score_axis(axes: Axes, runs: list[Series]) -> None:
     for floor in {run.result.metrics["floor"] for run in runs}:
         axes.axhline(floor, color="gray", linestyle="--", linewidth=0.8)
     axes.set_ylim(max(-1.0, min(0.0, *(run.result.score or 0 for run in runs))) - 0.05, 1.05)
 
 
-def _scores(axes: Axes, runs: list[Run]) -> None:
+def _scores(axes: Axes, runs: list[Series]) -> None:
     for place, label in enumerate(dict.fromkeys(run.label for run in runs)):
         own = [run for run in runs if run.label == label]
         scores = [run.result.score or 0.0 for run in own]
@@ -70,7 +70,7 @@ def _scores(axes: Axes, runs: list[Run]) -> None:
     _score_axis(axes, runs)
 
 
-def _curves(axes: Axes, runs: list[Run]) -> None:
+def _curves(axes: Axes, runs: list[Series]) -> None:
     for run in runs:
         axes.plot(
             *zip(*((p.step, p.validation) for p in run.result.curves), strict=True),
@@ -80,7 +80,7 @@ def _curves(axes: Axes, runs: list[Run]) -> None:
     _score_axis(axes, runs)
 
 
-def _ess_curves(axes: Axes, runs: list[Run]) -> None:
+def _ess_curves(axes: Axes, runs: list[Series]) -> None:
     for run in runs:
         points = [point for point in run.result.curves if point.ess is not None]
         axes.plot([p.step for p in points], [p.ess or 0.0 for p in points], linewidth=1, color=run.style["color"])
@@ -88,8 +88,8 @@ def _ess_curves(axes: Axes, runs: list[Run]) -> None:
     axes.set_ylim(bottom=0)
 
 
-def _against(runs: Sequence[Run], field: str, x_label: str) -> Figure | None:
-    def draw(axes: Axes, own: list[Run]) -> None:
+def _against(runs: Sequence[Series], field: str, x_label: str) -> Figure | None:
+    def draw(axes: Axes, own: list[Series]) -> None:
         for run in own:
             axes.plot(getattr(run.result.memory, field), run.result.score or 0.0, linestyle="", **run.style)
         _score_axis(axes, own)
@@ -98,7 +98,7 @@ def _against(runs: Sequence[Run], field: str, x_label: str) -> Figure | None:
     return _panels([run for run in runs if getattr(run.result.memory, field)], draw, x_label)
 
 
-def _speeds(axes: Axes, runs: list[Run]) -> None:
+def _speeds(axes: Axes, runs: list[Series]) -> None:
     for run in runs:
         if speed := run.result.throughput:
             points = sorted((at.length, at.train_tokens_per_s) for at in (speed, *speed.by_length))
@@ -110,7 +110,7 @@ def _speeds(axes: Axes, runs: list[Run]) -> None:
 def charts(labelled: Sequence[tuple[Result, str]]) -> Iterator[tuple[str, str, Figure]]:
     """The title, the caption and the figure of each chart that has something to show."""
     labels = list(dict.fromkeys(label for _, label in labelled))
-    runs = [Run(result, label, labels.index(label)) for result, label in labelled if result.status == "ok"]
+    runs = [Series(result, label, labels.index(label)) for result, label in labelled if result.status == "ok"]
     stateful = [run for run in runs if any(point.ess for point in run.result.curves)]
     timed = [run for run in runs if (speed := run.result.throughput) and speed.by_length and speed.alone]
     for title, caption, figure in (

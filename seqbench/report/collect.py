@@ -1,12 +1,14 @@
 """Finding the results in some folders, and naming them so that they can be told apart."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from seqbench.core.errors import BadInput
-from seqbench.runs.result import RESULT_NAME, Result, read_stored
+from seqbench.runs.folder import RESULT_NAME
+from seqbench.runs.result import Result, read_stored
 from seqbench.runs.verdict import VERDICT_PATTERN, Verdict
 from seqbench_baselines.config import BackboneConfig
 
@@ -28,18 +30,28 @@ class Found(NamedTuple):
 
 
 def collect(folders: Sequence[Path]) -> Found:
+    """A file that cannot be read costs a warning, unless no other can."""
     verdicts: dict[str, Verdict] = {}
-    results, homes = {}, {}
+    results, homes, faults = {}, {}, []
     for folder in folders:
         if not folder.exists():
             raise BadInput(f"there is no folder {folder}")
         paths = [folder] if folder.is_file() else sorted(folder.rglob(RESULT_NAME))
         if not paths:
             raise BadInput(f"{folder} holds no {RESULT_NAME}: name the --out folder of an eval or a sweep")
-        for path in paths:
-            result = read_stored(Result, path)
-            results[result.id], homes[result.id] = result, path.parent.name
-        verdicts |= {path.name: read_stored(Verdict, path) for path in sorted(folder.rglob(VERDICT_PATTERN))}
+        for path in (*paths, *sorted(folder.rglob(VERDICT_PATTERN))):
+            try:
+                if path != folder and path.match(VERDICT_PATTERN):
+                    verdicts[path.name] = read_stored(Verdict, path)
+                else:
+                    result = read_stored(Result, path)
+                    results[result.id], homes[result.id] = result, path.parent.name
+            except BadInput as fault:
+                faults.append(fault)
+    if not results:
+        raise faults[0]
+    for skipped in faults:
+        warnings.warn(f"left out: {skipped}", stacklevel=2)
     in_suites = {name for verdict in verdicts.values() for task in verdict.tasks for name in task.runs}
     ordered = dict(sorted(results.items(), key=lambda item: _order(item[1])))
     return Found(list(verdicts.values()), ordered, [r for key, r in ordered.items() if homes[key] not in in_suites])
@@ -48,12 +60,17 @@ def collect(folders: Sequence[Path]) -> Found:
 def settings_of(result: Result) -> dict[str, Any]:
     sections = {"task": result.task.params, "model": result.model.params, "train": result.train}
     flat = {f"{name}.{key}": value for name, values in sections.items() for key, value in values.items()}
-    return flat | {"source": result.model.source_hash[:8], "data": result.data and result.data[:8]}
+    flat |= {f"{name} version": version for name, version in result.model.versions.items()}
+    return flat | {
+        "device": result.hardware.get("device"),
+        "source": result.model.source_hash[:8],
+        "data": result.data and result.data[:8],
+    }
 
 
 def varying_keys(results: Sequence[Result]) -> list[str]:
     """The settings that differ between runs on one task. A mixer's own are compared within that mixer."""
-    shared = ("task.", "train.", *(f"model.{key}" for key in BackboneConfig.model_fields))
+    shared = ("task.", "train.", "device", *(f"model.{key}" for key in BackboneConfig.model_fields))
     seen: dict[tuple[str, str, str], set[str]] = defaultdict(set)
     for result in results:
         for key, value in settings_of(result).items():

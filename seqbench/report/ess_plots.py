@@ -38,7 +38,9 @@ def _matrix(axes: Axes, head: Operator, title: str) -> None:
     top = float(np.quantile(np.abs(matrix[matrix != 0]), 0.99)) if matrix.any() else 1.0
     image = axes.imshow(matrix, cmap="RdBu_r", vmin=-top, vmax=top, interpolation="nearest")
     axes.figure.colorbar(image, ax=axes)
-    axes.set(title=title + f", first {shown} steps" * (shown < head.length), xlabel="input j", ylabel="output i")
+    axes.set(
+        title=f"{title}, first {shown} steps" if shown < head.length else title, xlabel="input j", ylabel="output i"
+    )
 
 
 def _spectrum(axes: Axes, head: Operator, ess: ESS, causal: bool) -> None:
@@ -64,9 +66,9 @@ def _by_position(axes: Axes, ess: ESS, tolerance: float) -> None:
     axes.plot(ess.positions, entropy.mean(0), marker=marker, label="entropy (mean and range)")
     axes.plot(ess.positions, ess.tolerance[0].mean((0, 1)), marker=marker, label=f"tolerance {tolerance:g}")
     axes.set_ylim(0, 1.5 * max(1.0, float(ess.tolerance[0].mean((0, 1)).max()), float(entropy.max())))
-    above = f" (up to {ess.tss.max():,.0f})" * bool(ess.tss.max() > axes.get_ylim()[1])
+    above = f" (up to {ess.tss.max():,.0f})" if ess.tss.max() > axes.get_ylim()[1] else ""
     axes.plot(ess.positions, ess.tss, "--", color="gray", linewidth=1, label=f"TSS{above}")
-    axes.set(title="ESS" + ", sampled" * (not ess.complete), xlabel="position i")
+    axes.set(title="ESS" if ess.complete else "ESS, sampled", xlabel="position i")
     axes.legend(fontsize=8, loc="upper right")
 
 

@@ -101,7 +101,7 @@ def _of_readings(name: str, readings: Sequence[Reading], request: Request) -> li
         for index, reading in enumerate(readings)
     ]
     if reason := next((layer.record.reason for layer in layers if layer.record.reason), None):
-        raise BadInput(f"{reason}" + ": raise --budget" * ("budget" in reason))
+        raise BadInput(f"{reason}: raise --budget" if "budget" in reason else reason)
     return layers
 
 

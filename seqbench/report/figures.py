@@ -38,8 +38,5 @@ def check_picture_path(path: Path, overwrite: bool) -> None:
 
 
 def save_figure(figure: Figure, path: Path) -> None:
-    try:
-        with atomic(path) as temporary:
-            figure.savefig(temporary, format=path.suffix.lower()[1:])
-    except OSError as error:
-        raise BadInput(f"cannot write {path}: {error.strerror}") from None
+    with atomic(path) as temporary:
+        figure.savefig(temporary, format=path.suffix.lower()[1:])

@@ -6,11 +6,18 @@ from typing import Any
 from seqbench.report.collect import Found, settings_of, varying_keys
 from seqbench.report.tables import Cell, Table, markdown_text, number
 from seqbench.runs.result import Result
-from seqbench.runs.verdict import Verdict, at_lengths, mean
+from seqbench.runs.verdict import Verdict, mean, mean_and_spread
 
 
 def setting_text(value: Any) -> str | None:
     return None if value is None else f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def at_lengths(seeds: Sequence[Mapping[Any, float | None]], floor: float) -> list[str]:
+    """From each seed's score by length, the means in words."""
+    lengths = dict.fromkeys(length for scores in seeds for length in scores)
+    means = {length: mean_and_spread([scores.get(length) for scores in seeds], floor)[0] for length in lengths}
+    return [f"{number(score)} at length {length}" for length, score in means.items()]
 
 
 def run_table(results: Sequence[Result]) -> Table:
@@ -23,13 +30,16 @@ def run_table(results: Sequence[Result]) -> Table:
         speed = r.throughput.train_tokens_per_s if r.throughput and r.throughput.alone else None
         scores = [r.metric, r.score, r.metrics["floor"], r.memory.ess, r.memory.tss]
         rows.append([r.model.name, r.task.label, *settings, str(r.seed), r.status, *scores, speed])
+    notes = ["speed out of date" if r.throughput and r.throughput.out_of_date else "" for r in results]
+    if any(notes):
+        return Table([*header, "note"], [[*row, note] for row, note in zip(rows, notes, strict=True)])
     return Table(header, rows)
 
 
 def model_label(verdict: Verdict, others: Sequence[Verdict] = ()) -> str:
     options = " ".join(f"{key}={value}" for key, value in verdict.options.items())
     edited = any(v.model == verdict.model and v.source_hash != verdict.source_hash for v in others)
-    return " ".join(filter(None, [verdict.model, options, f"@{verdict.source_hash[:8]}" * edited]))
+    return " ".join(filter(None, [verdict.model, options, f"@{verdict.source_hash[:8]}" if edited else ""]))
 
 
 def verdict_title(verdict: Verdict, others: Sequence[Verdict] = ()) -> str:
@@ -44,7 +54,8 @@ def verdict_table(verdict: Verdict, results: Mapping[str, Result]) -> Table:
     rows: list[list[Cell]] = []
     for task in verdict.tasks:
         runs = [results[key] for key in task.chosen if key in results]
-        notes = ["edge of grid"] * task.at_edge + [f"{task.scores.count(None)} failed"] * (None in task.scores)
+        notes = ["edge of grid"] if task.at_edge else []
+        notes += [f"{task.scores.count(None)} failed"] if None in task.scores else []
         notes += at_lengths([run.score_at_length for run in runs], task.floor)
         state = [mean(getattr(run.memory, key) for run in runs if run.status == "ok") for key in ("ess", "tss")]
         rows.append(

@@ -9,7 +9,8 @@ import numpy as np
 from seqbench.report.tables import Table
 from seqbench_generators.atomic import AtomicTask
 from seqbench_generators.rng import Array
-from seqbench_generators.task import IGNORE, Task
+from seqbench_generators.scoring import IGNORE
+from seqbench_generators.task import Task
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -18,12 +19,12 @@ _COLUMNS, _MOST_LINES, _MOST_STEPS, _MOST_SERIES = 100, 8, 32, 8
 
 
 def _title(task: Task) -> str:
-    return f"{task.label}: {str(task.__doc__).splitlines()[0]}"
+    return f"{task.label}: {task.summary()}"
 
 
 def describe_row(task: Task, inputs: Array, targets: Array) -> str:
     settings = "  ".join(f"{key}={value}" for key, value in task.settable.items())
-    body = _tokens if task.tokens else _numbers if task.metric == "r2" else _pixels
+    body = _tokens if task.tokens else _numbers if inputs.ndim == 2 else _pixels
     heading = textwrap.fill(f"{settings}  (floor: {task.metric} {task.floor():.3g})", _COLUMNS)
     return f"{_title(task)}\n{heading}\n\n{body(task, inputs, targets)}"
 
@@ -60,7 +61,7 @@ def _numbers(task: Task, inputs: Array, targets: Array) -> str:
     signal = _signal(task, inputs)
 
     def cells(values: Array) -> str:
-        return " ".join(f"{value:5.2f}" for value in values[:12]) + " …" * (len(values) > 12)
+        return " ".join(f"{value:5.2f}" for value in values[:12]) + (" …" if len(values) > 12 else "")
 
     rows: list[list[Any]] = []
     for i in sorted({*range(min(half, len(inputs))), *range(max(0, len(inputs) - half), len(inputs))}):
@@ -94,7 +95,7 @@ def draw_row(task: Task, inputs: Array, targets: Array) -> "Figure":
 
     figure = new_figure(10, 5.2)
     figure.suptitle(_title(task))
-    if not task.tokens and task.metric != "r2":
+    if not task.tokens and inputs.ndim == 1:
         size = math.isqrt(len(inputs))
         left, right = figure.subplots(1, 2)
         left.imshow(inputs.reshape(size, size), cmap="gray", vmin=0, vmax=255)

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from seqbench.core.limits import size_text
 from seqbench.report.tables import Table, number
-from seqbench.runs.result import RESULT_NAME, Memory, Result
+from seqbench.runs.folder import RESULT_NAME
+from seqbench.runs.result import Memory, Result
 
 if TYPE_CHECKING:
     from seqbench.experiments.distill import Distilled
@@ -41,6 +42,8 @@ def run_summary(result: Result, folder: Path) -> str:
     model, speed = result.model, result.throughput
     rows = metric_rows(result.metrics) if result.status == "ok" else [("status", result.status)]
     rows += metric_rows({f"{metric_name(result.metric)} at length {n}": s for n, s in result.score_at_length.items()})
+    if result.checkpoint:
+        rows.append(("checkpoint", f"step {result.best_step:,} of {result.train['steps']:,}, the best on validation"))
     rows += memory_rows(result.memory)
     if speed:
         rows.append(("measured on", speed.place))

@@ -1,19 +1,21 @@
 """result.json: what a run found. docs/results.md describes each field."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Self, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, computed_field, model_validator
 
-from seqbench.core.errors import BadInput
-from seqbench.core.files import read_json, write_json
-from seqbench.core.names import explain
-from seqbench.runs.spec import TaskSpec
+from seqbench.core.errors import BadInput, Leak
+from seqbench.core.files import read_json
+from seqbench.core.names import counted, explain
+from seqbench.runs.provenance import versions
+from seqbench.runs.spec import ESS_KEYS, TaskSpec, TrainConfig
 
 Stored = TypeVar("Stored", bound=BaseModel)
-Status = Literal["ok", "diverged", "out-of-memory"]
+Status = Literal["ok", "diverged", "out-of-memory", "leaked"]
 
-RESULT_NAME, SPEC_NAME, WEIGHTS_NAME = "result.json", "run.json", "model.safetensors"
+ESS_FAILED = "measuring it raised an error or ran out of memory"
 
 
 class Record(BaseModel):
@@ -71,7 +73,7 @@ class Speed(Record):
 
 def hardware_text(device: str, name: str, threads: int) -> str:
     """Speeds are compared only where this is the same."""
-    return f"{name}, {threads} thread{'s' * (threads > 1)}" if device == "cpu" else name
+    return f"{name}, {counted(threads, 'thread')}" if device == "cpu" else name
 
 
 class Throughput(Speed):
@@ -80,11 +82,18 @@ class Throughput(Speed):
     """False if other work was using the processors, which makes the figures unfit to compare."""
     hardware: dict[str, Any]
     by_length: list[Speed] = []
+    versions: dict[str, str] = {}
+
+    @property
+    def out_of_date(self) -> bool:
+        """Whether it was timed with other kernels or libraries than those that are installed."""
+        return self.versions != versions()
 
     @property
     def place(self) -> str:
         name = hardware_text(self.hardware["device"], self.hardware["name"], self.hardware["threads"])
-        return name if self.alone else f"{name}, beside other work"
+        name += "" if self.alone else ", beside other work"
+        return f"{name}, out of date" if self.out_of_date else name
 
 
 class Point(Record):
@@ -103,6 +112,7 @@ class ModelRecord(Record):
     params: dict[str, Any]
     parameter_count: int | None
     source_hash: str
+    versions: dict[str, str] = {}
 
 
 class Result(Record):
@@ -121,6 +131,8 @@ class Result(Record):
     """On the test split. The main metric is None unless the status is ok."""
     validation: float | None = None
     best_step: int | None = None
+    tested_for_leaks: bool = False
+    """Whether the trained weights were, at every length that has a score. The first release tested only new ones."""
     lengths: dict[int, dict[str, Any] | None] = {}
     memory: Memory
     throughput: Throughput | None = None
@@ -129,6 +141,32 @@ class Result(Record):
     seconds: dict[str, float] = {}
     hardware: dict[str, Any]
     versions: dict[str, str]
+
+    @model_validator(mode="after")
+    def _has_what_reports_read(self) -> Self:
+        numbers = {"metrics.floor": self.metrics.get("floor"), "train.lr": self.train.get("lr")}
+        numbers |= {f"metrics.{self.metric}": self.score} if self.status == "ok" else {}
+        numbers |= {f"lengths.{n}.{self.metric}": at.get(self.metric) for n, at in self.lengths.items() if at}
+        if missing := [key for key, value in numbers.items() if not isinstance(value, int | float)]:
+            raise ValueError(f"{missing[0]} is missing or is not a number")
+        if self.throughput and not self.throughput.hardware.keys() >= {"device", "name", "threads"}:
+            raise ValueError("throughput.hardware lacks its device, name or threads")
+        return self
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def checkpoint(self) -> dict[str, Any] | None:
+        """How the weights that were scored were chosen."""
+        if self.best_step is None:
+            return None
+        steps = [point.step for point in self.curves if point.step] or [0]
+        return {
+            "step": self.best_step,
+            "chosen_on": "validation",
+            "rule": f"the highest {self.metric}, and the latest of equals",
+            "among_steps": steps,
+            "stopped_early": steps[-1] != self.train.get("steps"),
+        }
 
     @property
     def score(self) -> float | None:
@@ -139,19 +177,47 @@ class Result(Record):
     def score_at_length(self) -> dict[str, float | None]:
         return {str(length): metrics[self.metric] if metrics else None for length, metrics in self.lengths.items()}
 
-    @property
-    def needs_timing(self) -> bool:
-        """Whether it has no throughput, or only one that was taken beside other work."""
-        return self.status == "ok" and not (self.throughput and self.throughput.alone)
+    def untested_lengths(self, config: TrainConfig) -> list[int]:
+        """A length that failed is tried again, as its fault may have passed."""
+        return [length for length in dict.fromkeys(config.eval_lengths) if not self.lengths.get(length)]
 
-    def write(self, folder: Path) -> None:
-        write_json(folder / RESULT_NAME, self.model_dump(mode="json"))
+    def needs_ess(self, config: TrainConfig) -> bool:
+        """A budget of 0 takes nothing away."""
+        asked = config.model_dump(mode="json", include=set(ESS_KEYS))
+        redo = self.memory.reason == ESS_FAILED or any(self.train.get(key) != value for key, value in asked.items())
+        return self.memory == Memory() or (redo and config.ess_budget > 0)
+
+    def lacks(self, config: TrainConfig) -> bool:
+        """Whether `config` asks for something, other than speed, that this does not have."""
+        logs = config.tensorboard and not self.train.get("tensorboard")
+        wanted = logs or not self.tested_for_leaks or self.untested_lengths(config) or self.needs_ess(config)
+        return self.status == "ok" and bool(wanted)
+
+    def needs_timing(self, config: TrainConfig) -> bool:
+        speed = self.throughput
+        if self.status != "ok" or not speed:
+            return self.status == "ok"
+        lengths = {self.task.load().at_length(length).length for length in config.speed_lengths}
+        return not speed.alone or speed.out_of_date or not lengths <= {at.length for at in speed.by_length}
+
+
+def require_none_leaked(results: Sequence[Result]) -> None:
+    if leaks := [result for result in results if result.status == "leaked"]:
+        first = f"On {leaks[0].task.label}, {leaks[0].reason}"
+        raise Leak(
+            f"{len(leaks)} of {len(results)} runs leaked, so they have no score and cannot be submitted. {first}"
+        )
+
+
+def is_newer(content: Any, schema: type[BaseModel]) -> bool:
+    found = content.get("format") if isinstance(content, dict) else None
+    return isinstance(found, int) and found > max(get_args(schema.model_fields["format"].annotation))
 
 
 def read_stored(schema: type[Stored], path: Path) -> Stored:
     """A JSON file that seqbench wrote, at any format that it has ever had."""
     content = read_json(path)
-    if isinstance(content, dict) and isinstance(content.get("format"), int) and content["format"] > 1:
+    if is_newer(content, schema):
         raise BadInput(f"{path} has format {content['format']}, which is newer than this seqbench: upgrade it")
     try:
         return schema.model_validate(content)

@@ -1,17 +1,24 @@
-"""Everything that decides a run, as data. A run is known by the hash of it."""
+"""run.json: what a run trains, whose hash is its id, and what is to be measured on it."""
 
-import hashlib
-import json
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, PositiveFloat, model_validator
 
 from seqbench.core.errors import BadInput
+from seqbench.core.files import json_hash
 from seqbench.core.settings import Settings, section
 from seqbench.tasks.lookup import stored_task
 from seqbench_baselines.config import BackboneConfig
 from seqbench_generators.task import MAX_LENGTH, Rows, Task
+
+TRAINER_VERSION = 1
+"""Raise it when anything that models share computes something else: a backbone, an operator, a loss or the loop.
+The pinned loss curves will tell. A faster way to the same numbers is no new version."""
+
+ESS_KEYS, LENGTH_KEYS = ("ess_budget", "ess_samples", "ess_tolerances"), ("eval_lengths", "speed_lengths")
+MEASUREMENTS = (*ESS_KEYS, *LENGTH_KEYS, "eval_batch_size", "tensorboard")
+"""The `train.*` keys that do not reach the weights. They are no part of a run's id."""
 
 
 class Frozen(BaseModel):
@@ -64,6 +71,14 @@ class TrainConfig(Frozen):
             raise ValueError(f"accumulation={self.accumulation} must be at most batch_size={self.batch_size}")
         return self
 
+    def trained_with(self, **options: Any) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude=set(MEASUREMENTS), **options)
+
+    def with_lengths_of(self, other: "TrainConfig") -> Self:
+        """Lengths are only ever added to a run."""
+        lengths = {key: tuple(dict.fromkeys(getattr(other, key) + getattr(self, key))) for key in LENGTH_KEYS}
+        return self.model_copy(update=lengths)
+
 
 class TaskSpec(Frozen):
     name: str
@@ -92,6 +107,10 @@ class Part(Frozen):
     location: str | None = None
     """Where a user's class is: /path/file.py:Class or package.module:Class."""
     options: dict[str, Any]
+    version: int = 1
+    """A baseline's declared version."""
+    libraries: dict[str, str] = {}
+    """What a user's class is made of, beyond its own files."""
 
 
 class ModelSpec(Frozen):
@@ -101,6 +120,7 @@ class ModelSpec(Frozen):
     backbone: BackboneConfig | None
     """None for a whole model."""
     source_hash: str
+    """Of the user's files as they were loaded, and of what stands for each baseline's version."""
 
     @property
     def params(self) -> dict[str, Any]:
@@ -108,6 +128,10 @@ class ModelSpec(Frozen):
         hybrid = len({part.name for part in self.parts}) > 1
         options = {f"{p.name}.{key}" if hybrid else key: value for p in self.parts for key, value in p.options.items()}
         return (self.backbone.model_dump() if self.backbone else {}) | options
+
+    @property
+    def width(self) -> int | None:
+        return self.backbone.width if self.backbone else None
 
     @property
     def file_name(self) -> str:
@@ -139,19 +163,31 @@ def open_data(path: Path, settings: Settings) -> tuple[Task, tuple[DataSpec, Row
 
 
 class RunSpec(Frozen):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
     task: TaskSpec
     model: ModelSpec
     train: TrainConfig
     seed: int = Field(ge=0, le=2**63 - 1)
     data: DataSpec | None = None
+    device: str | None = None
+    """Its kind. Format 1 did not say."""
+    trainer: int = 1
 
     @property
     def id(self) -> str:
-        """The same for two specs exactly when they would give the same result. Paths play no part."""
-        paths = {"model": {"name": True, "parts": {"__all__": {"location"}}}, "data": {"path"}}
-        content = self.model_dump(mode="json", exclude=paths, exclude_defaults=True)  # type: ignore[arg-type]
-        return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
+        """Of what is trained. It leaves out paths, measurements, and each setting that is at its default."""
+        model = self.model.model_dump(mode="json", exclude={"parts": {"__all__": {"location"}}}, exclude_defaults=True)
+        task, data = [self.task.label, self.task.fingerprint], self.data and self.data.content_hash
+        train = self.train.trained_with(exclude_defaults=True)
+        return json_hash([task, data, model, train, self.seed, self.device, self.trainer])[:16]
+
+    @property
+    def versions(self) -> dict[str, str]:
+        """Those that are part of the id."""
+        versions = {"trainer": str(self.trainer)}
+        for part in self.model.parts:
+            versions |= part.libraries if part.location else {part.name: str(part.version)}
+        return versions
 
     def at_rate(self, rate: float) -> Self:
         return self.model_copy(update={"train": self.train.model_copy(update={"lr": rate})})

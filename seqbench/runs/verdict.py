@@ -3,9 +3,10 @@
 import math
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Literal
 
-from seqbench.report.tables import number
+from pydantic import Field
+
 from seqbench.runs.result import Record, Result
 
 VERDICT_PATTERN = "*.verdict.json"
@@ -40,7 +41,7 @@ class Verdict(Record):
     model: str
     options: dict[str, object]
     source_hash: str
-    tasks: list[TaskVerdict]
+    tasks: list[TaskVerdict] = Field(min_length=1)
 
 
 def best_rate(validation: Mapping[float, float | None]) -> float:
@@ -60,13 +61,6 @@ def mean(values: Iterable[float | None]) -> float | None:
     """None if any is: a mean over the others would pass for that of all."""
     found = list(values)
     return None if None in found or not found else statistics.fmean(value or 0.0 for value in found)
-
-
-def at_lengths(seeds: Sequence[Mapping[Any, float | None]], floor: float) -> list[str]:
-    """From each seed's score by length, the means in words."""
-    lengths = dict.fromkeys(length for scores in seeds for length in scores)
-    means = {length: mean_and_spread([scores.get(length) for scores in seeds], floor)[0] for length in lengths}
-    return [f"{number(score)} at length {length}" for length, score in means.items()]
 
 
 def judge(group: str, trials: Mapping[float, Result], repeats: Sequence[Result], folders: list[str]) -> TaskVerdict:

@@ -22,7 +22,7 @@ from seqbench.studies.evidence import (
     listed,
     spearman,
 )
-from seqbench.studies.lab import Lab, Run
+from seqbench.studies.lab import Lab, LabelledRun
 from seqbench.studies.panels import dots, panels
 from seqbench.studies.sizes import PUBLISHED, SMALL, mqar
 
@@ -56,7 +56,7 @@ def collect(lab: Lab) -> list[Row]:
     return [_row(run) for run in lab.run(sweeps) if run.result.memory.ess is not None]
 
 
-def _row(run: Run) -> Row:
+def _row(run: LabelledRun) -> Row:
     memory, totals = run.result.memory, run.result.model.name == "attention"
     ess, tss = (memory.total_ess, memory.total_tss) if totals else (memory.ess, memory.tss)
     curve = np.array([(point.ess, point.validation) for point in run.result.curves if point.ess is not None])

@@ -20,8 +20,8 @@ def collect(lab: Lab) -> list[Row]:
     rows = []
     for run in lab.run([({"pairs": pairs}, mqar(pairs, lab.published) | model) for pairs in demands]):
         for layer, state in [(layer, state) for layer in (0, 1) for state in students if run.result.status == "ok"]:
-            out = lab.where.out / "students" / f"{run.folder.name}-{layer}-{state}"
-            found = distill(run.folder, layer, training | {"model.state": state}, out, lab.where.local_device())
+            out = lab.out / "students" / f"{run.folder.name}-{layer}-{state}"
+            found = distill(run.folder, layer, training | {"model.state": state}, out, lab.machines.local_device())
             wanted = {"layer", "teacher_ess", "student_tss", "student_score", *_LOSSES}
             rows.append(run.row() | found.model_dump(include=wanted))
     return rows

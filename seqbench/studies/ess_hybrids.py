@@ -6,7 +6,7 @@ import statistics
 from matplotlib.figure import Figure
 
 from seqbench.studies.evidence import Claim, Row, advantage, column, correlation, grouped, listed
-from seqbench.studies.lab import Lab, Run
+from seqbench.studies.lab import Lab, LabelledRun
 from seqbench.studies.panels import dots, panels
 from seqbench.studies.sizes import mqar
 
@@ -21,7 +21,7 @@ def collect(lab: Lab) -> list[Row]:
     return [_row(run) for run in lab.run([({}, task | size | {"models": orders, "model.layers": 4})])]
 
 
-def _row(run: Run) -> Row:
+def _row(run: LabelledRun) -> Row:
     row, kinds = run.row(), run.result.model.name.split(",")
     for kind in ("attention", "gla"):
         found = [

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from matplotlib.figure import Figure
 
-from seqbench.api import get_mixer
 from seqbench.core import devices
 from seqbench.ess.measure import measure_ess
+from seqbench.models.build import get_mixer
 from seqbench.report.figures import log_axis
 from seqbench.studies.evidence import Claim, Outcome, Row, both, column, gap, having, levels, listed, span
 from seqbench.studies.lab import Lab

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from seqbench.core.settings import Settings
 from seqbench.harness.memory import COLLAPSED
 from seqbench.studies.evidence import Claim, Row, both, column, gap, having, levels, listed, span
-from seqbench.studies.lab import Lab, Run
+from seqbench.studies.lab import Lab, LabelledRun
 from seqbench.studies.panels import bars, panels
 from seqbench.studies.sizes import mqar
 
@@ -31,7 +31,7 @@ def collect(lab: Lab) -> list[Row]:
     return [_row(run) for run in lab.run(sweeps)]
 
 
-def _row(run: Run) -> Row:
+def _row(run: LabelledRun) -> Row:
     row = run.row()
     weight = f", λ={row['weight']:g}" if "weight" in row else ""
     return row | {
@@ -56,7 +56,8 @@ def judge(rows: list[Row]) -> list[Claim]:
         evidence = f"Accuracy, at λ={weight:g} chosen on validation: {accuracy}."
         claims.append(Claim(f"It lifts {name} from below LA to above it.", outcome, evidence))
         alive[f"{name}:"] = span(value for value in column(plain, "alive") if value is not None)
-        of_collapsed += [outcome] * (alive[f"{name}:"].below(COLLAPSED) == "held")
+        if alive[f"{name}:"].below(COLLAPSED) == "held":
+            of_collapsed.append(outcome)
     main = Claim(
         "On the second layer alone, the penalty lifts collapsed GLA and WLA above LA.",
         both(*of_collapsed),

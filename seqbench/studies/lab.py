@@ -8,23 +8,24 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
-from seqbench.core.devices import describe_hardware, library_versions
+from seqbench.core.devices import describe_hardware
 from seqbench.core.errors import BadInput
 from seqbench.core.files import locked, write_json, write_text
 from seqbench.core.settings import Settings
-from seqbench.experiments.runner import Where, carry_out
+from seqbench.experiments.runner import Machines, running
 from seqbench.experiments.sweep import as_grid, plan_sweep
 from seqbench.report.figures import save_figure
 from seqbench.report.tables import Table
+from seqbench.runs.provenance import versions
 from seqbench.runs.result import Record, Result, read_stored
 from seqbench.runs.verdict import best_rate
 from seqbench.studies.evidence import Claim, Row
-from seqbench.tasks.metrics import normalized
+from seqbench_generators.scoring import normalized
 
 VERDICT_NAME, DATA_NAME, FIGURE_NAME = "verdict.json", "data.csv", "figure.png"
 
 
-class Run(NamedTuple):
+class LabelledRun(NamedTuple):
     labels: Row
     result: Result
     folder: Path
@@ -39,7 +40,8 @@ class Run(NamedTuple):
 
 
 class Lab(NamedTuple):
-    where: Where
+    out: Path
+    machines: Machines
     published: bool
     language_model: str | None = None
     text: str | None = None
@@ -49,18 +51,20 @@ class Lab(NamedTuple):
         text = None if self.text is None else hashlib.sha256(self.text.encode()).hexdigest()[:16]
         return " ".join(filter(None, [self.language_model, text])) or None
 
-    def run(self, sweeps: list[tuple[Row, Settings]]) -> list[Run]:
-        """Carry out sweeps, each with labels for its rows. Of several learning rates, the best on validation stays."""
+    def run(self, sweeps: list[tuple[Row, Settings]]) -> list[LabelledRun]:
+        """Run sweeps, each with labels for its rows. Of several learning rates, the best on validation stays."""
         planned = []
         for labels, axes in sweeps:
-            plan = plan_sweep(as_grid({"seeds": 0} | axes), self.where)
+            plan = plan_sweep(as_grid({"seeds": 0} | axes), self.machines)
             planned += [(labels, spec) for _, spec in plan.runs]
             for line in plan.skipped_lines():
                 print(line, file=sys.stderr)
-        results = carry_out([spec for _, spec in planned], self.where, timed=lambda _: ())
-        rivals: dict[tuple[str, str], dict[float, Run]] = defaultdict(dict)
+        specs = [spec for _, spec in planned]
+        with running(self.out, self.machines, specs) as runner:
+            runner.train(specs)
+        rivals: dict[tuple[str, str], dict[float, LabelledRun]] = defaultdict(dict)
         for labels, spec in planned:
-            run = Run(labels, results[spec.id], self.where.folder(spec))
+            run = LabelledRun(labels, runner.results[spec.id], runner.folders.of(spec))
             rivals[str(labels), spec.at_rate(1.0).id][spec.train.lr] = run
         return [runs[best_rate({lr: run.result.validation for lr, run in runs.items()})] for runs in rivals.values()]
 
@@ -92,9 +96,9 @@ def judged(study: ModuleType, rows: list[Row]) -> list[Claim]:
     return claims
 
 
-def conduct(name: str, lab: Lab, overwrite: bool) -> Finding:
+def run_study(name: str, lab: Lab, overwrite: bool) -> Finding:
     study = importlib.import_module(f"seqbench.studies.{name.replace('-', '_')}")
-    out, size, device = lab.where.out, "published" if lab.published else "small", lab.where.local_device()
+    out, size, device = lab.out, "published" if lab.published else "small", lab.machines.local_device()
     if not overwrite:
         _require_own(out, name, size, lab.subject)
     rows: list[Row] = study.collect(lab)
@@ -105,7 +109,7 @@ def conduct(name: str, lab: Lab, overwrite: bool) -> Finding:
         subject=lab.subject,
         claims=[claim._asdict() for claim in claims],
         hardware=describe_hardware(device),
-        versions=library_versions(),
+        versions=versions(),
     )
     header = list(dict.fromkeys(key for row in rows for key in row))
     with locked(out):

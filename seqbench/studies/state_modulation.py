@@ -51,7 +51,7 @@ def collect(lab: Lab) -> list[Row]:
         raise BadInput(f"the text has {len(text):,} tokens, and must have from 3 to {_MOST_TEXT_TOKENS:,}")
     if tokenizer.eos_token_id is None:
         raise BadInput(f"{name} has no end-of-text token")
-    model, rows = load_model(name).to(lab.where.local_device()), []
+    model, rows = load_model(name).to(lab.machines.local_device()), []
     full_stop = tokenizer(".", add_special_tokens=False)["input_ids"][-1]
     for part, separator in (("end of text", tokenizer.eos_token_id), ("full stop", full_stop)):
         ids: list[int] = []

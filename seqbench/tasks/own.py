@@ -4,6 +4,7 @@ import inspect
 import json
 import os
 import re
+import sys
 from abc import abstractmethod
 from collections.abc import Mapping
 from functools import cache
@@ -14,11 +15,12 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from seqbench.core.errors import BadInput
 from seqbench.core.names import validate
-from seqbench.core.sources import class_file, hash_or_unique
+from seqbench.core.sources import module_code, text_hash
 from seqbench.core.user_code import find_class
 from seqbench_generators.floors import accuracy_floor, r2_floor
 from seqbench_generators.rng import Array, streams
-from seqbench_generators.task import IGNORE, MAX_LENGTH, MAX_VOCAB, Column, Preset, Presets, Task, integers
+from seqbench_generators.scoring import IGNORE, R2, Accuracy
+from seqbench_generators.task import MAX_LENGTH, MAX_VOCAB, Column, Preset, Presets, Task, integers
 
 PREFIX = "own-"
 NAMED = "SEQBENCH_TASKS"
@@ -152,7 +154,7 @@ def _sample(own: OwnTask, key: Array) -> list[Array]:
 
 @cache
 def _kind(name: str, real: bool, causal: bool) -> type[Described]:
-    attributes = {"name": name, "metric": "r2" if real else "accuracy", "causal": causal}
+    attributes = {"name": name, "scoring": R2 if real else Accuracy, "causal": causal}
     return type("Described", (Described,), attributes | {"__doc__": "A user's own task.", "__module__": __name__})
 
 
@@ -167,7 +169,7 @@ def described(name: str, params: Mapping[str, Any]) -> Described:
 
 @cache
 def _register(kind: type[OwnTask]) -> tuple[str, str]:
-    key = PREFIX + kind.__name__, hash_or_unique([class_file(kind)])
+    key = PREFIX + kind.__name__, text_hash(module_code(sys.modules.get(kind.__module__)).texts.values())
     _classes[key] = kind
     return key
 
@@ -175,7 +177,7 @@ def _register(kind: type[OwnTask]) -> tuple[str, str]:
 def describe(source: str | type[OwnTask], params: Mapping[str, Any]) -> Described:
     """Run the user's class to learn its shapes and its floor."""
     if isinstance(source, str):
-        location, source = find_class(source, OwnTask)
+        location, source, _ = find_class(source, OwnTask)
         os.environ[NAMED] = "\n".join(filter(None, dict.fromkeys([*os.environ.get(NAMED, "").split("\n"), location])))
     if not (isinstance(source, type) and issubclass(source, OwnTask)) or inspect.isabstract(source):
         raise BadInput(f"{source!r:.80} must be a subclass of seqbench.OwnTask with a method sample(self, rng)")

@@ -53,7 +53,7 @@ def added_to_a_run(model, label):
     """On an untrained model: the final measurement, and one point of the curve times their number."""
     task, device = get_task(label), torch.device("cpu")
     spec = resolve(model, task, {}, 0, device)
-    arguments = spec, task, open_source(spec, task), Learner(build_model(spec.model, task), spec.train, device)
+    arguments = spec, task, open_source(spec, task), Learner(build_model(spec.model, task), task, spec.train, device)
     task.floor()
     found = []
     final = once(lambda: found.append(final_memory(*arguments, 0.0)), time.perf_counter)

@@ -17,7 +17,8 @@ PARTS = {
     "Training steps": [("learner.py", "train_step")],
     "Validation and test": [("learner.py", "score")],
     "ESS": [("memory.py", "curve_memory"), ("memory.py", "final_memory")],
-    "Timing the throughput": [("throughput.py", "measure_throughput")],
+    "Timing the throughput": [("speed.py", "measure_throughput")],
+    "Testing the trained weights for leaks": [("leaks.py", "find_leak")],
     "Training data": [("train.py", "load")],
     "Checkpoints": [("checkpoint.py", "save_checkpoint")],
 }
@@ -35,7 +36,7 @@ def wall(*words, repeats=3):
 def profile():
     """Imports are timed apart, because the profiler slows them far more than it slows torch."""
     imports = wall("-c", "import seqbench.cli, seqbench.harness.run, seqbench.report.summary")
-    torch_alone = wall("-c", "import torch")
+    torch_alone = wall("-c", "import torch; torch.optim.AdamW([torch.zeros(1)])")
     import seqbench.harness.run  # noqa: F401
 
     quiet = contextlib.redirect_stdout(io.StringIO())
@@ -50,7 +51,7 @@ def profile():
     parts = {part: sum(seconds(*function) for function in functions) for part, functions in PARTS.items()}
     parts["Training steps"] = seconds("learner.py", "train_step", only_from="train")
     parts["Checks, loading kernels and bookkeeping"] = stats.total_tt - sum(parts.values())
-    parts |= {"Importing torch": torch_alone, "Importing the rest": imports - torch_alone}
+    parts |= {"Importing torch and its optimizer": torch_alone, "Importing the rest": imports - torch_alone}
     return [[part, taken, f"{taken / sum(parts.values()):.1%}"] for part, taken in parts.items()]
 
 

@@ -9,7 +9,7 @@ from seqbench_generators.registry import TASKS
 from seqbench_generators.tasks.sort import _stable_order
 from tests.generators.solvers import assert_solved
 
-ATOMIC = [name for name, task in TASKS.items() if task.metric == "r2"]
+ATOMIC = [name for name, task in TASKS.items() if task.scoring.metric == "r2"]
 
 
 @pytest.mark.parametrize("name", ATOMIC)

@@ -14,7 +14,6 @@ from hypothesis import strategies as st
 
 from seqbench import get_task
 from seqbench.data import pins
-from seqbench.tasks.metrics import scorer
 from seqbench_generators.registry import TASKS
 from tests.generators.solvers import assert_solved
 
@@ -84,7 +83,7 @@ def test_the_floor_is_what_a_predictor_without_the_input_scores(name):
     task = get_task(name)
     if task.metric == "macro_f1":
         inputs, targets = task.batch("test", 0, 200)
-        tally = scorer(task)
+        tally = task.scoring(task)
         tally.add(inputs, targets, np.zeros_like(targets))
         assert tally.metrics()["macro_f1"] < task.floor() < 0.45
         return
@@ -93,7 +92,7 @@ def test_the_floor_is_what_a_predictor_without_the_input_scores(name):
         guess = fit.mean(0)
     else:
         guess = np.array([np.bincount(column[column >= 0], minlength=1).argmax() for column in fit.T])
-    tally = scorer(task)
+    tally = task.scoring(task)
     tally.add(inputs, targets, np.broadcast_to(guess, targets.shape))
     assert tally.metrics()[task.metric] == pytest.approx(task.floor(), abs=0.02)
 

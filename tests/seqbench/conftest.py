@@ -19,6 +19,7 @@ def sets(*assignments):
 def _brief_timing(monkeypatch):
     monkeypatch.setattr("seqbench.harness.speed._TIMED_SECONDS", 0)
     monkeypatch.setattr("seqbench.harness.speed._WARM_UP_SECONDS", 0)
+    monkeypatch.setattr("seqbench.harness.speed._OTHERS_CORES", 1e9)  # Other tests run beside this one.
 
 
 @pytest.fixture
@@ -30,9 +31,8 @@ def tiny_suite(tmp_path_factory, monkeypatch):
 
 
 class InlinePool(LocalPool):
-    def outcomes(self):
-        while self.waiting:
-            job = self.waiting.pop(0)
+    def perform(self, jobs):
+        for job in jobs:
             yield job, perform(job, "cpu")
 
 

@@ -29,7 +29,7 @@ def test_list(cli):
         ("--help", "torch numba datasets matplotlib"),
         ("list", "torch datasets matplotlib"),
         ("generate mqar --out d --train 9", "torch datasets matplotlib"),
-        ("eval --model none --task cumsum --set train.steps=1", "datasets matplotlib torch._dynamo"),
+        ("eval --model none --task cumsum --set train.steps=1", "datasets matplotlib"),
     ],
 )
 def test_a_command_loads_only_what_it_needs(arguments, unwanted, tmp_path):

@@ -7,11 +7,10 @@ from hypothesis import strategies as st
 from sklearn import metrics as oracle
 
 from seqbench import get_task
-from seqbench.tasks.metrics import scorer
 
 
 def pooled(task, size, *arrays):
-    tally = scorer(task)
+    tally = task.scoring(task)
     for start in range(0, len(arrays[0]), size):
         tally.add(*(array[start : start + size] for array in arrays))
     return tally.metrics()

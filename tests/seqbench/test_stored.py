@@ -1,6 +1,6 @@
 """What a release wrote must open in every later one. The files in tests/stored/ are never rewritten.
 
-Submissions are held to the same by the entries on the real board.
+Commit 52d33de wrote format-1/. The entries on the real board are of that format too.
 """
 
 import json
@@ -9,37 +9,113 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from seqbench.experiments.distill import Distilled
 from seqbench.harness.checkpoint import restore_checkpoint
 from seqbench.harness.learner import Learner
 from seqbench.models.build import build_model
+from seqbench.runs.folder import read_spec
+from seqbench.runs.format1 import format1_id
 from seqbench.runs.result import read_stored
-from seqbench.runs.spec import RunSpec
+from seqbench.studies.lab import Finding
+
+SMALL = ["--config", "small.toml", "--device", "cpu"]
+HYBRID = ["eval", "--model", "layer.py:Layer,la", "--suite", "pair-v1", "--out", "hybrid", "--device", "cpu"]
 
 
-@pytest.fixture(
-    autouse=True, params=sorted((Path(__file__).parents[1] / "stored").iterdir()), ids=lambda path: path.name
-)
-def _stored(request, cli, tmp_path):
-    shutil.copytree(request.param, tmp_path, dirs_exist_ok=True)
+@pytest.fixture(autouse=True)
+def _stored(cli, tmp_path, tiny_suite, inline):
+    shutil.copytree(Path(__file__).parents[1] / "stored/format-1", tmp_path, dirs_exist_ok=True)
+    shutil.copy("pair-v1.toml", tiny_suite)
+
+
+@pytest.fixture
+def no_training(monkeypatch):
+    monkeypatch.setattr("seqbench.harness.run.train", lambda *_, **__: pytest.fail("trained again"))
+
+
+def result_in(folder):
+    return json.loads(Path(folder, "result.json").read_text())
 
 
 def test_a_dataset_verifies(cli):
     assert "is sound" in cli("verify", "dataset").out
 
 
-def test_a_run_and_a_verdict_are_reported_and_the_weights_give_the_same_ess(cli):
-    result, report = json.loads(Path("run/result.json").read_text()), cli("report", ".").out
+def test_a_run_and_a_verdict_are_reported_and_the_weights_give_the_same_ess(cli, recwarn):
+    result, report = result_in("run"), cli("report", ".").out
     assert f"{result['metrics']['r2']:.3f}" in report
     assert "none on mini-v1" in report
+    assert ("speed out of date" in report, len(recwarn)) == (True, 0)
     assert json.loads(cli("ess", "run", "--json").out)["ess"] == pytest.approx(result["memory"]["ess"], rel=1e-4)
     assert read_stored(Distilled, Path("distilled/distill.json")).teacher == result["id"]
+    assert read_stored(Finding, Path("study/verdict.json")).claims
 
 
 def test_a_checkpoint_restores_and_its_run_keeps_its_id():
-    spec = read_stored(RunSpec, Path("unfinished/run.json"))
-    learner = Learner(build_model(spec.model, spec.task.load()), spec.train, torch.device("cpu"))
+    spec = read_spec(Path("unfinished"))
+    task = spec.task.load()
+    learner = Learner(build_model(spec.model, task), task, spec.train, torch.device("cpu"))
     assert restore_checkpoint(Path("unfinished"), learner)[0].step == 2
-    assert {int(value) for key, value in learner.optimizer.state.items() if key.startswith("count.")} == {2}
-    assert spec.id == json.loads(Path("run/result.json").read_text())["id"]
+    assert {int(learner.optimizer.state[p]["step"]) for p in learner.model.parameters()} == {2}
+    assert format1_id(spec) == result_in("run")["id"]
+
+
+@pytest.mark.parametrize(("folder", "steps"), [("interrupted", 4), ("out-of-memory", 6)])
+def test_an_unfinished_run_ends_as_it_would_have(cli, monkeypatch, folder, steps):
+    taken, step = [], Learner.train_step
+    monkeypatch.setattr(Learner, "train_step", lambda self, pieces, lr: taken.append(lr) or step(self, pieces, lr))
+    assert cli("eval", "--model", "gla", "--task", "cumsum", "--out", folder, *SMALL).code == 0
+    assert sum(lr > 0 for lr in taken) == steps
+    assert result_in(folder)["metrics"] == pytest.approx(result_in("uninterrupted")["metrics"], rel=1e-3)
+    weights = (load_file(f"{name}/model.safetensors") for name in (folder, "uninterrupted"))
+    torch.testing.assert_close(*weights, atol=1e-4, rtol=0)
+
+
+def test_a_finished_run_is_found_under_its_old_name_and_measured_further(cli, no_training):
+    (folder,) = Path("runs").iterdir()
+    before, command = result_in(folder), ["eval", "--model", "layer.py:Layer", "--task", "cumsum", *SMALL]
+    for flags in ([], ["--set", "train.eval_lengths=8"]):
+        assert str(folder) in cli(*command, *flags).out
+    after = result_in(folder)
+    assert [key for key in ("id", "metrics", "curves", "versions") if after[key] != before[key]] == []
+    assert (list(after["lengths"]), after["tested_for_leaks"], after["checkpoint"]["step"]) == (["8"], True, 6)
+    assert cli("ess", folder, "--model", "layer.py:Layer").code == 0
+    Path("gain.py").write_text("GAIN = 1")
+    assert "source has changed" in cli(*command, "--out", folder).err
+
+
+def test_a_run_on_a_user_s_task_is_the_same_run(cli, no_training, monkeypatch):
+    monkeypatch.setenv("SEQBENCH_TASKS", "")
+    assert cli("eval", "--model", "dlr", "--task", "task.py:Echo", "--out", "own-task", *SMALL).code == 0
+
+
+def test_a_leak_that_was_scored_loses_its_score_when_its_run_is_taken_up(cli, no_training, monkeypatch):
+    monkeypatch.setattr("seqbench.harness.run.preflight", lambda *_: None)  # It would refuse the layer first.
+    assert result_in("leaking")["status"] == "ok"
+    assert cli("eval", "--model", "late.py:Late", "--task", "cumsum", "--out", "leaking", *SMALL).code == 1
+    assert (result_in("leaking")["status"], result_in("leaking")["metrics"]["r2"]) == ("leaked", None)
+
+
+def test_a_finished_suite_keeps_its_runs_and_its_verdict(cli, no_training):
+    (verdict,) = Path("hybrid").glob("*.verdict.json")
+    before = verdict.read_text()
+    assert cli(*HYBRID).code == 0
+    assert [path.read_text() for path in Path("hybrid").glob("*.verdict.json")] == [before]
+
+
+def test_a_suite_that_is_finished_now_can_be_submitted(cli):
+    shutil.rmtree(sorted(Path("hybrid/runs").iterdir())[0])
+    next(Path("hybrid").glob("*.verdict.json")).unlink()
+    assert cli(*HYBRID).code == 0
+    assert len(list(Path("hybrid/runs").iterdir())) == 3
+    assert cli("leaderboard", "submit", "hybrid", "--name", "both", "--author", "a").code == 0
+
+
+def test_a_submission_validates_and_is_reproduced_and_its_runs_can_be_submitted(cli):
+    assert cli("leaderboard", "validate").out == "1 entry is valid\n"
+    assert "agrees" in cli("leaderboard", "reproduce", "hybrid", "--by", "b").out
+    with pytest.warns(UserWarning, match="never tested for leaks"):
+        code, _, err = cli("leaderboard", "submit", "hybrid", "--name", "again", "--model", "layer.py:Layer,la")
+    assert code == 0, err

@@ -49,9 +49,6 @@ def fla_works(device: torch.device) -> bool:
     return False
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _constant_fla_works(device: torch.device) -> bool:
     return fla_works(device)
-
-
-# The mark of torch.compiler.assume_constant_result, set without the second that importing dynamo takes.
-_constant_fla_works._dynamo_marked_constant = True  # type: ignore[attr-defined]

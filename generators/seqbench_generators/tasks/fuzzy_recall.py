@@ -8,13 +8,15 @@ from pydantic import Field, model_validator
 
 from seqbench_generators.jit import kernel
 from seqbench_generators.rng import Array, below, bits
-from seqbench_generators.task import IGNORE, MAX_LENGTH, Presets, TokenTask, mad_presets
+from seqbench_generators.scoring import IGNORE
+from seqbench_generators.task import MAX_LENGTH, Presets, TokenTask, mad_presets
 
 
 class FuzzyRecall(TokenTask):
     """Recall, where keys and values are runs of several tokens."""
 
     name = "fuzzy-recall"
+    first_defaults = ("longest",)
     next_token = True
     presets: ClassVar[Presets] = mad_presets(
         {"seq_len": 48, "vocab_size": 12, "longest": 2}, {"seq_len": 128, "vocab_size": 16}

@@ -11,7 +11,7 @@ from pydantic import Field
 
 from seqbench_generators.jit import kernel
 from seqbench_generators.rng import Array, below
-from seqbench_generators.task import MAX_LENGTH, Column, Metric, Preset, Presets, Rows, Task, integers
+from seqbench_generators.task import MAX_LENGTH, Column, Preset, Presets, Rows, Task, integers
 
 
 def _published(**params: object) -> Preset:
@@ -20,8 +20,6 @@ def _published(**params: object) -> Preset:
 
 class RunningProduct(Task):
     """A token is a uniformly drawn element, and the target is the product of all so far."""
-
-    metric: ClassVar[Metric] = "accuracy"
 
     seq_len: int = Field(ge=1, le=MAX_LENGTH)
 

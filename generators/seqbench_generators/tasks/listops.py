@@ -15,7 +15,8 @@ from pydantic import Field, model_validator
 from seqbench_generators.floors import accuracy_floor
 from seqbench_generators.jit import kernel
 from seqbench_generators.rng import Array, below, uniform
-from seqbench_generators.task import IGNORE, Column, Metric, Preset, Presets, Rows, Task, integers
+from seqbench_generators.scoring import IGNORE
+from seqbench_generators.task import Column, Preset, Presets, Rows, Task, integers
 
 MIN, MAX, MED, SM, CLOSE, PAD = range(10, 16)
 WORDS = (*"0123456789", "[MIN", "[MAX", "[MED", "[SM", "]", "·")
@@ -29,7 +30,6 @@ class ListOps(Task):
     """Evaluate every sub-expression of a nested list operation."""
 
     name = "listops"
-    metric: ClassVar[Metric] = "accuracy"
     presets: ClassVar[Presets] = {
         "mini": Preset({"min_len": 24, "max_len": 32, "max_depth": 4, "max_args": 4}, recipe="mini-small"),
         "paper": Preset(

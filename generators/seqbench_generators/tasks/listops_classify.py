@@ -3,7 +3,8 @@
 from typing import ClassVar
 
 from seqbench_generators.rng import Array
-from seqbench_generators.task import IGNORE, Preset, Presets, Rows
+from seqbench_generators.scoring import IGNORE
+from seqbench_generators.task import Preset, Presets, Rows
 from seqbench_generators.tasks.listops import PAD, ListOps
 
 

@@ -8,7 +8,8 @@ from pydantic import Field
 
 from seqbench_generators.jit import kernel
 from seqbench_generators.rng import Array, below, shuffled
-from seqbench_generators.task import IGNORE, MAX_LENGTH, MAX_VOCAB, Preset, Presets, Rows, TokenTask
+from seqbench_generators.scoring import IGNORE
+from seqbench_generators.task import MAX_LENGTH, MAX_VOCAB, Preset, Presets, Rows, TokenTask
 
 _PARAMS = {"seq_len": 32, "vocab_size": 256}
 

@@ -15,6 +15,7 @@ class MIPS(AtomicTask):
     """Give the value whose key best matches the query, among those so far."""
 
     name = "mips"
+    first_defaults = ("dim",)
     presets: ClassVar[Presets] = atomic_presets({"seq_len": 32}, {"train.batch_size": 4})
 
     seq_len: int = Field(ge=2, le=2**17)  # A row costs seq_len² products: seconds, at this limit.

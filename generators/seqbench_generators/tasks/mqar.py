@@ -10,7 +10,8 @@ from pydantic import Field, model_validator
 from seqbench_generators import exact
 from seqbench_generators.jit import kernel
 from seqbench_generators.rng import Array, below, distinct, uniform
-from seqbench_generators.task import IGNORE, MAX_LENGTH, MAX_VOCAB, Preset, Presets, Rows, TokenTask
+from seqbench_generators.scoring import IGNORE
+from seqbench_generators.task import MAX_LENGTH, MAX_VOCAB, Preset, Presets, Rows, TokenTask
 
 
 def _published(seq_len: int, kv_pairs: int) -> Preset:
@@ -22,6 +23,7 @@ class MQAR(TokenTask):
     """Recall the value that came with each key."""
 
     name = "mqar"
+    first_defaults = ("power", "filler")
     presets: ClassVar[Presets] = {
         "mini": Preset({"seq_len": 64, "vocab_size": 256, "kv_pairs": 8}),
         "64": _published(64, 4),

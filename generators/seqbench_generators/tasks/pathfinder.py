@@ -16,7 +16,8 @@ from seqbench_generators.jit import kernel
 from seqbench_generators.paths import Geometry, place_distractors, place_mains, shape_count, turn_table
 from seqbench_generators.raster import disc_stamp, draw_dashes, draw_disc
 from seqbench_generators.rng import Array, below, streams
-from seqbench_generators.task import MAX_LENGTH, Column, Metric, Preset, Presets, Rows, Task, integers
+from seqbench_generators.scoring import MacroF1, Scoring
+from seqbench_generators.task import MAX_LENGTH, Column, Preset, Presets, Rows, Task, integers
 
 BACKGROUND, MAIN, CONNECTED = range(3)
 
@@ -49,7 +50,8 @@ class Pathfinder(Task):
     """Trace the two long dashed paths, and tell whether one has a disc at both ends."""
 
     name = "pathfinder"
-    metric: ClassVar[Metric] = "macro_f1"
+    scoring: ClassVar[type[Scoring]] = MacroF1
+    first_defaults = ("margin_spread",)
     causal = False
     distractor_discs: ClassVar[bool] = True
     presets: ClassVar[Presets] = {
@@ -100,7 +102,7 @@ class Pathfinder(Task):
     @model_validator(mode="after")
     def _fits(self) -> Self:
         # The presets are known to fit, which spares merely listing them the compiler.
-        if any(self.params == preset.params for preset in self.presets.values()) or self._has_room(self.size):
+        if any(self.keyed_params == preset.params for preset in self.presets.values()) or self._has_room(self.size):
             return self
         size = max(self.size, math.ceil(4 * self.seed_distance))
         while size <= _MAX_SIZE and not self._has_room(size):

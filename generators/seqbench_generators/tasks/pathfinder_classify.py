@@ -5,7 +5,8 @@ from typing import ClassVar
 import numpy as np
 
 from seqbench_generators.rng import Array
-from seqbench_generators.task import IGNORE, Column, Metric, Preset, Presets, Rows, integers
+from seqbench_generators.scoring import IGNORE, Accuracy
+from seqbench_generators.task import Column, Preset, Presets, Rows, integers
 from seqbench_generators.tasks.pathfinder import CONNECTED, Pathfinder
 
 _SMALL, _LARGE = (Pathfinder.presets[preset].params for preset in ("mini", "128"))
@@ -16,7 +17,7 @@ class PathfinderClassify(Pathfinder):
     """Tell whether the only two discs are the ends of one path."""
 
     name = "pathfinder-classify"
-    metric: ClassVar[Metric] = "accuracy"
+    scoring = Accuracy
     pooled = True
     distractor_discs = False
     presets: ClassVar[Presets] = {

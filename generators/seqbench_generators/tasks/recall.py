@@ -8,7 +8,8 @@ from pydantic import Field
 
 from seqbench_generators.jit import kernel
 from seqbench_generators.rng import Array, below, uniform
-from seqbench_generators.task import IGNORE, MAX_LENGTH, Presets, TokenTask, mad_presets
+from seqbench_generators.scoring import IGNORE
+from seqbench_generators.task import MAX_LENGTH, Presets, TokenTask, mad_presets
 
 
 class Recall(TokenTask):
@@ -41,6 +42,7 @@ class NoisyRecall(Recall):
     """Recall, with some of the pairs replaced by tokens that mean nothing."""
 
     name = "noisy-recall"
+    first_defaults = ("noise_tokens", "noise")
 
     noise_tokens: int = Field(default=16, ge=1, le=2**20)
     noise: float = Field(default=0.2, ge=0, lt=1)

@@ -15,6 +15,7 @@ class Select(AtomicTask):
     """Read the input, then write its marked values in order."""
 
     name = "select"
+    first_defaults = ("selected",)
     presets: ClassVar[Presets] = atomic_presets({"seq_len": 24, "selected": 4})
 
     selected: int = Field(default=32, ge=1, le=MAX_LENGTH)

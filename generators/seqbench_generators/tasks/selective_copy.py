@@ -8,13 +8,15 @@ from pydantic import Field, model_validator
 
 from seqbench_generators.jit import kernel
 from seqbench_generators.rng import Array, below, distinct
-from seqbench_generators.task import IGNORE, MAX_LENGTH, MAX_VOCAB, Preset, Presets, Rows, TokenTask
+from seqbench_generators.scoring import IGNORE
+from seqbench_generators.task import MAX_LENGTH, MAX_VOCAB, Preset, Presets, Rows, TokenTask
 
 
 class SelectiveCopy(TokenTask):
     """Repeat the tokens that were scattered among blanks, in order."""
 
     name = "selective-copy"
+    first_defaults = ("placement",)
     presets: ClassVar[Presets] = {
         "mini": Preset({"seq_len": 32, "vocab_size": 16, "copy_tokens": 6}, recipe="mini-small"),
         "mad": Preset(

@@ -14,6 +14,7 @@ class Shift(AtomicTask):
     """Delay the input by several fixed amounts."""
 
     name = "shift"
+    first_defaults = ("shifts",)
     presets: ClassVar[Presets] = atomic_presets({"seq_len": 32}) | {
         "16k": Preset({"seq_len": 2**14}, Rows(2048, 256, 256), "long-shift"),
         "64k": Preset({"seq_len": 2**16}, Rows(512, 64, 64), "long-shift"),

@@ -58,9 +58,19 @@ def test_an_endless_stream_repeats_nothing_across_ranks_with_unequal_workers(tas
     seen = []
     for rank, workers in enumerate([0, 2]):
         dataset = torch_dataset(task, endless=True, start=10, seed=4, rank=rank, world_size=2)
-        dataset.block = 7
         seen += numbers(task, itertools.islice(DataLoader(dataset, batch_size=10, num_workers=workers), 12), seed=4)
     assert sorted(seen) == list(range(10, 250))
+
+
+@pytest.mark.parametrize("workers", [0, 2, 3])
+def test_an_endless_stream_goes_on_where_it_stopped_whatever_the_workers(task, workers):
+    seen = []
+    for start in (0, 12):
+        loader = DataLoader(torch_dataset(task, endless=True, start=start), batch_size=4, num_workers=workers)
+        seen += numbers(task, itertools.islice(loader, 3))
+    assert seen == list(range(24))
+    rows = itertools.islice(torch_dataset(task, endless=True, start=5), 3)
+    assert numbers(task, [[part[None] for part in row] for row in rows]) == [5, 6, 7]
 
 
 @pytest.mark.parametrize("endless", [False, True])

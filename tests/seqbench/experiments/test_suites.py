@@ -14,12 +14,24 @@ from filelock import FileLock, Timeout
 
 from seqbench.core.files import LOCK_NAME, write_json
 from seqbench.experiments.protocol import plan_suite
-from seqbench.experiments.runner import Where
+from seqbench.experiments.runner import Machines
 from seqbench.experiments.suites import load_suite
 from seqbench.harness.learner import Learner
 from seqbench.runs.verdict import best_rate
+from seqbench_baselines.config import BackboneConfig
 from tests.seqbench.conftest import repeatable
 
+FIRST_BACKBONE_KEYS = {
+    "backbone",
+    "layers",
+    "width",
+    "bidirectional",
+    "short_conv",
+    "mlp_ratio",
+    "tie_embeddings",
+    "glu",
+    "prenorm",
+}
 ROOT = Path(__file__).parents[3]
 CUMULATIVE = "def forward(self, x):\n    return x.cumsum(1) / {}"
 
@@ -46,16 +58,18 @@ def test_a_suite_is_frozen(name, digest):
     """Through recipes, presets and defaults too. A change needs a new suite, never a new digest."""
     suite, settings = load_suite(name), []
     for model in ("dlr", "attention", "none"):
-        for trial in plan_suite(suite, model, {}, Where(Path(), "cpu")):
+        for trial in plan_suite(suite, model, {}, Machines("cpu")):
             train, built = trial.base.train.model_dump(exclude_defaults=True), trial.base.model.params
+            for key in set(BackboneConfig.model_fields) - FIRST_BACKBONE_KEYS:  # A later one must be at its default.
+                assert built.pop(key) == BackboneConfig.model_fields[key].default
             settings.append([trial.entry.group, trial.base.task.fingerprint, built, train, [*trial.grid], suite.seeds])
     assert hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16] == digest
 
 
 def test_the_quick_look_is_unranked_and_its_runs_are_part_of_the_full_suite():
-    quick, full = (plan_suite(load_suite(name), "gla", {}, Where(Path(), "cpu")) for name in ("quick", "mini-v1"))
+    quick, full = (plan_suite(load_suite(name), "gla", {}, Machines("cpu")) for name in ("quick", "mini-v1"))
     assert not load_suite("quick").ranked
-    assert [list(trial.ids.values()) for trial in quick] == [list(trial.ids.values())[1:2] for trial in full]
+    assert [list(trial.grid.values()) for trial in quick] == [list(trial.grid.values())[1:2] for trial in full]
 
 
 def test_the_rate_is_chosen_on_validation_and_then_repeated(cli, tiny_suite, inline):

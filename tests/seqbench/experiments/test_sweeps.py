@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from seqbench.experiments.runner import Machines
 from seqbench.experiments.slurm import _Submitted
 from tests.seqbench.conftest import TINY, repeatable, sets
 
@@ -78,20 +79,45 @@ def test_a_bad_grid_is_refused_before_any_work(cli, text, message):
     assert message in err
 
 
-def test_a_worker_that_raises_or_is_killed_does_not_stop_the_others(cli, layer_file):
+def test_a_worker_that_raises_exits_or_is_killed_stops_no_other_and_is_tried_again(cli, layer_file):
     methods = """
     def forward(self, x):
-        if self.fate != "live" and len(x) == 4:  # Only in training, past the checks.
-            import os, signal
-            os.kill(os.getpid(), signal.SIGKILL) if self.fate == "die" else 1 / 0
+        self.steps += len(x) == 4 and self.training  # Only in training, past the checks.
+        if self.steps == 3 and os.path.exists("trouble"):  # After the first checkpoint, and again after the second.
+            {"die": lambda: os.kill(os.getpid(), 9), "raise": lambda: 1 / 0, "exit": sys.exit, "live": int}[self.fate]()
         return x
     """
-    layer_file(methods, "self.fate = fate", signature="width, fate='live'")
-    grid = 'models = "mine.py:Mine"\ntasks = "cumsum"\nmodel.fate = ["raise", "live", "die"]'
+    layer_file(methods, "global os, sys; import os, sys; self.fate, self.steps = fate, 0", signature="width, fate=''")
+    grid = 'models = "mine.py:Mine"\ntasks = "cumsum"\nmodel.fate = ["raise", "live", "die", "exit"]'
+    Path("trouble").touch()
     code, _, err = sweep(cli, grid, "--out", "s", "--workers", "1")
-    assert code == 1
-    assert "ZeroDivisionError" in err
-    assert {r["model"]["params"]["fate"]: r["status"] for r in results()} == {"live": "ok", "die": "out-of-memory"}
+    assert (code, "3 of 4 runs did not finish" in err, "ZeroDivisionError" in err) == (1, True, True)
+    assert [(r["model"]["params"]["fate"], r["status"]) for r in results()] == [("live", "ok")]
+    steps = [json.loads(path.read_text())["step"] for path in Path("s").glob("runs/*/checkpoint.json")]
+    assert sorted(steps) == [2, 2, 4]
+    Path("trouble").unlink()
+    assert sweep(cli, grid, "--out", "s", "--workers", "1").code == 0
+    assert [r["metrics"] for r in results()] == [results()[0]["metrics"]] * 4
+
+
+def test_values_that_differ_only_in_what_is_measured_are_one_run(cli, inline):
+    assert sweep(cli, 'models = "dlr"\ntasks = "cumsum"\ntrain.eval_lengths = [[8], [16]]', "--out", "s").code == 0
+    assert [list(result["lengths"]) for result in results()] == [["8", "16"]]
+
+
+@pytest.mark.parametrize(
+    ("text", "device", "kind"),
+    [
+        ("gpus_per_node = 1", "auto", "cuda"),
+        ('slurm_gres = "gpu:1"', "auto", "cuda"),
+        ("gpus_per_node = 0", "auto", "cpu"),
+        ("gpus_per_node = 1", "cpu", "cpu"),
+        ("", "CUDA", "cuda"),
+    ],
+)
+def test_a_cluster_s_kind_of_device_is_known_beforehand(tmp_path, text, device, kind):
+    (tmp_path / "slurm.toml").write_text(text)
+    assert Machines(device, None, tmp_path / "slurm.toml").training_device().type == kind
 
 
 def test_slurm_through_the_local_executor_gives_the_same_runs(cli, inline):

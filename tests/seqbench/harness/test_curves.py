@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import seqbench
+from seqbench.runs.spec import TRAINER_VERSION
 from seqbench_baselines.registry import MIXERS
 
 PINS = Path(__file__).with_name("curves.json")
@@ -47,7 +48,8 @@ CASES = {name: (name, "shift", {}) for name in MIXERS} | {
 
 
 def key(case):
-    return f"{case}: {CASES[case][0]} v1, trainer v1"
+    name = CASES[case][0]
+    return f"{case}: {name} v{MIXERS[name].version}, trainer v{TRAINER_VERSION}"
 
 
 def losses(case):

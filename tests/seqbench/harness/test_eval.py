@@ -14,7 +14,7 @@ import seqbench
 from seqbench.core import files
 from seqbench.harness.batches import make_batches, prefetched, training_rows
 from seqbench.harness.learner import Learner
-from seqbench.harness.optimizer import AdamW, learning_rate
+from seqbench.harness.optimizer import learning_rate, make_optimizer, take_step
 from seqbench.models.resolve import resolve
 from seqbench.runs.spec import TrainConfig
 from seqbench_baselines.registry import MIXERS
@@ -50,7 +50,7 @@ def test_a_model_learns(model, task, settings, least, device):
 def test_every_task_trains(tiny_eval, name):
     result = tiny_eval("gla", name)
     assert result["status"] == "ok"
-    assert result["metrics"][TASKS[name].metric] <= 1
+    assert result["metrics"][TASKS[name].scoring.metric] <= 1
     assert result["metrics"]["floor"] == seqbench.get_task(name).floor()
     directions = [layer["direction"] for layer in result["memory"]["layers"]]
     assert directions == (["forward"] if TASKS[name].causal else ["forward", "backward"]) * 2
@@ -159,11 +159,19 @@ def test_the_checkpoint_is_picked_on_validation_and_test_is_scored_once(tiny_eva
     result = tiny_eval()
     assert (result["best_step"], result["validation"], result["metrics"]["accuracy"]) == (4, 0.7, 0.123)
     assert [split for split, _ in seen] == ["validation"] * 4 + ["test"]
+    assert result["checkpoint"] == {
+        "step": 4,
+        "chosen_on": "validation",
+        "rule": "the highest accuracy, and the latest of equals",
+        "among_steps": [2, 4, 6],
+        "stopped_early": False,
+    }
     assert seen[4][1] == seen[2][1] != seen[3][1]
 
 
 def test_it_can_stop_at_a_validation_score(tiny_eval):
-    assert [point["step"] for point in tiny_eval("dlr", "shift", "train.stop_at=-99")["curves"]] == [0, 2]
+    result = tiny_eval("dlr", "shift", "train.stop_at=-99")
+    assert ([point["step"] for point in result["curves"]], result["checkpoint"]["stopped_early"]) == ([0, 2], True)
 
 
 def test_a_stop_at_any_write_resumes_to_the_same_result(tiny_eval, layer_file, monkeypatch):
@@ -278,13 +286,13 @@ def test_the_optimizer_is_adamw_without_decay_on_the_exempt():
         theirs.parameters(),
     )
     optimizer, oracle = (
-        AdamW(ours, config),
+        make_optimizer(ours, config),
         torch.optim.AdamW([{"params": [decayed], "weight_decay": 0.5}, {"params": exempt, "weight_decay": 0}]),
     )
     for step, lr in enumerate([0.05, 0.1, 0.1, 0.05]):
         x = torch.randn(2, 5, 4)
         (ours(x).square().sum() + theirs(x).square().sum()).backward()
-        optimizer.step(learning_rate(config, step))
+        take_step(optimizer, learning_rate(config, step), clip=0)
         for group in oracle.param_groups:
             group["lr"] = lr
         oracle.step()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from seqbench.core.sources import source_files
+from seqbench.core.sources import own_texts
 from tests.seqbench.conftest import TINY, sets
 
 SCALED = """import torch
@@ -38,7 +38,7 @@ def test_seqbench_beside_a_user_s_file_is_not_their_source(cli):
             "seqbench/tasks.py": "",
         }
     )
-    assert [file.name for file in source_files(Path("layer.py").resolve())] == ["layer.py", "helper.py"]
+    assert [file.name for file in own_texts(Path("layer.py").resolve())] == ["layer.py", "helper.py"]
 
 
 def test_two_mixers_with_helpers_of_one_name_keep_their_own(tiny_eval):
@@ -85,13 +85,13 @@ def test_a_mixer_that_draws_from_numpy_is_repeatable(tiny_eval, layer_file):
     assert tiny_eval(model, "cumsum", out="a")["metrics"] == tiny_eval(model, "cumsum", out="b")["metrics"]
 
 
-@pytest.mark.parametrize(("failure", "keys"), [("MemoryError", ["speed", "eval"]), ("IndexError", ["eval"])])
-def test_a_length_that_the_model_cannot_take_costs_nothing_else(tiny_eval, layer_file, caplog, failure, keys):
+@pytest.mark.parametrize("failure", ["MemoryError", "IndexError", "SystemExit"])
+def test_a_length_that_the_model_cannot_take_costs_nothing_else(tiny_eval, layer_file, caplog, failure):
     model = layer_file(f"def forward(self, x):\n    if x.shape[1] > 99: raise {failure}\n    return x")
     with caplog.at_level(logging.WARNING):
-        result = tiny_eval(model, "cumsum", *(f"train.{key}_lengths=8,100" for key in keys))
+        result = tiny_eval(model, "cumsum", "train.eval_lengths=8,100", "train.speed_lengths=8,100")
     assert (result["status"], result["lengths"]["100"], bool(result["lengths"]["8"])) == ("ok", None, True)
-    assert [speed["length"] for speed in result["throughput"]["by_length"]] == [8] * ("speed" in keys)
+    assert [speed["length"] for speed in result["throughput"]["by_length"]] == [8]
     assert "no score at length 100" in caplog.text
 
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import seqbench
+from seqbench.core.settings import gather
 from seqbench.core.user_code import find_class
 from seqbench_baselines.registry import MIXERS
 from tests.seqbench.conftest import TINY, sets
@@ -172,7 +173,7 @@ def test_a_module_and_a_class_from_python(tiny_eval, layer_file, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     layer_file(CUMSUM, path="my_importable_layers.py")
     from_name = tiny_eval("my_importable_layers:Mine", "cumsum")
-    settings = seqbench.core.settings.gather(None, TINY)
+    settings = gather(None, TINY)
     state = torch.get_rng_state()
     assert (
         seqbench.evaluate(sys.modules.pop("my_importable_layers").Mine, "cumsum", settings).metrics

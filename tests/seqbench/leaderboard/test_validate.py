@@ -101,10 +101,11 @@ def test_files_as_windows_saves_them_still_pass(board):
         ("gla", HEAD, "suite", "mini-v1", "suite is 'mini-v1', and its folder is 'tiny-v1'"),
         ("gla", HEAD, "suite", "quick", "suite is 'quick', and the ranked suites are"),
         ("gla", HEAD, "name", "../up", "name is '../up'"),
-        ("gla", HEAD, "format", 2, "format is 2, which is newer"),
+        ("gla", HEAD, "format", 3, "format is 3, which is newer"),
         ("gla", HEAD, "model.mixers.0.name", "os", "model.mixers.0.name is 'os': not a baseline"),
         ("mine", HEAD, "model.mixers.0.file", "../../gla/x.py", "model.mixers.0.file is '../../gla/x.py'"),
         ("mine", HEAD, "model.mixers.0.file", "/tmp/x.py", "model.mixers.0.file is '/tmp/x.py'"),
+        ("gla", TASK, "runs.0.status", "leaked", "runs.0.status is 'leaked'"),
         ("mine", HEAD, "model.source_hash", "0" * 64, "model.source_hash is not the hash"),
     ],
 )

@@ -63,3 +63,23 @@ def test_what_is_not_a_result_is_named(cli, content, message):
         Path("r/result.json").write_text(content)
     code, _, err = cli("report", "r")
     assert (code, message in err) == (2, True)
+
+
+def test_what_cannot_be_read_costs_a_warning_and_no_other_run(cli, runs):
+    wanted, good = cli("report", "r").out, runs[0] | {"id": "other"}
+    spoilt = {
+        "another tool's": '{"accuracy": 0.5}',
+        "a list": "[1]",
+        "cut": json.dumps(good)[:200],
+        "no floor": json.dumps(good | {"metrics": {"accuracy": 0.5}}),
+        "a word for a score": json.dumps(good | {"metrics": {"accuracy": "high", "floor": 0}}),
+        "no score at a length": json.dumps(good | {"lengths": {"8": {"floor": 0}}}),
+        "no hardware": json.dumps(good | {"throughput": good["throughput"] | {"hardware": {}}}),
+    }
+    for name, text in spoilt.items():
+        Path("r", name).mkdir()
+        Path("r", name, "result.json").write_text(text)
+    Path("r/cut.verdict.json").write_text("{")
+    with pytest.warns(UserWarning, match="left out") as caught:
+        code, out, _ = cli("report", "r")
+    assert (code, out, len(caught)) == (0, wanted, len(spoilt) + 1)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from seqbench.core.settings import parse_value
-from seqbench.experiments.runner import Where
+from seqbench.experiments.runner import Machines
 from seqbench.experiments.sweep import plan_sweep
 from seqbench.studies import lab, state_modulation
 from seqbench.studies.registry import STUDIES
@@ -45,7 +45,7 @@ def test_every_run_of_the_published_size_resolves(name, monkeypatch):
     class Planned(Exception):
         pass
 
-    def stop(specs, *_, **__):
+    def stop(out, machines, specs):
         raise Planned(specs)
 
     def whole(*arguments):
@@ -53,12 +53,12 @@ def test_every_run_of_the_published_size_resolves(name, monkeypatch):
         assert plan.skipped == []
         return plan
 
-    monkeypatch.setattr(lab, "carry_out", stop)
+    monkeypatch.setattr(lab, "running", stop)
     monkeypatch.setattr(lab, "plan_sweep", whole)
     monkeypatch.setattr("seqbench.experiments.sweep.preflight", lambda *_, **__: None)
     monkeypatch.setattr("seqbench.studies.ess_init._untrained", lambda *_: {})
     with pytest.raises(Planned) as planned:
-        module(name).collect(lab.Lab(Where(Path(), "cpu"), published=True))
+        module(name).collect(lab.Lab(Path(), Machines("cpu"), published=True))
     assert min(spec.train.steps for spec in planned.value.args[0]) >= 10_000
 
 
@@ -90,7 +90,7 @@ def test_a_failed_run_is_no_evidence():
 
 def test_of_several_rates_the_best_on_validation_stays(shrunk, tmp_path):
     sweep = {"models": "la", "tasks": "cumsum", "seeds": [0, 1], "train.lr": [1e-6, 3e-2, 1e-4]}
-    runs = lab.Lab(Where(tmp_path, "cpu"), False).run([({}, sweep)])
+    runs = lab.Lab(tmp_path, Machines("cpu"), False).run([({}, sweep)])
     assert [(run.result.seed, run.result.train["lr"]) for run in runs] == [(0, 3e-2), (1, 3e-2)]
 
 

@@ -1,0 +1,42 @@
+"""What is measured on trained weights: other test lengths, ESS and speed. Each can be added or redone at any time."""
+
+from seqbench.core.devices import seed_all
+from seqbench.core.errors import optional
+from seqbench.harness.batches import Source
+from seqbench.harness.learner import Learner
+from seqbench.harness.memory import final_memory
+from seqbench.harness.speed import measure_throughput
+from seqbench.models.check import require_no_leak
+from seqbench.runs.result import Result
+from seqbench.runs.spec import ESS_KEYS, RunSpec, TrainConfig
+
+
+def measure(earlier: Result, spec: RunSpec, source: Source, learner: Learner, timed: bool) -> Result:
+    """`earlier`, with what `spec` asks for and it lacks. Raises Leak."""
+    result, task, asked = earlier.model_copy(deep=True), spec.task.load(), spec.train
+    config = asked.with_lengths_of(TrainConfig(**earlier.train))
+    if not result.tested_for_leaks:
+        for length in (task.length, *(task.at_length(n).length for n, found in result.lengths.items() if found)):
+            require_no_leak(spec, task, learner.model, learner.device, length)
+        result.tested_for_leaks = True
+
+    for length in result.untested_lengths(asked):
+        other, result.lengths[length] = task.at_length(length), None
+        with optional(f"{spec.model.name} has no score at length {length}"):
+            require_no_leak(spec, task, learner.model, learner.device, other.length)
+            seed_all(spec.seed)
+            metrics = learner.score(other, other.take, "test", config.test_rows or other.rows.test)
+            result.lengths[length] = metrics and metrics | {"floor": other.floor()}
+
+    result.train = config.model_dump(mode="json")
+    if earlier.needs_ess(asked):
+        seed_all(spec.seed)
+        result.memory = final_memory(spec, task, source, learner, result.validation or 0.0)
+    else:
+        result.train |= {key: earlier.train[key] for key in ESS_KEYS}
+
+    if timed and earlier.needs_timing(asked):  # Last, as its training steps move running statistics.
+        with optional(f"{spec.model.name} has no speed"):
+            spec = spec.model_copy(update={"train": config})
+            result.throughput = measure_throughput(spec, task, learner, result.seconds.get("first_step", 0.0))
+    return result
