@@ -1,6 +1,5 @@
 """Runs on a Slurm cluster, as job arrays through submitit."""
 
-import re
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -15,7 +14,8 @@ from seqbench.runs.folder import RESULT_NAME
 from seqbench.runs.result import Result, read_stored
 
 _REQUEUES = 50
-_GENERAL_KEYS = ("name", "timeout_min", "mem_gb", "cpus_per_task", "gpus_per_node")
+_USUAL_KEYS = ["name", "timeout_min", "mem_gb", "cpus_per_task", "gpus_per_node"]
+_USUAL_KEYS += [f"slurm_{key}" for key in ("partition", "account", "qos", "gres", "constraint", "array_parallelism")]
 
 
 def _settings(file: Path) -> dict[str, Any]:
@@ -54,14 +54,13 @@ class SlurmPool(AbstractContextManager["SlurmPool"]):
         settings = _settings(file)
         cluster = choose(str(settings.pop("cluster", "slurm")), ["slurm", "local"], "cluster")
         try:
+            for key, value in settings.items():
+                try:
+                    submitit.AutoExecutor(out, "debug").update_parameters(**{key: value})  # It needs no Slurm.
+                except NameError:
+                    choose(key, _USUAL_KEYS, f"key in {file}:")
             self.executor = submitit.AutoExecutor(out.resolve() / "slurm", cluster, slurm_max_num_timeout=_REQUEUES)
             self.executor.update_parameters(**{"name": "seqbench", "timeout_min": 240} | settings)
-        except NameError as error:  # Its message has the keys that it knows.
-            known = re.search(r"Valid arguments: (.*)", str(error))
-            keys = [*_GENERAL_KEYS, *(f"slurm_{key}" for key in (known[1].split(", ") if known else ()))]
-            for key in settings:
-                choose(key, keys, f"key in {file}:")
-            raise BadInput(f"cannot use {cluster} with {file}: {error}") from None
         except (RuntimeError, ValueError, AssertionError) as error:
             raise BadInput(f"cannot use {cluster} with {file}: {error}") from None
         self.device, self.pause = device, 10.0 if cluster == "slurm" else 0.1

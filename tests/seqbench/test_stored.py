@@ -116,6 +116,5 @@ def test_a_suite_that_is_finished_now_can_be_submitted(cli):
 def test_a_submission_validates_and_is_reproduced_and_its_runs_can_be_submitted(cli):
     assert cli("leaderboard", "validate").out == "1 entry is valid\n"
     assert "agrees" in cli("leaderboard", "reproduce", "hybrid", "--by", "b").out
-    with pytest.warns(UserWarning, match="never tested for leaks"):
-        code, _, err = cli("leaderboard", "submit", "hybrid", "--name", "again", "--model", "layer.py:Layer,la")
-    assert code == 0, err
+    code, _, err = cli("leaderboard", "submit", "hybrid", "--name", "again", "--model", "layer.py:Layer,la")
+    assert (code, "never tested for leaks" in err) == (0, True), err

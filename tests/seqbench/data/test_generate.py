@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from seqbench import limits
+from seqbench.core import limits
 from seqbench.core.errors import BadInput
 from seqbench.data import generate as generating
 from seqbench.data import stream

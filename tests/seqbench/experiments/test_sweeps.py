@@ -136,6 +136,6 @@ def test_a_pre_empted_job_queues_itself_again():
 
 
 def test_a_misspelt_slurm_key_is_refused(cli):
-    Path("slurm.toml").write_text('slurm_partiton = "gpu"')
+    Path("slurm.toml").write_text('Slurm-Comment = "fine"\nslurm_partiton = "gpu"')
     code, _, err = sweep(cli, 'models = "gla"\ntasks = "cumsum"', "--out", "s", "--slurm", "slurm.toml")
     assert (code, "Did you mean 'slurm_partition'" in err) == (2, True)

@@ -80,6 +80,5 @@ def test_what_cannot_be_read_costs_a_warning_and_no_other_run(cli, runs):
         Path("r", name).mkdir()
         Path("r", name, "result.json").write_text(text)
     Path("r/cut.verdict.json").write_text("{")
-    with pytest.warns(UserWarning, match="left out") as caught:
-        code, out, _ = cli("report", "r")
-    assert (code, out, len(caught)) == (0, wanted, len(spoilt) + 1)
+    code, out, err = cli("report", "r")
+    assert (code, out, err.count("warning: left out")) == (0, wanted, len(spoilt) + 1)
