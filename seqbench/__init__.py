@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Any
 from seqbench.core.imports import watch
 
 if TYPE_CHECKING:
-    from seqbench.api import evaluate
-    from seqbench.data.loaders import torch_dataset
-    from seqbench.ess.measure import measure_ess
-    from seqbench.ess.realization import minimal_recurrence
-    from seqbench.models.build import get_mixer
-    from seqbench.tasks.lookup import get_task
-    from seqbench.tasks.own import OwnTask
-    from seqbench_baselines.mixers.base import Mixer
-    from seqbench_baselines.operators.attention import Attention
-    from seqbench_baselines.operators.convolution import Convolution
-    from seqbench_baselines.operators.delta import DeltaRule
-    from seqbench_baselines.operators.dense import Dense
-    from seqbench_baselines.operators.recurrence import Recurrence
+    from seqbench.api import evaluate as evaluate
+    from seqbench.data.loaders import torch_dataset as torch_dataset
+    from seqbench.ess.measure import measure_ess as measure_ess
+    from seqbench.ess.realization import minimal_recurrence as minimal_recurrence
+    from seqbench.models.build import get_mixer as get_mixer
+    from seqbench.tasks.lookup import get_task as get_task
+    from seqbench.tasks.own import OwnTask as OwnTask
+    from seqbench_baselines.mixers.base import Mixer as Mixer
+    from seqbench_baselines.operators.attention import Attention as Attention
+    from seqbench_baselines.operators.convolution import Convolution as Convolution
+    from seqbench_baselines.operators.delta import DeltaRule as DeltaRule
+    from seqbench_baselines.operators.dense import Dense as Dense
+    from seqbench_baselines.operators.recurrence import Recurrence as Recurrence
 
 _MODULES = {
     "Attention": "seqbench_baselines.operators.attention",
@@ -38,23 +38,7 @@ _MODULES = {
     "minimal_recurrence": "seqbench.ess.realization",
     "torch_dataset": "seqbench.data.loaders",
 }
-
-__all__ = [
-    "Attention",
-    "Convolution",
-    "DeltaRule",
-    "Dense",
-    "Mixer",
-    "OwnTask",
-    "Recurrence",
-    "evaluate",
-    "get_mixer",
-    "get_task",
-    "measure_ess",
-    "minimal_recurrence",
-    "torch_dataset",
-]
-
+__all__ = list(_MODULES)
 
 watch()
 

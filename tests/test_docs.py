@@ -27,7 +27,8 @@ def blocks(name, language):
 
 
 def follow(cli, name):
-    Path(re.search(r"Save this as `(.*?)`", text(name))[1]).write_text(blocks(name, "python")[0])
+    for file in re.findall(r"Save this as `(.*?)`", text(name)):
+        Path(file).write_text(blocks(name, "python")[0])
     for line in blocks(name, "sh")[0].splitlines():
         code, _, err = cli(*shlex.split(line)[1:])
         assert code == 0, err
@@ -45,6 +46,11 @@ def test_from_a_mixer_s_file_to_its_scores(cli):
 def test_from_a_task_s_file_to_its_scores(cli, monkeypatch):
     monkeypatch.setenv("SEQBENCH_TASKS", "")
     assert follow(cli, "your-task")["metrics"]["accuracy"] > 0.9
+
+
+def test_measuring_a_finished_run(cli):
+    result = follow(cli, "identity")
+    assert (list(result["lengths"]), result["train"]["ess_samples"]) == (["64"], 16)
 
 
 @pytest.mark.parametrize(("name", "made"), [("tasks", "targets"), ("models", "state"), ("ess", "small")])

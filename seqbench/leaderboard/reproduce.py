@@ -1,6 +1,5 @@
 """Rerunning an entry. This is the one place where submitted code is executed."""
 
-import hashlib
 import shutil
 import sys
 from collections.abc import Sequence
@@ -9,6 +8,7 @@ from pathlib import Path
 from seqbench.core.errors import BadInput, CheckFailed
 from seqbench.core.files import atomic, write_json
 from seqbench.core.names import choose, fold
+from seqbench.core.sources import text_hash
 from seqbench.experiments.protocol import plan_suite, run_suite
 from seqbench.experiments.runner import Machines
 from seqbench.experiments.suites import load_suite
@@ -73,7 +73,7 @@ def reproduce(
         versions=versions(),
         scores={task.key: found.scores for task, found in zip(suite.tasks, verdict.tasks, strict=True)},
     )
-    digest = hashlib.sha256(record.model_dump_json().encode()).hexdigest()[:12]
+    digest = text_hash([record.model_dump_json().encode()])[:12]
     path = board / REPRODUCTIONS / submission.suite / submission.name / f"{digest}.json"
     write_json(path, record.model_dump(mode="json"))
 

@@ -35,6 +35,8 @@ class OwnTask(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     causal: ClassVar[bool] = True
+    added_fields: ClassVar[tuple[str, ...]] = ()
+    """Fields that came later. At their defaults, the rows are drawn as they were before them."""
 
     @abstractmethod
     def sample(self, rng: np.random.Generator) -> tuple[Any, Any]:
@@ -125,7 +127,10 @@ class Described(Task):
 
     def rngs(self, stream: object, rows: Array) -> Array:
         """Neither the floor nor an edit to the file changes what a row is drawn from."""
-        return streams([self.name, self.options, stream], rows)
+        own = self.own_class.model_validate_json(self.options)
+        fields = type(own).model_fields
+        unused = {key for key, value in own if key in own.added_fields and value == fields[key].default}
+        return streams([self.name, own.model_dump_json(exclude=unused) if unused else self.options, stream], rows)
 
     def fill(self, rngs: Array, inputs: Array, targets: Array) -> None:
         own = self.own_class(**self.settable)

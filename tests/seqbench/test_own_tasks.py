@@ -49,6 +49,15 @@ class Double(seqbench.OwnTask):
         }.get(self.fault, (x, 2 * x[-2:, :1]))
 
 
+def test_a_field_that_is_listed_as_added_keeps_the_rows_at_its_default():
+    def rows(kind, **params):
+        return seqbench.get_task(kind, **params).batch("train", 0, 4)[0]
+
+    later = type("Double", (Double,), {"__annotations__": {"gain": int}, "gain": 1, "added_fields": ("gain",)})
+    assert np.array_equal(rows(later), rows(Double))
+    assert not np.array_equal(rows(later, gain=2), rows(Double))
+
+
 def test_from_a_file_through_generate_and_eval(cli, tiny_eval):
     assert cli("generate", "votes.py:majority", "--out", "d", "--train", "24", "--set", "task.seq_len=11").code == 0
     assert "seq_len=11" in cli("verify", "d").out
