@@ -124,6 +124,8 @@ def report(
     if out:
         refuse_to_replace(out, overwrite)
     found = collect(folders)
+    if untested := sum(r.status == "ok" and not r.tested_for_leaks for r in found.results.values()):
+        print(f"warning: {untested} of the runs were never tested for leaks: repeat `eval` to do so", file=sys.stderr)
     if runs or (form == "csv" and found.loose):  # A CSV file has room for one table.
         found = found.as_runs()
     if form == "html":

@@ -9,15 +9,16 @@ import uuid
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from importlib import metadata
 from pathlib import Path
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from seqbench.core.errors import user_files
-from seqbench.core.imports import OURS, holds_libraries, read_source, run_by, text_as_loaded
+from seqbench.core.imports import OURS, holds_libraries, imported_files, read_source, run_by, text_as_loaded
 
+OTHER_FILES = "other files"
 _SHARED = ("torch", "numpy")  # The baselines stand on these too. Their versions are a run's provenance.
 
 
@@ -113,21 +114,69 @@ def module_code(module: ModuleType | None) -> Code:
     by_name = [file for file in run_by(module) if file.is_relative_to(import_root(path))]
     others = [file for file in dict.fromkeys([*own_texts(path, read, other_folders), *by_name]) if file not in texts]
     user_files.update(map(str, [*texts, *others]))
-    return Code(texts, libraries | ({"other files": text_hash(map(read, others))[:16]} if others else {}))
+    return Code(texts, libraries | ({OTHER_FILES: text_hash(map(read, others))[:16]} if others else {}))
 
 
 def class_code(kind: type) -> Code:
-    """For a class that was passed from Python. One that a function made also has that function's variables."""
+    """For a class that was passed from Python. A script's or a function's also has the variables that it reads."""
     module = sys.modules.get(kind.__module__)
-    if "<locals>" not in kind.__qualname__:
-        current = getattr(module, kind.__name__, kind) is kind  # Otherwise the module has been reloaded.
-        return module_code(module if current else None)
-    values = [*kind.__bases__, *(value for name, value in vars(kind).items() if not name.startswith("_"))]
-    for method in filter(inspect.isfunction, vars(kind).values()):
-        values += inspect.getclosurevars(method).nonlocals.values()
-    names = [getattr(value, "__qualname__", None) or repr(value) for value in values]
-    texts, libraries = module_code(module)
-    return Code(texts, libraries | {kind.__qualname__: text_hash(name.encode() for name in names)[:16]})
+    if getattr(module, kind.__qualname__, None) is kind and kind.__module__ != "__main__":
+        return module_code(module)
+    reloaded = kind.__module__ != "__main__" and isinstance(getattr(module, kind.__qualname__, None), type)
+    texts, libraries = module_code(None if reloaded else module)
+    return Code(texts, libraries | {kind.__qualname__: _variables_hash(kind)})
+
+
+@cache
+def _variables_hash(kind: type) -> str:
+    """As they are when the class is first used, since its own methods may go on to change them."""
+    return text_hash([str(_describe(kind, [])).encode()])[:16]
+
+
+def _describe(value: Any, within: list[int]) -> object:
+    """In terms that are the same in another process exactly when the value is."""
+    if id(value) in within:
+        return None
+    describe = partial(_describe, within=[*within, id(value)])
+    if isinstance(value, type) or inspect.isfunction(value):
+        top, module = str(value.__module__).partition(".")[0], sys.modules.get(value.__module__)
+        if top in (*_SHARED, *sys.stdlib_module_names) and top != "__main__":
+            return value.__module__, value.__qualname__
+        code = module_code(module)
+        imported = top != "__main__" and getattr(module, value.__qualname__, None) is value
+        return value.__qualname__, source_hash([code.texts]), code.libraries, imported or describe(_parts(value))
+    if isinstance(value, ModuleType):
+        return value.__name__
+    if isinstance(value, partial):
+        return describe([value.func, value.args, value.keywords])
+    if isinstance(value, dict | list | tuple | set):
+        items = [str(describe(item)) for item in (value.items() if isinstance(value, dict) else value)]
+        return sorted(items) if isinstance(value, set) else items
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if " at 0x" not in (text := repr(value)):
+        return text
+    # A library's object, such as a logger, differs from process to process in ways that do not matter.
+    own = _is_users(type(value).__module__)
+    return describe([type(value), getattr(value, "__dict__" if own else "__name__", None)])
+
+
+def _is_users(module: str) -> bool:
+    file, top = imported_files().get(module), module.partition(".")[0]
+    return top == "__main__" or bool(file and top not in sys.stdlib_module_names and not is_library(Path(file), top))
+
+
+def _parts(value: Any) -> list[Any]:
+    """What a class or a function was made from, beyond the text of its file."""
+    if isinstance(value, type):
+        own = {key: item for key, item in vars(value).items() if inspect.isfunction(item) or not key.startswith("_")}
+        return [value.__bases__, own]
+    try:
+        read = inspect.getclosurevars(value)
+    except ValueError:  # A variable has no value yet.
+        return [uuid.uuid4()]
+    # Lambdas share a name, and may share a line.
+    return [list(value.__code__.co_positions()), value.__defaults__, value.__kwdefaults__, read.nonlocals, read.globals]
 
 
 def _folders_with(name: str) -> list[Path]:

@@ -3,20 +3,19 @@
 import importlib
 import importlib.util
 import sys
-from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from seqbench.core.errors import BadInput
-from seqbench.core.imports import Loader, imported_files, run_by
+from seqbench.core.imports import Loader, imported_files, run_by, text_as_loaded
 from seqbench.core.names import choose
 from seqbench.core.sources import Code, import_root, module_code, own_texts, text_hash
 
 _PREFIX = "seqbench_user_"
 _folders: list[str] = []
 _helpers: set[str] = set()
-"""The folders that were added to sys.path, and the files in them that have been imported."""
+"""The folders that were added to sys.path, and the files in them that were imported on behalf of a named one."""
 
 
 def names_code(text: str) -> bool:
@@ -57,7 +56,7 @@ def _run_file(path: Path) -> ModuleType:
     digest = text_hash([bytes(path), *texts.values()])
     name = ".".join([*path.parent.relative_to(root).parts, f"{_PREFIX}{digest[:16]}"])
     _enter(path.parent, root)
-    _forget(texts)
+    _forget(texts, path)
     if name not in sys.modules:
         loader = Loader(name, str(path))
         spec = importlib.util.spec_from_file_location(name, path, loader=loader)
@@ -68,7 +67,7 @@ def _run_file(path: Path) -> ModuleType:
         except BaseException:
             del sys.modules[name]
             raise
-        _helpers.update(str(file) for file in run_by(module) if file.is_relative_to(root))
+        _helpers.update(str(file) for file in run_by(module)[1:] if file.is_relative_to(root))
     return sys.modules[name]
 
 
@@ -80,9 +79,15 @@ def _enter(*folders: Path) -> None:
     importlib.invalidate_caches()
 
 
-def _forget(files: Iterable[Path]) -> None:
-    """Another file's helpers may have the same names as this one's, and this one's may have been edited."""
-    _helpers.update(map(str, files))
-    for name, file in imported_files().items():
+def _forget(texts: dict[Path, bytes], main: Path) -> None:
+    """Another file's helpers may have the same names as this one's, and this one's may have been edited.
+
+    Modules that the user imported stay, unless one of them is out of date.
+    """
+    helpers, modules = {str(file): text for file, text in texts.items() if file != main}, imported_files()
+    theirs = {file: sys.modules[name] for name, file in modules.items() if file in helpers and file not in _helpers}
+    edited = any(text_as_loaded(Path(file), module) != helpers[file] for file, module in theirs.items())
+    _helpers.update(file for file in helpers if edited or file not in theirs)
+    for name, file in modules.items():
         if file in _helpers and not name.rpartition(".")[2].startswith((_PREFIX, "__")):
             del sys.modules[name]

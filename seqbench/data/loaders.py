@@ -1,15 +1,17 @@
 """A task or a dataset folder as a torch dataset."""
 
+import itertools
 import operator
 import os
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor, distributed
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 from seqbench.core.errors import BadInput
 from seqbench.core.names import choose
@@ -38,7 +40,7 @@ def torch_dataset(
     """(inputs, targets) pairs, with integers as int64, from a task, a task's name or a dataset folder.
 
     The dataset has `rows` rows from row `start` on (by default, the rest of the split) and can be indexed
-    and shuffled. An `endless` one is too long to shuffle. A string that names a task is never a folder.
+    and shuffled. An `endless` one is only iterated. A string that names a task is never a folder.
 
     Each rank gets its own rows, so do not add a DistributedSampler, or pass `world_size=1` if you do.
     `rank` and `world_size` default to those of torch.distributed or torchrun. `drop_last` leaves out the
@@ -66,8 +68,10 @@ def torch_dataset(
         raise BadInput(f"start={start} is past the {size:,} rows of the {split} split")
     if drop_last:
         stop -= (stop - start) % world_size
-    row_bytes = (origin.task if isinstance(origin, Folder) else origin).row_bytes
-    return RowDataset(take, range(start + rank, stop, world_size), block=min(1024, max(1, 2**20 // row_bytes)))
+    chosen = range(start + rank, stop, world_size)
+    if endless and not isinstance(origin, Folder):
+        return Endless(take, chosen, block=min(1024, max(1, 2**20 // origin.row_bytes)))
+    return Finite(take, chosen)
 
 
 def _open(source: Task | str | os.PathLike[str]) -> Task | Folder:
@@ -103,11 +107,9 @@ def _examples(take: Take, rows: Sequence[int]) -> list[Example]:
     return list(zip(inputs.unbind(), targets.unbind(), strict=True))
 
 
-class RowDataset(Dataset[Example]):
-    """An endless one is indexed too, so that a loader deals whole batches to its workers and rows keep their order."""
-
-    def __init__(self, take: Take, rows: range, block: int) -> None:
-        self.take, self.rows, self.block = take, rows, block
+class Finite(Dataset[Example]):
+    def __init__(self, take: Take, rows: range) -> None:
+        self.take, self.rows = take, rows
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -119,6 +121,21 @@ class RowDataset(Dataset[Example]):
         """A DataLoader asks for a whole batch through this."""
         return _examples(self.take, [self.rows[i] for i in indices])
 
+
+class Endless(IterableDataset[Example]):
+    def __init__(self, take: Take, rows: range, block: int) -> None:
+        self.take, self.rows, self.block = take, rows, block
+
     def __iter__(self) -> Iterator[Example]:
-        for first in range(0, len(self.rows), self.block):
-            yield from _examples(self.take, self.rows[first : first + self.block])
+        """A loader takes whole batches from its workers in turn, and they are not told the batch size. So to keep the
+        rows in order, the first worker makes them all, on a thread for each of the workers.
+        """
+        worker = get_worker_info()
+        if worker and worker.id:
+            return
+        threads = worker.num_workers if worker else 1
+        with ThreadPoolExecutor(threads) as pool:
+            for first in itertools.count(0, threads * self.block):
+                blocks = [self.rows[first + i * self.block :][: self.block] for i in range(threads)]
+                for examples in pool.map(partial(_examples, self.take), blocks):
+                    yield from examples

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,9 +16,10 @@ from seqbench.experiments.suites import Suite, SuiteTask
 from seqbench.harness.run import preflight
 from seqbench.models.classes import ModelArgument, is_whole_model, load, locate_parts
 from seqbench.models.resolve import require_length, resolve
-from seqbench.runs.result import Result
+from seqbench.runs.folder import RunFolders, holds_finished
+from seqbench.runs.result import Result, read_stored
 from seqbench.runs.spec import LENGTH_KEYS, MEASUREMENTS, ModelSpec, RunSpec, TrainConfig
-from seqbench.runs.verdict import Verdict, best_rate, judge
+from seqbench.runs.verdict import VERDICT_PATTERN, Verdict, best_rate, judge
 from seqbench_baselines.config import BackboneConfig
 from seqbench_generators.task import Task
 
@@ -80,12 +82,26 @@ def _resolved(model: ModelSpec, key: str) -> object:
     raise KeyError(key)
 
 
+def _earlier_file(out: Path, verdict: Verdict) -> Path | None:
+    """That of the same verdict, which has another name if its runs were of format 1."""
+    for path in out.glob(f"{verdict.suite}-{VERDICT_PATTERN}"):
+        with suppress(BadInput):
+            earlier = read_stored(Verdict, path).tasks
+            if [task.task for task in earlier] == [task.task for task in verdict.tasks]:
+                pairs = zip(earlier, verdict.tasks, strict=True)
+                if any(set(old.runs) & set(new.runs) for old, new in pairs):
+                    return path
+    return None
+
+
 def run_suite(
     suite: Suite, trials: list[Trial], options: Settings, out: Path, machines: Machines
 ) -> tuple[Verdict, dict[str, Result]]:
     """The verdict is filed under its content, so one folder can hold many models. The results are by their ids."""
+    stored = RunFolders(out / "runs")
     for trial in trials:
-        preflight(trial.base, machines.local_device(), fit=not machines.slurm)
+        if not all(holds_finished(stored.of(spec), spec) for spec in trial.grid.values()):
+            preflight(trial.base, machines.local_device(), fit=not machines.slurm)
     first, model = [spec for trial in trials for spec in trial.grid.values()], trials[0].base.model
     with running(out, machines, first) as runner:
         results = runner.results
@@ -110,6 +126,7 @@ def run_suite(
             source_hash=model.source_hash,
             tasks=tasks,
         )
-        content = text_hash([" ".join(results[spec.id].id for spec in first).encode()])[:10]
-        write_json(out / f"{suite.name}-{model.file_name}-{content}.verdict.json", verdict.model_dump(mode="json"))
+        content = text_hash(spec.id.encode() for spec in first)[:10]
+        path = _earlier_file(out, verdict) or out / f"{suite.name}-{model.file_name}-{content}.verdict.json"
+        write_json(path, verdict.model_dump(mode="json"))
     return verdict, {result.id: result for result in results.values()}

@@ -1,9 +1,11 @@
 """Checkpoints: tensors in safetensors, and the rest in JSON. Nothing is ever unpickled."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
+import torch
 from pydantic import BaseModel
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
@@ -39,6 +41,18 @@ def snapshot(model: nn.Module) -> Weights:
     return {name: tensor.detach().to("cpu", copy=True) for name, tensor in model.state_dict().items()}
 
 
+def restore(model: nn.Module, weights: Weights) -> None:
+    """A buffer takes its stored shape, as it may be a cache that starts as None or grows with the length."""
+    device = next((parameter.device for parameter in model.parameters()), None)
+    for name, tensor in weights.items():
+        path, _, key = name.rpartition(".")
+        with suppress(AttributeError):  # Loading will name what does not belong.
+            held = getattr(owner := model.get_submodule(path), key)
+            if held is None or (held.shape != tensor.shape and not isinstance(held, nn.Parameter)):
+                setattr(owner, key, torch.empty_like(tensor, device=device))
+    model.load_state_dict(weights)
+
+
 def save_weights(path: Path, tensors: Mapping[str, Tensor]) -> None:
     with atomic(path) as temporary:
         temporary.write_bytes(save({k: t.cpu().contiguous() for k, t in tensors.items()}, metadata={"seqbench": "1"}))
@@ -70,7 +84,7 @@ def restore_checkpoint(folder: Path | None, learner: Learner) -> tuple[Progress,
         return Progress(), snapshot(learner.model)
     progress = read_stored(Progress, folder / CHECKPOINT_NAME)
     tensors = load_weights(folder / f"checkpoint-{progress.step}.safetensors")
-    learner.model.load_state_dict(section(tensors, "model"))
+    restore(learner.model, section(tensors, "model"))
     names = {parameter: name for name, parameter in learner.model.named_parameters()}
     order = [names[parameter] for group in learner.optimizer.param_groups for parameter in group["params"]]
     states = {

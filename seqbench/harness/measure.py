@@ -4,11 +4,17 @@ from seqbench.core.devices import seed_all
 from seqbench.core.errors import optional
 from seqbench.harness.batches import Source
 from seqbench.harness.learner import Learner
-from seqbench.harness.memory import final_memory
+from seqbench.harness.memory import ess_inputs, final_memory
 from seqbench.harness.speed import measure_throughput
 from seqbench.models.check import require_no_leak
 from seqbench.runs.result import Result
 from seqbench.runs.spec import ESS_KEYS, RunSpec, TrainConfig
+from seqbench_generators.task import Task
+
+
+def require_causal(spec: RunSpec, task: Task, source: Source, learner: Learner) -> None:
+    inputs = ess_inputs(spec, task, source, min(8, learner.eval_rows))
+    require_no_leak(spec, task, learner.model, inputs.to(learner.device))
 
 
 def measure(earlier: Result, spec: RunSpec, source: Source, learner: Learner, timed: bool) -> Result:
@@ -16,14 +22,15 @@ def measure(earlier: Result, spec: RunSpec, source: Source, learner: Learner, ti
     result, task, asked = earlier.model_copy(deep=True), spec.task.load(), spec.train
     config = asked.with_lengths_of(TrainConfig(**earlier.train))
     if not result.tested_for_leaks:
-        for length in (task.length, *(task.at_length(n).length for n, found in result.lengths.items() if found)):
-            require_no_leak(spec, task, learner.model, learner.device, length)
+        require_causal(spec, task, source, learner)
+        for other in (task.at_length(length) for length, found in result.lengths.items() if found):
+            require_causal(spec, other, other.take, learner)
         result.tested_for_leaks = True
 
     for length in result.untested_lengths(asked):
         other, result.lengths[length] = task.at_length(length), None
         with optional(f"{spec.model.name} has no score at length {length}"):
-            require_no_leak(spec, task, learner.model, learner.device, other.length)
+            require_causal(spec, other, other.take, learner)
             seed_all(spec.seed)
             metrics = learner.score(other, other.take, "test", config.test_rows or other.rows.test)
             result.lengths[length] = metrics and metrics | {"floor": other.floor()}

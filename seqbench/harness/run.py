@@ -17,15 +17,15 @@ from seqbench.ess.model import fast_paths
 from seqbench.harness.batches import model_inputs, open_source
 from seqbench.harness.checkpoint import save_weights, snapshot
 from seqbench.harness.learner import Learner
-from seqbench.harness.measure import measure
+from seqbench.harness.measure import measure, require_causal
 from seqbench.harness.memory import ess_inputs
 from seqbench.harness.penalty import require_decays
 from seqbench.harness.ranks import ALONE, Ranks, joined
 from seqbench.harness.stored import stored_model
 from seqbench.harness.train import train
 from seqbench.models.build import build_model, require_fit
-from seqbench.models.check import require_no_leak, require_sound
-from seqbench.runs.folder import RESULT_NAME, TENSORBOARD_NAME, WEIGHTS_NAME, claim, remove_checkpoint
+from seqbench.models.check import require_sound
+from seqbench.runs.folder import RESULT_NAME, TENSORBOARD_NAME, WEIGHTS_NAME, claim, holds_finished, remove_checkpoint
 from seqbench.runs.provenance import versions
 from seqbench.runs.result import Memory, ModelRecord, Result, Status
 from seqbench.runs.spec import RunSpec
@@ -51,7 +51,8 @@ def preflight(spec: RunSpec, device: torch.device, ranks: Ranks = ALONE, fit: bo
 def check_and_run(spec: RunSpec, folder: Path | None, device: torch.device, overwrite: bool) -> Result:
     """In this process, or with the others that torchrun started."""
     with joined(device) as ranks:
-        preflight(spec, device, ranks)
+        if overwrite or not (folder and holds_finished(folder, spec)):
+            preflight(spec, device, ranks)
         return run(spec, folder, device, ranks, overwrite=overwrite)
 
 
@@ -95,7 +96,7 @@ def _train_and_score(spec: RunSpec, folder: Path | None, device: torch.device, r
     def conclude() -> Result:
         metrics = None
         if not progress.diverged:
-            require_no_leak(spec, task, model, device, task.length)
+            require_causal(spec, task, source, learner)
             devices.seed_all(spec.seed)
             metrics = learner.score(task, source, "test", spec.train.test_rows or task.rows.test)
         if metrics is None:

@@ -5,7 +5,7 @@ from pathlib import Path
 from seqbench.core.devices import seed_all
 from seqbench.core.errors import BadInput
 from seqbench.harness.batches import Source, open_source
-from seqbench.harness.checkpoint import load_weights
+from seqbench.harness.checkpoint import load_weights, restore
 from seqbench.models.build import build_model
 from seqbench.runs.folder import RESULT_NAME, SPEC_NAME, WEIGHTS_NAME, read_spec
 from seqbench.runs.result import Result, read_stored
@@ -29,7 +29,7 @@ def stored_model(folder: Path, spec: RunSpec) -> tuple[Backbone | WholeModel, So
     seed_all(spec.seed)  # What a layer draws and does not save comes out as it did in training.
     model = build_model(spec.model, task)
     try:
-        model.load_state_dict(load_weights(folder / WEIGHTS_NAME))
+        restore(model, load_weights(folder / WEIGHTS_NAME))
     except RuntimeError:
         raise BadInput(f"{folder / WEIGHTS_NAME} does not hold the weights of {spec.model.name}") from None
     gone = spec.data and not Path(spec.data.path).is_dir()

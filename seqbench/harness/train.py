@@ -10,7 +10,7 @@ import torch
 from seqbench.core.devices import seed_all, synchronize
 from seqbench.core.progress import progress as progress_bar
 from seqbench.harness.batches import Batch, Source, prefetched, training_batches, training_rows
-from seqbench.harness.checkpoint import Progress, restore_checkpoint, save_checkpoint, snapshot
+from seqbench.harness.checkpoint import Progress, restore, restore_checkpoint, save_checkpoint, snapshot
 from seqbench.harness.learner import Learner
 from seqbench.harness.memory import curve_memory, on_curve
 from seqbench.harness.optimizer import learning_rate
@@ -64,7 +64,7 @@ def train(
             bar.set_postfix({task.metric: f"{point.validation:.3f}"})
             if folder and ranks.leader and stop:
                 save_checkpoint(folder, learner, progress, best)
-    learner.model.load_state_dict(best)
+    restore(learner.model, best)
     return progress
 
 

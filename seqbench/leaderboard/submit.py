@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from seqbench.core.errors import BadInput
 from seqbench.core.files import write_json
 from seqbench.core.names import explain, fold
-from seqbench.core.sources import is_library, own_texts, source_hash, text_hash
+from seqbench.core.sources import OTHER_FILES, is_library, own_texts, source_hash, text_hash
 from seqbench.leaderboard import schema
 from seqbench.leaderboard.rules import budget_of
 from seqbench.leaderboard.scoring import TaskScores, standing
@@ -69,6 +69,11 @@ def _model(spec: RunSpec, verdict: Verdict) -> tuple[schema.ModelSource, dict[st
         module, _, name = location.rpartition(":")
         if not module.lower().endswith(".py") and is_library(root.parent, module.partition(".")[0]):
             raise BadInput(f"an entry holds its source: run the suite on a file with `from {module} import {name}`")
+    if OTHER_FILES in spec.versions:
+        raise BadInput(
+            f"an entry holds its source, and {spec.model.name} uses files from another folder or without an import "
+            "statement: put them beside it, import them plainly, and repeat the suite"
+        )
     own = {location: own_texts(root) if root.is_file() else {} for location, root in roots.items()}
     every = [own[part.location] if part.location else baseline_texts(part.name, part.version) for part in parts]
     if own and source_hash(every) != spec.model.source_hash:

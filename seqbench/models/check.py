@@ -3,17 +3,16 @@
 import inspect
 import traceback
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from seqbench.core.devices import seed_all
 from seqbench.core.errors import BadInput, CheckFailed, Leak, explain_error, optional
 from seqbench.ess.reading import Undeclared, Unreadable, close, read_operators
 from seqbench.models.build import build_mixer, build_model
-from seqbench.models.leaks import ROUNDING, find_leak
+from seqbench.models.leaks import ROUNDING, find_leak, repeatable
 from seqbench.runs.spec import RunSpec
 from seqbench_baselines.backbones import Backbone
 from seqbench_generators.task import Task
@@ -54,8 +53,8 @@ class Subject:
             for p, grad in zip(weights, grads, strict=True):
                 p.detach().add_(1e-3 * grad.nan_to_num().sgn())
 
-    def require_no_leak(self, length: int, tokens: int, mixed: bool = False) -> None:
-        if evidence := find_leak(self.module, self.draw, length, tokens, mixed):
+    def require_no_leak(self, length: int, tokens: int, mixed: bool = False, real: Tensor | None = None) -> None:
+        if evidence := find_leak(self.module, self.draw, length, tokens, mixed, real):
             raise Leak(evidence)
 
     def draw(self, rows: int, length: int) -> Tensor:
@@ -64,8 +63,8 @@ class Subject:
         return torch.randn(rows, length, self.width or self.task.channels, generator=self.random).to(self.device)
 
     def __call__(self, x: Tensor) -> Tensor:
-        seed_all(0)  # The same dropout in every call.
-        y = self.module(x.clone())
+        with repeatable(self.module):
+            y = self.module(x.clone())
         wanted = (*x.shape[:2], self.width or self.task.outputs)
         if not isinstance(y, Tensor) or y.shape != wanted or not y.is_floating_point():
             found = f"{y.dtype} {list(y.shape)}" if isinstance(y, Tensor) else f"a {type(y).__name__}"
@@ -213,16 +212,29 @@ def require_sound(spec: RunSpec, task: Task, device: torch.device) -> None:
             raise CheckFailed(f"{subject.name} cannot run on {task.name}: {fault}") from None
 
 
-def require_no_leak(spec: RunSpec, task: Task, model: nn.Module, device: torch.device, length: int) -> None:
-    """Test each mixer of a trained model, a baseline too."""
+def require_no_leak(spec: RunSpec, task: Task, model: nn.Module, inputs: Tensor) -> None:
+    """Test each mixer of a trained model, a baseline too, at the length of `inputs`, which are rows of the task."""
     if not task.causal:
         return
-    width, mixed = spec.model.width, spec.train.precision == "bf16"
-    layers = (
-        [block.get_submodule("mixer") for block in model.blocks] if isinstance(model, Backbone) else model.children()
-    )
-    for index, layer in enumerate(layers):
+    for index, (layer, real) in enumerate(_layer_inputs(model, inputs).items()):
+        subject = Subject(type(layer).__name__, layer, task, spec.model.width, inputs.device)
         try:
-            Subject(type(layer).__name__, layer, task, width, device).require_no_leak(length, _TRAINED_TOKENS, mixed)
+            subject.require_no_leak(inputs.shape[1], _TRAINED_TOKENS, spec.train.precision == "bf16", real)
         except Leak as leak:
-            raise Leak(f"{type(layer).__name__} in layer {index}, once trained: {leak}") from None
+            raise Leak(f"{subject.name} in layer {index}, once trained: {leak}") from None
+
+
+@torch.no_grad()
+def _layer_inputs(model: nn.Module, inputs: Tensor) -> dict[nn.Module, Tensor]:
+    if not isinstance(model, Backbone):
+        return {model.get_submodule("model"): inputs}
+    found: dict[nn.Module, Tensor] = {}
+
+    def note(mixer: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+        found[mixer] = arguments[0].float().clone()
+
+    with ExitStack() as hooks:
+        for block in model.blocks:
+            hooks.enter_context(block.get_submodule("mixer").register_forward_pre_hook(note))
+        model.eval()(inputs, inputs.new_zeros(1, dtype=torch.int64))
+    return found

@@ -1,12 +1,14 @@
 """A run's folder: where it is, whose it is, and what is already in it."""
 
 import shutil
+import warnings
 from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
 from seqbench.core.errors import BadInput
 from seqbench.core.files import write_json
+from seqbench.core.sources import OTHER_FILES
 from seqbench.runs.format1 import is_same_run
 from seqbench.runs.result import Result, read_stored
 from seqbench.runs.spec import RunSpec
@@ -26,6 +28,11 @@ def final_result(folder: Path) -> Result | None:
     """Running out of memory is recorded, but may have been a neighbour's fault, so it is never final."""
     result = read_stored(Result, folder / RESULT_NAME) if (folder / RESULT_NAME).exists() else None
     return result if result and result.status != "out-of-memory" else None
+
+
+def holds_finished(folder: Path, spec: RunSpec) -> bool:
+    """Such a run is not checked as a new one would be: a refusal would leave its score standing."""
+    return (folder / SPEC_NAME).exists() and is_same_run(read_spec(folder), spec) and bool(final_result(folder))
 
 
 class RunFolders:
@@ -59,6 +66,9 @@ def claim(folder: Path, spec: RunSpec, overwrite: bool) -> Result | None:
     if not stored and not overwrite:
         for path in filter(Path.exists, (*own, *folder.glob("checkpoint*"), folder / TENSORBOARD_NAME)):
             raise BadInput(f"{path} exists: {advice}")
+    if stored and stored.format == 1 and OTHER_FILES in spec.versions:
+        doubt = "does not record the files that your layer imports from other folders"
+        warnings.warn(f"{folder} {doubt}: if you have edited them since, delete it", stacklevel=2)
     if stored != spec:
         write_json(folder / SPEC_NAME, spec.model_dump(mode="json"))
     if result := final_result(folder):

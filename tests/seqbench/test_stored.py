@@ -91,9 +91,9 @@ def test_a_run_on_a_user_s_task_is_the_same_run(cli, no_training, monkeypatch):
     assert cli("eval", "--model", "dlr", "--task", "task.py:Echo", "--out", "own-task", *SMALL).code == 0
 
 
-def test_a_leak_that_was_scored_loses_its_score_when_its_run_is_taken_up(cli, no_training, monkeypatch):
-    monkeypatch.setattr("seqbench.harness.run.preflight", lambda *_: None)  # It would refuse the layer first.
+def test_a_leak_that_was_scored_loses_its_score_when_its_run_is_taken_up(cli, no_training):
     assert result_in("leaking")["status"] == "ok"
+    assert "never tested for leaks" in cli("report", "leaking").err
     assert cli("eval", "--model", "late.py:Late", "--task", "cumsum", "--out", "leaking", *SMALL).code == 1
     assert (result_in("leaking")["status"], result_in("leaking")["metrics"]["r2"]) == ("leaked", None)
 
@@ -107,7 +107,6 @@ def test_a_finished_suite_keeps_its_runs_and_its_verdict(cli, no_training):
 
 def test_a_suite_that_is_finished_now_can_be_submitted(cli):
     shutil.rmtree(sorted(Path("hybrid/runs").iterdir())[0])
-    next(Path("hybrid").glob("*.verdict.json")).unlink()
     assert cli(*HYBRID).code == 0
     assert len(list(Path("hybrid/runs").iterdir())) == 3
     assert cli("leaderboard", "submit", "hybrid", "--name", "both", "--author", "a").code == 0

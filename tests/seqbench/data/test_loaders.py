@@ -69,7 +69,7 @@ def test_an_endless_stream_goes_on_where_it_stopped_whatever_the_workers(task, w
         loader = DataLoader(torch_dataset(task, endless=True, start=start), batch_size=4, num_workers=workers)
         seen += numbers(task, itertools.islice(loader, 3))
     assert seen == list(range(24))
-    rows = itertools.islice(torch_dataset(task, endless=True, start=5), 3)
+    rows = itertools.islice(torch.utils.data.ChainDataset([torch_dataset(task, endless=True, start=5)]), 3)
     assert numbers(task, [[part[None] for part in row] for row in rows]) == [5, 6, 7]
 
 

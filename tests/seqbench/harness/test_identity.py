@@ -212,6 +212,50 @@ def test_classes_that_one_function_made_differ_by_its_variables():
     assert spec_of(make(1)).id == spec_of(make(1)).id != spec_of(make(2)).id
 
 
+def test_a_class_that_is_made_at_run_time_counts_what_it_was_made_from(cli):
+    script = """import sys, torch, seqbench, edited
+from seqbench.models.classes import locate
+
+def around(part):
+    class Around(torch.nn.Module):
+        def forward(self, x):
+            return part(x)
+    return Around
+
+class Script(torch.nn.Module):
+    def forward(self, x):
+        print(x, file=LOG)
+        return GAIN * x
+
+LOG, GAIN = sys.stderr, int(sys.argv[1])
+kinds = [Script, around(edited.Mine), type("Sub", (edited.Mine,), {}), around(lambda x: x), around(lambda x: -x)]
+kinds += [type("Sub", (Script,), {"size": size}) for size in (1, 2)]
+print(*(locate(kind).libraries[kind.__qualname__] for kind in kinds))"""
+    found = []
+    for gain in (1, 1, 2):
+        write({"script.py": script, "edited.py": SCALED.format(f"GAIN = {gain}")})
+        done = subprocess.run([sys.executable, "script.py", str(gain)], capture_output=True, text=True, check=True)
+        found.append(done.stdout.split())
+    assert found[0] == found[1]
+    assert len({*found[0], *found[2][:3]}) == 10
+
+
+def test_naming_a_file_leaves_the_user_s_imports_of_it_alone(importable):
+    write({"edited.py": SCALED.format("from gains import GAIN"), "gains.py": "GAIN = 1"})
+    modules = [importlib.import_module(name) for name in ("edited", "gains")]
+    assert spec_of(modules[0].Mine).id == spec_of("edited.py:Mine").id == spec_of(modules[0].Mine).id
+    assert [sys.modules[module.__name__] for module in modules] == modules
+
+
+def test_source_that_an_entry_cannot_hold_is_refused(cli, importable, tiny_suite, inline):
+    write({"mine/layer.py": SCALED.format("from gains import GAIN"), "gains.py": "GAIN = 1"})
+    assert (
+        cli("eval", "--model", "mine/layer.py:Mine", "--suite", "tiny-v1", "--only", "cumsum", "--out", "s").code == 0
+    )
+    code, _, err = cli("leaderboard", "submit", "s", "--name", "part", "--author", "a")
+    assert (code, "files from another folder" in err) == (2, True)
+
+
 @pytest.mark.parametrize(
     ("line", "helper"),
     [

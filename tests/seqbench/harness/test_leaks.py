@@ -41,6 +41,13 @@ def fft(x):
     return torch.fft.irfft(torch.fft.rfft(x, size, 1) * torch.fft.rfft(kernel, size, 0), size, 1)[:, : x.shape[1]]
 
 
+def fft_by_float32(x):
+    """The kernel's spectrum is rounded the same way in every call."""
+    size = 2 * x.shape[1]
+    spectrum = torch.fft.rfft(0.9 ** torch.arange(x.shape[1])[:, None], size, 0)
+    return torch.fft.irfft(torch.fft.rfft(x, size, 1) * spectrum, size, 1)[:, : x.shape[1]]
+
+
 def shifted_softmax(x):
     weights = (x - x.amax(1, keepdim=True)).exp()
     return (weights * x).cumsum(1) / weights.cumsum(1)
@@ -67,6 +74,7 @@ def test_a_leak_of_any_size_is_seen(size, around):
     [
         (lambda x: fft(x) + 1e-9 * x.flip(1), "float64"),
         (lambda x: x + 1e-9 * x.flip(1).detach(), "float64"),
+        (lambda x: (x + 1e-9 * x.flip(1).detach()) * torch.arange(8.0).cos(), "float64"),
         (lambda x: x + 1e-4 * x.flip(1).sign(), "gradients off"),
         (lambda x: x * (x >= x.topk(9, 1).values[:, -1:]), "gradients off"),
         (lambda x: x + 1e-9 * x.flip(1) * (not torch.is_grad_enabled()), "gradients off"),
@@ -84,6 +92,8 @@ def test_a_leak_is_seen_wherever_it_hides(function, where):
     "function",
     [
         fft,
+        fft_by_float32,
+        lambda x: fft_by_float32(x.double()).to(x),
         shifted_softmax,
         scan,
         lambda x: fft(x.float()),
@@ -98,6 +108,46 @@ def test_a_leak_is_seen_wherever_it_hides(function, where):
 )
 def test_rounding_is_no_leak(function, length):
     assert leak_in(function, length, mixed=True) is None
+
+
+def test_a_spectrum_that_was_stored_in_float32_is_no_leak():
+    class Stored(torch.nn.Module):
+        def forward(self, x):
+            return torch.fft.irfft(torch.fft.rfft(x, 66, 1) * torch.view_as_complex(self.spectrum), 66, 1)[:, :33]
+
+    layer = Stored()
+    layer.register_buffer("spectrum", torch.view_as_real(torch.fft.rfft(0.9 ** torch.arange(33)[:, None], 66, 0)))
+    assert find_leak(layer, lambda *size: torch.randn(*size, 8), 33, 2**12) is None
+
+
+def test_rounding_that_a_norm_blows_up_in_bfloat16_is_no_leak(tiny_eval):
+    settings = ["model.width=16", "train.steps=20", "train.batch_size=8", "train.evaluations=1", "train.lr=0.03"]
+    assert tiny_eval("gla-s6", "cumsum", *settings, "train.precision=bf16", "train.threads=1")["status"] == "ok"
+
+
+def test_a_leak_that_opens_only_on_the_task_s_inputs_is_seen(cli, layer_file):
+    same = "(x[:, None] == x[:, :, None]).all(-1).triu(1)"  # A later token that is the same as this one.
+    model = layer_file(f"def forward(self, x): return x + {same}.to(x) @ x.roll(-1, 1)")
+    code, _, err = cli("eval", "--model", model, "--task", "recall", *sets(*TINY, "model.short_conv=0"))
+    assert (code, "once trained: it sees the future" in err) == (1, True)
+
+
+@pytest.mark.parametrize("start", ["None", "torch.empty(0)"])
+def test_a_cache_that_grows_with_the_length_is_tested_scored_and_restored(tiny_eval, layer_file, start):
+    methods = """
+    def forward(self, x):
+        if self.table is None or x.shape[1] > len(self.table):
+            self.table = torch.arange(x.shape[1]).to(x).cos()
+        return x * self.table[: x.shape[1], None]
+    """
+    model = layer_file(methods, f"self.register_buffer('table', {start})")
+    assert tiny_eval(model, "cumsum", "train.eval_lengths=48")["lengths"]["48"]
+    assert tiny_eval(model, "cumsum", "train.eval_lengths=64")["lengths"]["64"]
+
+
+def test_a_buffer_that_moves_with_each_training_call_is_no_leak(tiny_eval, layer_file):
+    setup = "self.f = torch.nn.utils.parametrizations.spectral_norm(torch.nn.Linear(width, width))"
+    assert tiny_eval(layer_file("def forward(self, x): return self.f(x)", setup), "cumsum")["status"] == "ok"
 
 
 def test_the_test_leaves_running_statistics_alone():
