@@ -128,7 +128,7 @@ class _Distiller:
             for step in range(config.steps):
                 x = self.layer_inputs("train", training_rows(rows_of, first_step + step))
                 loss(self.student.train(), self.teacher, x).backward()
-                take_step(optimizer, learning_rate(schedule, step), schedule.clip)
+                take_step(self.student, optimizer, learning_rate(schedule, step), schedule.clip)
                 bar.update()
         with torch.no_grad():
             final = loss(self.student.eval(), self.teacher, held_out)

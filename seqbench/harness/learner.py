@@ -39,7 +39,7 @@ class Learner:
                 loss = loss * self.ranks  # DDP averages over ranks, and the weights need a sum.
                 loss.backward()
             total += loss.detach()
-        take_step(self.optimizer, lr, self.config.clip)
+        take_step(self.model, self.optimizer, lr, self.config.clip)
         return total
 
     @torch.no_grad()

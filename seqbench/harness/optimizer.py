@@ -34,11 +34,10 @@ def make_optimizer(model: nn.Module, config: TrainConfig) -> torch.optim.AdamW:
     return torch.optim.AdamW(groups, fused=all(p.is_floating_point() for p in trained))
 
 
-def take_step(optimizer: torch.optim.Optimizer, lr: float, clip: float) -> None:
+def take_step(model: nn.Module, optimizer: torch.optim.Optimizer, lr: float, clip: float) -> None:
     """Clip the gradients, take a step and clear them."""
     if clip:
-        parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        nn.utils.clip_grad_norm_(parameters, clip, foreach=optimizer.defaults["fused"] or None)
+        nn.utils.clip_grad_norm_(model.parameters(), clip, foreach=optimizer.defaults["fused"] or None)
     for group in optimizer.param_groups:
         group["lr"] = lr
     optimizer.step()

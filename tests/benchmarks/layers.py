@@ -10,6 +10,7 @@ from seqbench import Attention, Recurrence, get_mixer, get_task
 from seqbench.core.devices import keep_freed_memory, synchronize
 from seqbench.harness.batches import make_batches
 from seqbench.harness.learner import Learner
+from seqbench.harness.optimizer import take_step
 from seqbench.models.build import build_model
 from seqbench.models.resolve import resolve
 from seqbench_baselines.operators.fla import fla_scan, fla_works
@@ -117,7 +118,7 @@ def kernels(device):
 def training_step(model, label, settings, device):
     task, device = get_task(label), torch.device(device)
     spec = resolve(model, task, settings, 0, device)
-    learner = Learner(build_model(spec.model, task), spec.train, device)
+    learner = Learner(build_model(spec.model, task), task, spec.train, device)
     batch = make_batches(task, *task.take("train", np.arange(spec.train.batch_size)))[0].to(device)
     return lambda: learner.train_step([batch], 1e-4), learner, batch
 
@@ -128,7 +129,7 @@ def scored_head(device):
 
     def everywhere():
         F.cross_entropy(learner.model(batch.inputs).flatten(0, 1), targets).backward()
-        learner.optimizer.step(1e-4)
+        take_step(learner.model, learner.optimizer, 1e-4, learner.config.clip)
 
     yield compared("Training step on mqar/64", "logits at every position", device, [step, everywhere], 5)
 

@@ -292,7 +292,7 @@ def test_the_optimizer_is_adamw_without_decay_on_the_exempt():
     for step, lr in enumerate([0.05, 0.1, 0.1, 0.05]):
         x = torch.randn(2, 5, 4)
         (ours(x).square().sum() + theirs(x).square().sum()).backward()
-        take_step(optimizer, learning_rate(config, step), clip=0)
+        take_step(ours, optimizer, learning_rate(config, step), clip=0)
         for group in oracle.param_groups:
             group["lr"] = lr
         oracle.step()
