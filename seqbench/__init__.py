@@ -16,11 +16,13 @@ if TYPE_CHECKING:
     from seqbench.models.build import get_mixer as get_mixer
     from seqbench.tasks.lookup import get_task as get_task
     from seqbench.tasks.own import OwnTask as OwnTask
+    from seqbench_baselines.backends import use_backend as use_backend
     from seqbench_baselines.mixers.base import Mixer as Mixer
     from seqbench_baselines.operators.attention import Attention as Attention
     from seqbench_baselines.operators.convolution import Convolution as Convolution
     from seqbench_baselines.operators.delta import DeltaRule as DeltaRule
     from seqbench_baselines.operators.dense import Dense as Dense
+    from seqbench_baselines.operators.low_rank import LowRankRecurrence as LowRankRecurrence
     from seqbench_baselines.operators.recurrence import Recurrence as Recurrence
 
 _MODULES = {
@@ -28,6 +30,7 @@ _MODULES = {
     "Convolution": "seqbench_baselines.operators.convolution",
     "DeltaRule": "seqbench_baselines.operators.delta",
     "Dense": "seqbench_baselines.operators.dense",
+    "LowRankRecurrence": "seqbench_baselines.operators.low_rank",
     "Mixer": "seqbench_baselines.mixers.base",
     "OwnTask": "seqbench.tasks.own",
     "Recurrence": "seqbench_baselines.operators.recurrence",
@@ -37,6 +40,7 @@ _MODULES = {
     "measure_ess": "seqbench.ess.measure",
     "minimal_recurrence": "seqbench.ess.realization",
     "torch_dataset": "seqbench.data.loaders",
+    "use_backend": "seqbench_baselines.backends",
 }
 __all__ = list(_MODULES)
 

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from seqbench_baselines.config import BackboneConfig
+from seqbench_baselines.functional import causal_convolution, gelu, layer_norm
 from seqbench_baselines.mixers.attention import SoftmaxAttention
 from seqbench_baselines.mixers.bidirectional import Bidirectional
 
@@ -28,6 +29,16 @@ def at(x: Tensor, scored: Tensor | None) -> Tensor:
     return x if scored is None else x.flatten(0, 1).index_select(0, scored)
 
 
+class LayerNorm(nn.LayerNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        return layer_norm(input, self.weight, self.bias, self.eps)
+
+
+class GELU(nn.GELU):
+    def forward(self, input: Tensor) -> Tensor:
+        return gelu(input)
+
+
 class ShortConv(nn.Module):
     """A causal depthwise convolution of a few taps. Its state, taps - 1 numbers a channel, is not part of TSS."""
 
@@ -36,11 +47,7 @@ class ShortConv(nn.Module):
         self.taps = nn.Parameter(torch.empty(taps, width).uniform_(-(taps**-0.5), taps**-0.5))
 
     def forward(self, x: Tensor) -> Tensor:
-        *earlier, current = self.taps.unbind()
-        padded, y = F.pad(x, (0, 0, len(earlier), 0)), current * x
-        for start, tap in enumerate(earlier):
-            y = torch.addcmul(y, tap, padded[:, start : start + x.shape[1]])
-        return y
+        return causal_convolution(x, self.taps)
 
 
 class Block(nn.Module):
@@ -48,7 +55,7 @@ class Block(nn.Module):
 
     def __init__(self, mixer: nn.Module, config: BackboneConfig) -> None:
         super().__init__()
-        self.norm = nn.LayerNorm(config.width)
+        self.norm = LayerNorm(config.width)
         self.short_conv = ShortConv(config.width, config.short_conv) if config.short_conv else nn.Identity()
         self.mixer = mixer
 
@@ -60,9 +67,7 @@ class StandardBlock(Block):
         super().__init__(mixer, config)
         width = config.width
         self.mlp = (
-            nn.Sequential(nn.LayerNorm(width), _mlp(width, config.mlp_ratio * width, width))
-            if config.mlp_ratio
-            else None
+            nn.Sequential(LayerNorm(width), _mlp(width, config.mlp_ratio * width, width)) if config.mlp_ratio else None
         )
 
     def forward(self, x: Tensor, scored: Tensor | None = None) -> Tensor:
@@ -81,7 +86,7 @@ class DLRBlock(Block):
 
     def forward(self, x: Tensor, scored: Tensor | None = None) -> Tensor:
         u = self.norm(x) if self.prenorm else x
-        y = F.gelu(at(self.mixer(self.short_conv(u)), scored))
+        y = gelu(at(self.mixer(self.short_conv(u)), scored))
         x = at(x, scored) + self.linear(at(u, scored) + y if self.inner_skip else y)
         out: Tensor = x if self.prenorm else self.norm(x)
         return out
@@ -98,7 +103,7 @@ class Backbone(nn.Module):
             nn.Embedding(interface.tokens, width) if interface.tokens else nn.Linear(interface.channels, width)
         )
         self.blocks = nn.ModuleList((StandardBlock if standard else DLRBlock)(mixer, config) for mixer in mixers)
-        self.norm = nn.LayerNorm(width) if standard or config.prenorm else nn.Identity()
+        self.norm = LayerNorm(width) if standard or config.prenorm else nn.Identity()
         self.head: nn.Module | None = None  # None: the embedding serves as the head.
         if interface.bottleneck:
             self.head = _mlp(width, 4 * width, interface.outputs)
@@ -133,7 +138,7 @@ class WholeModel(nn.Module):
 
 
 def _mlp(width: int, hidden: int, outputs: int) -> nn.Module:
-    return nn.Sequential(nn.Linear(width, hidden), nn.GELU(), nn.Linear(hidden, outputs))
+    return nn.Sequential(nn.Linear(width, hidden), GELU(), nn.Linear(hidden, outputs))
 
 
 def _sinusoids(like: Tensor) -> Tensor:

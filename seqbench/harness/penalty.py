@@ -25,9 +25,8 @@ def decay_terms(model: nn.Module, config: TrainConfig) -> Iterator[list[Tensor]]
         return
 
     def add(op: Operator, _: Tensor) -> None:
-        # Every A here is normal, so its eigenvalues give its norm.
-        if (values := op.eigenvalues()) is not None and _can_change(op):
-            terms.append(config.decay_penalty * torch.linalg.vector_norm(values - 1, dim=-1).mean().float())
+        if (distances := op.distance_from_identity()) is not None and _can_change(op):
+            terms.append(config.decay_penalty * distances.mean().float())
 
     with ExitStack() as hooks, ExitStack() as inside:
 

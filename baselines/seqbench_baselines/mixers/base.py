@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from seqbench_baselines.functional import rotary
 from seqbench_baselines.operators.base import Operator
 from seqbench_baselines.operators.recurrence import Recurrence
 
@@ -112,21 +113,3 @@ class RecurrentMixer(KeyedMixer):
     def advance(self, x: Tensor, value: Tensor, state: State) -> tuple[Tensor, State]:
         y, memory = self.recurrence(x, state.position).step(value, state.memory)
         return y, state._replace(memory=memory)
-
-
-def rotary(q: Tensor, k: Tensor, start: int) -> tuple[Tensor, Tensor]:
-    """RoPE: turn the pair (m, m + half) by position · 10000^(-m/half). An odd last feature stays."""
-    length, size = q.shape[-2:]
-    half = size // 2
-    if not half:
-        return q, k
-    positions = torch.arange(start, start + length, dtype=torch.float64, device=q.device)
-    angles = positions[:, None] * 10_000.0 ** (-torch.arange(half, dtype=torch.float64, device=q.device) / half)
-    cos, sin = angles.cos().repeat(1, 2).to(q.dtype), torch.cat([-angles, angles], 1).sin().to(q.dtype)
-
-    def turn(x: Tensor) -> Tensor:
-        if x.shape[-1] % 2:
-            return torch.cat([turn(x[..., :-1]), x[..., -1:]], -1)
-        return torch.addcmul(x * cos, x.roll(half, -1), sin)
-
-    return turn(q), turn(k)

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import torch.nn.functional as F
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
+from seqbench_baselines.functional import silu, unit_length
 from seqbench_baselines.mixers.gla import LA
 from seqbench_baselines.mixers.mamba2 import HeadGate
 from seqbench_baselines.operators.base import widened
@@ -30,7 +30,7 @@ class DeltaNet(LA):
         self.largest_beta, self.to_beta = 2.0 if negative else 1.0, nn.Linear(width, heads, bias=False)
 
     def recurrence(self, x: Tensor, start: int) -> DeltaRule:
-        q, k = (F.normalize(F.silu(widened(tensor)), dim=-1) for tensor in self.queries_keys(x))
+        q, k = (unit_length(silu(widened(tensor))) for tensor in self.queries_keys(x))
         beta = self.largest_beta * self.split(widened(self.to_beta(x))).sigmoid()
         return DeltaRule(q * self.key_size**-0.5, k, beta, self.log_decay(x))
 

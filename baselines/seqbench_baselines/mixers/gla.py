@@ -3,10 +3,10 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
+from seqbench_baselines.functional import head_norm, log_sigmoid, softplus
 from seqbench_baselines.mixers.base import RecurrentMixer
 from seqbench_baselines.operators.base import widened
 from seqbench_baselines.operators.recurrence import Recurrence
@@ -36,7 +36,7 @@ class LA(RecurrentMixer):
         self.norm = norm
 
     def output(self, y: Tensor, x: Tensor) -> Tensor:
-        return super().output(y * (y.square().mean(-1, keepdim=True) + 1e-5).rsqrt() if self.norm else y, x)
+        return super().output(head_norm(y) if self.norm else y, x)
 
     def log_decay(self, x: Tensor) -> Tensor | None:
         return None
@@ -55,7 +55,7 @@ class WLA(LA):
         self.gate = nn.Parameter(torch.zeros(self.heads * self.key_size))
 
     def log_decay(self, x: Tensor) -> Tensor:
-        return F.logsigmoid(self.gate).view(self.heads, 1, -1) / self.beta
+        return log_sigmoid(self.gate).view(self.heads, 1, -1) / self.beta
 
 
 class GLA(LA):
@@ -67,7 +67,7 @@ class GLA(LA):
         self.gate = _low_rank(width, self.heads * self.key_size)
 
     def log_decay(self, x: Tensor) -> Tensor:
-        return self.split(F.logsigmoid(widened(self.gate(x))) / self.beta)
+        return self.split(log_sigmoid(widened(self.gate(x))) / self.beta)
 
 
 class GLAS6(LA):
@@ -79,7 +79,7 @@ class GLAS6(LA):
         self.gate = _low_rank(width, self.heads * self.key_size)
 
     def log_decay(self, x: Tensor) -> Tensor:
-        steps = self.split(F.softplus(widened(self.gate(x))))
+        steps = self.split(softplus(widened(self.gate(x))))
         return steps * (torch.arange(1, self.key_size + 1, dtype=steps.dtype, device=x.device) / -self.alpha)
 
 

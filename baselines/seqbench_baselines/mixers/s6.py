@@ -3,10 +3,10 @@
 import math
 
 import torch
-import torch.nn.functional as F
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
+from seqbench_baselines.functional import softplus
 from seqbench_baselines.mixers.base import ProjectedMixer, State
 from seqbench_baselines.operators.base import widened
 from seqbench_baselines.operators.recurrence import Recurrence
@@ -32,7 +32,7 @@ class S6(ProjectedMixer):
             self.to_delta.bias.uniform_(math.log(0.001), math.log(0.1)).exp_().expm1_().log_()
 
     def operator(self, x: Tensor) -> Selective | Recurrence:
-        selective = Selective(F.softplus(widened(self.to_delta(x))), self.log_rates.exp(), self.to_b(x), self.to_c(x))
+        selective = Selective(softplus(widened(self.to_delta(x))), self.log_rates.exp(), self.to_b(x), self.to_c(x))
         if not self.exact_hold:
             return selective
         plain = selective.expanded()

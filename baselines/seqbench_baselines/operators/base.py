@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from seqbench_baselines.backends import chosen
+
 Listener = Callable[["Operator", Tensor], None]
 _listeners: list[Listener] = []
 
@@ -15,14 +17,13 @@ _listeners: list[Listener] = []
 class StateSpace(NamedTuple):
     """One head as s_i = A_i s_(i-1) + k_i u_i and y_i = q_i · s_i. Each is [length, n], maybe complex.
 
-    A_i is diag(decay_i). With `erased`, which is parallel to k, it is that times I - k_i erased_iᵀ, and the decay is
-    the same for all n.
+    A_i is diag(decay_i), plus left_i right_iᵀ if `rank_one` holds such a pair.
     """
 
     q: Tensor
     k: Tensor
     decay: Tensor
-    erased: Tensor | None = None
+    rank_one: tuple[Tensor, Tensor] | None = None
 
 
 class Operator(ABC):
@@ -59,7 +60,7 @@ class Operator(ABC):
             )
         for listener in _listeners:
             listener(self, values)
-        return self._apply(values).to(values.dtype)
+        return (self._reference if chosen() == "reference" else self._apply)(values).to(values.dtype)
 
     def matrix(self) -> Tensor:
         """T, as [batch, heads, length, length]."""
@@ -89,6 +90,15 @@ class Operator(ABC):
     def eigenvalues(self) -> Tensor | None:
         """Those of the transition A, along the last axis. None if this is not a recurrence."""
         return None
+
+    def distance_from_identity(self) -> Tensor | None:
+        """‖A - I‖_F for each transition. The eigenvalues give it where A is normal."""
+        values = self.eigenvalues()
+        return None if values is None else torch.linalg.vector_norm(values - 1, dim=-1)
+
+    def _reference(self, values: Tensor) -> Tensor:
+        """T u by the definition."""
+        return self.matrix().to(values.dtype) @ values
 
     @abstractmethod
     def head(self, sample: int, head: int) -> "Operator":
@@ -129,6 +139,12 @@ def widened(tensor: Tensor) -> Tensor:
 def full_precision(device: torch.device) -> AbstractContextManager[Any]:
     """A block that autocast leaves alone."""
     return torch.autocast(device.type, enabled=False) if device.type in ("cpu", "cuda") else nullcontext()
+
+
+def without_float16(device: torch.device) -> AbstractContextManager[Any]:
+    """The same, unless autocast is to bfloat16, which has float32's range."""
+    narrow = device.type in ("cpu", "cuda") and torch.get_autocast_dtype(device.type) == torch.float16
+    return full_precision(device) if narrow else nullcontext()
 
 
 def lags(rows: range, columns: range, device: torch.device) -> Tensor:

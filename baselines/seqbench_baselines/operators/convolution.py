@@ -1,10 +1,15 @@
-"""Long convolutions by FFT, plain and between two gates."""
+"""Long convolutions, plain and between two gates."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from seqbench_baselines.operators.base import Operator, cut, exact, lags, one_head, widened
+from seqbench_baselines.functional import causal_convolution
+from seqbench_baselines.kernels.fused import serves
+from seqbench_baselines.kernels.launch import padded
+from seqbench_baselines.operators.base import Operator, cut, exact, full_precision, lags, one_head, widened
+
+_MOST_TAPS = 512  # On a CPU, the FFT is faster than the sums past this many, or sooner if channels leave lanes empty.
 
 
 class Convolution(Operator):
@@ -13,7 +18,7 @@ class Convolution(Operator):
     `length` is that of the sequence, by default the kernel's. A shorter kernel is zero past its end.
     """
 
-    path = "fft"
+    compiled_path = "fft"
 
     def __init__(self, kernel: Tensor, length: int | None = None) -> None:
         if kernel.ndim != 2 or not kernel.numel() or kernel.is_complex():
@@ -21,6 +26,7 @@ class Convolution(Operator):
         self._kernel = widened(kernel)
         self.batch, self.heads, self.length = 1, kernel.shape[0], length or kernel.shape[1]
         self.reach = kernel.shape[1] - 1
+        self.path = self._path(self._kernel)
 
     @property
     def kernel(self) -> Tensor:
@@ -29,12 +35,22 @@ class Convolution(Operator):
     def step(self, value: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
         """The output at the last step, and the state after it: the inputs within reach, newest first."""
         recent = value if state is None else torch.cat([value, state], -2)
-        return self.kernel[:, None, : recent.shape[-2]] @ recent, recent[..., : self.reach, :]
+        with full_precision(value.device):
+            y = self.kernel[:, None, : recent.shape[-2]] @ widened(recent)
+        return y.to(value.dtype), recent[..., : self.reach, :]
 
     def head(self, sample: int, head: int) -> "Convolution":
         return Convolution(exact(self.kernel[head, None]), self.length)
 
+    def _path(self, weights: Tensor) -> str:
+        taps = self.length if self.reach is None else min(self.length, self.reach + 1)
+        return (
+            "fused-convolution" if serves(weights) and taps * padded(self.heads) <= _MOST_TAPS * self.heads else "fft"
+        )
+
     def _apply(self, values: Tensor) -> Tensor:
+        if self.path != "fft" and values.shape[1::2] == (self.heads, 1) and serves(x := widened(values).squeeze(3).mT):
+            return causal_convolution(x, self.kernel[:, : self.length].flip(1).T).mT[..., None]
         kernel = self.kernel[:, None, : self.length]
         size = _fast_size(self.length + kernel.shape[-1] - 1)  # Long enough that nothing wraps around.
         spectrum = torch.fft.rfft(widened(values).mT, size) * torch.fft.rfft(kernel, size)
@@ -52,7 +68,7 @@ class Gated(Operator):
     def __init__(self, after: Tensor, inner: Operator, before: Tensor) -> None:
         self.after, self.inner, self.before = after, inner, before
         self.batch, self.heads, self.length = after.shape[:3]
-        self.path, self.reach = inner.path, inner.reach
+        self.path, self.compiled_path, self.reach = inner.path, inner.compiled_path, inner.reach
 
     def head(self, sample: int, head: int) -> "Gated":
         after, before = one_head(self.after, sample, head), one_head(self.before, sample, head)

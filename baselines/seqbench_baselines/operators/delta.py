@@ -17,17 +17,14 @@ class DeltaRule(Recurrence):
     length the transition has the eigenvalue α(1 - β), which is stable for β in 0..2, and negative past 1.
     """
 
+    kind = "delta-rule"
+
     def __init__(self, q: Tensor, k: Tensor, beta: Tensor, log_decay: Tensor | None = None) -> None:
         super().__init__(q, k, log_decay)
         for name, tensor in (("beta", beta), ("log_decay", log_decay)):
             if tensor is not None and tensor.shape != (*q.shape[:3], 1):
                 raise ValueError(f"{name} must be {[*q.shape[:3], 1]}, one for each head, not {list(tensor.shape)}")
-        self.beta, self.path = beta, "chunked-delta-rule"
-
-    def step(self, value: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
-        if state is not None:
-            state = state - self.beta * self.k.mT * (self.k @ state)
-        return super().step(self.beta * value, state)
+        self.beta = beta
 
     def head(self, sample: int, head: int) -> "DeltaRule":
         plain = super().head(sample, head)
@@ -35,26 +32,28 @@ class DeltaRule(Recurrence):
 
     def state_space(self) -> StateSpace:
         q, k, decay, _ = super().state_space()
-        return StateSpace(q, self.beta[0, 0] * k, decay, erased=k)
+        written = self.beta[0, 0] * k
+        return StateSpace(q, written, decay, rank_one=(-decay * written, k))
 
     def eigenvalues(self) -> Tensor:
         decays = super().eigenvalues()
         along_key = decays[..., :1] * (1 - self.beta * self.k.square().sum(-1, keepdim=True))
         return torch.cat([along_key, decays[..., 1:]], -1)
 
-    def _factors(self, dtype: torch.dtype) -> list[Tensor]:
-        log_decay = [] if self.log_decay is None else [self.log_decay]
-        return [tensor.to(dtype) for tensor in (self.q, self.k, self.beta, *log_decay)]
+    def _terms(self) -> tuple[None, None, Tensor]:
+        return None, None, self.beta
 
-    def _apply(self, values: Tensor) -> Tensor:
-        with full_precision(values.device):
-            values = widened(values)
-            y = _scan(*(chunks(t, min(_CHUNK, self.length)) for t in (values, *self._factors(values.dtype))))
-        return y.flatten(-3, -2)[..., : self.length, :]
+    @staticmethod
+    def _chunked(q: Tensor, k: Tensor, u: Tensor, log_decay: Tensor | None, *terms: Tensor | None) -> Tensor:
+        length, factors = q.shape[2], (u, q, k, terms[2], log_decay)
+        with full_precision(u.device):
+            y = _scan(*(chunks(x, min(_CHUNK, length)) for x in factors if x is not None))
+        return y.flatten(-3, -2)[..., :length, :]
 
     def _entries(self, rows: range, columns: range) -> Tensor:
         steps = range(max(rows.stop, columns.stop))
-        scores, writes = _chunk_matrices(*(cut(t, steps) for t in self._factors(widened(self.q).dtype)))[:2]
+        q, k, log_decay, _, _, beta = self._features(widened(self.q).dtype)
+        scores, writes = _chunk_matrices(*(cut(x, steps) for x in (q, k, beta, log_decay) if x is not None))[:2]
         return cut(scores, rows) @ writes[..., columns.start : columns.stop]
 
 

@@ -36,6 +36,8 @@ class Dense(Operator):
             return self.entries.to(values.dtype) @ values
         return (self.entries.to(values.dtype) @ values.flatten(2)[..., None]).view(values.shape)
 
+    _reference = _apply
+
     def _entries(self, rows: range, columns: range) -> Tensor:
         d = self.stride
         return self.entries[..., d * rows.start : d * rows.stop, d * columns.start : d * columns.stop]

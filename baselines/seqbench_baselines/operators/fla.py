@@ -6,6 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from seqbench_baselines.backends import chosen
 from seqbench_baselines.operators.base import full_precision
 from seqbench_baselines.operators.scan import chunked_scan
 
@@ -24,7 +25,8 @@ def fla_scan(q: Tensor, k: Tensor, log_decay: Tensor | None, values: Tensor) -> 
 
 
 def fla_applies(q: Tensor) -> bool:
-    return q.is_cuda and q.dtype != torch.float64 and q.shape[-1] <= _MAX_STATE and _constant_fla_works(q.device)
+    fits = q.is_cuda and q.dtype != torch.float64 and q.shape[-1] <= _MAX_STATE
+    return fits and chosen() == "auto" and _constant_fla_works(q.device)
 
 
 @cache

@@ -1,16 +1,17 @@
 """Convolutions whose kernel is a sum of damped complex exponentials, as in DLR and DSS."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from seqbench_baselines.operators.base import StateSpace, exact, full_precision
+from seqbench_baselines.kernels.fused import is_transformed
+from seqbench_baselines.operators.base import StateSpace, exact, full_precision, widened
 from seqbench_baselines.operators.convolution import Convolution
 
+_SMALL_TABLE = 2**13  # One table of up to this many entries takes less time than the operations that would split it.
 _SLAB = 2**21  # Table entries made at once.
 _KEPT = 2**25  # With more entries than this in all, the backward pass remakes each slab.
 
@@ -25,6 +26,7 @@ class Modal(Convolution):
         self.weights, self.log_poles = weights, log_poles
         self.batch, self.heads, self.length = 1, len(weights), length
         self.order = 2 * weights.shape[1]
+        self.path = self._path(weights.real)
         self._made: Tensor | None = None
 
     @property
@@ -41,8 +43,8 @@ class Modal(Convolution):
         """The output at the last step, and the complex state [batch, channels, modes, 1] after it."""
         weights, log_poles = self.modes()
         poles = log_poles.exp().to(weights.dtype)[..., None]
-        state = value * torch.ones_like(poles) if state is None else poles * state + value
-        return (weights[:, None] @ state).real, state
+        state = widened(value) * torch.ones_like(poles) if state is None else poles * state + widened(value)
+        return (weights[:, None] @ state).real.to(value.dtype), state
 
     def head(self, sample: int, head: int) -> "Modal":
         log_poles = self.log_poles[head % len(self.log_poles), None]
@@ -80,11 +82,15 @@ class ModalProduct(Modal):
 
 
 def modal_kernel(weights: Tensor, log_poles: Tensor, length: int) -> Tensor:
-    """Re Σ_n w_n λ_n^k without an N×length table.
+    """Re Σ_n w_n λ_n^k without a large N×length table.
 
     With k = a·width + b, λ^k = λ^(a·width) · λ^b: a real matrix product of two small tables.
     """
     channels, tables = len(weights), len(log_poles)
+    if tables == 1 and length * weights.shape[1] <= _SMALL_TABLE:
+        steps = torch.arange(length, dtype=torch.float64, device=weights.device)
+        with full_precision(weights.device):
+            return _real_products(weights, _powers(log_poles.conj(), steps, weights.dtype)[0])
     # The coarse table is multiplied out for each channel, at about an eighth of the cost of a new entry.
     width = min(length, max(1, math.isqrt(length * (7 * tables + channels) // (8 * tables))))
     height = -(-length // width)
@@ -105,23 +111,38 @@ def _product(weights: Tensor, log_poles: Tensor, height: int, width: int) -> Ten
     steps = torch.arange(max(height, width), dtype=torch.float64, device=weights.device)
     coarse = _powers(log_poles, steps[:height] * width, weights.dtype) * weights[:, None]
     fine = _powers(log_poles.conj(), steps[:width], weights.dtype)
-    # Re(x·y) is the real dot product of x and ȳ.
-    coarse, fine = torch.view_as_real(coarse).flatten(-2), torch.view_as_real(fine).flatten(-2)
-    return coarse @ (fine[0] if len(fine) == 1 else fine).mT  # [channels, height, width]
+    return _real_products(coarse, fine[0] if len(fine) == 1 else fine)  # [channels, height, width]
+
+
+def _real_products(x: Tensor, conjugates: Tensor) -> Tensor:
+    """Re(x·y) for each pair of rows, which is the real dot product of x and ȳ."""
+    return torch.view_as_real(x).flatten(-2) @ torch.view_as_real(conjugates).flatten(-2).mT
+
+
+def _powers(log_poles: Tensor, k: Tensor, dtype: torch.dtype) -> Tensor:
+    """λ^k as [tables, k, N]."""
+    powers: Tensor = (_plain_powers if is_transformed() else _Powers.apply)(log_poles, k, dtype)
+    return powers
+
+
+def _plain_powers(log_poles: Tensor, k: Tensor, dtype: torch.dtype) -> Tensor:
+    """The phase is reduced to one turn in float64, where float32 would lose it."""
+    real = torch.float32 if dtype == torch.complex64 else torch.float64
+    log_poles = log_poles.resolve_conj()
+    turns = (log_poles.imag[:, None] / (2 * math.pi) * k[:, None]).frac_()
+    phase = turns.to(real).mul_(2 * math.pi)
+    exponent = log_poles.real[:, None].to(real) * k[:, None].to(real)
+    # Far below rounding, but clear of subnormal numbers, which are slow.
+    size = exponent.clamp_min_(math.log(torch.finfo(real).tiny) / 3).exp_()
+    return torch.complex(phase.cos().mul_(size), phase.sin().mul_(size))
 
 
 class _Powers(torch.autograd.Function):
-    """λ^k as [tables, k, N]. The phase is reduced to one turn in float64, where float32 would lose it."""
+    """The same, with a backward pass that keeps only the result."""
 
     @staticmethod
     def forward(ctx: Any, log_poles: Tensor, k: Tensor, dtype: torch.dtype) -> Tensor:
-        real = torch.float32 if dtype == torch.complex64 else torch.float64
-        turns = (log_poles.imag[:, None] / (2 * math.pi) * k[:, None]).frac_()
-        phase = turns.to(real).mul_(2 * math.pi)
-        exponent = log_poles.real[:, None].to(real) * k[:, None].to(real)
-        # Far below rounding, but clear of subnormal numbers, which are slow.
-        size = exponent.clamp_(min=math.log(torch.finfo(real).tiny) / 3).exp_()
-        powers = torch.complex(phase.cos().mul_(size), phase.sin_().mul_(size))
+        powers = _plain_powers(log_poles, k, dtype)
         ctx.save_for_backward(powers, k)
         return powers
 
@@ -129,6 +150,3 @@ class _Powers(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
         powers, k = ctx.saved_tensors
         return (k.to(powers.dtype) @ (grads[0] * powers.conj())).to(torch.complex128), None, None
-
-
-_powers: Callable[[Tensor, Tensor, torch.dtype], Tensor] = _Powers.apply

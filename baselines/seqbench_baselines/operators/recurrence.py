@@ -1,9 +1,14 @@
 """The operator of linear attention, GLA and their kin."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from seqbench_baselines.operators.base import Operator, StateSpace, cut, one_head, widened
+from seqbench_baselines.backends import chosen
+from seqbench_baselines.kernels.fused import serves
+from seqbench_baselines.kernels.scan import SCAN
+from seqbench_baselines.operators.base import Operator, StateSpace, cut, full_precision, one_head, widened
 from seqbench_baselines.operators.fla import fla_applies, fla_scan
 from seqbench_baselines.operators.scan import chunked_scan, decayed_scores
 
@@ -14,6 +19,8 @@ class Recurrence(Operator):
     q and k are [batch, heads, length, n]. `log_decay` broadcasts to that shape, may be -inf, which
     wipes the state, and may be None for no decay. Nothing is scaled: fold any factor into q.
     """
+
+    kind = "scan"
 
     def __init__(self, q: Tensor, k: Tensor, log_decay: Tensor | None = None) -> None:
         if q.ndim != 4 or q.shape != k.shape or not q.numel():
@@ -27,14 +34,16 @@ class Recurrence(Operator):
             log_decay = log_decay.reshape(sizes).expand(-1, -1, q.shape[2], -1)
         self.q, self.k, self.log_decay = q, k, log_decay
         self.batch, self.heads, self.length, self.order = q.shape
-        self.path = "fla" if fla_applies(q) else "chunked-scan"
+        self.compiled_path = "fla" if self.kind == "scan" and fla_applies(q) else f"chunked-{self.kind}"
+        self.path = f"fused-{self.kind}" if serves(widened(q)) and self._kernel_pays() else self.compiled_path
 
     def step(self, value: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
         """For an operator of length 1: its output, and the state [batch, heads, n, channels] after it."""
-        update = self.k.mT * value
-        if state is not None:
-            update = update + (state if self.log_decay is None else self.log_decay.mT.exp() * state)
-        return self.q @ update, update
+        u = widened(value)
+        q, k, log_decay, *terms = self._features(u.dtype)
+        with full_precision(u.device):
+            y, state = _step(state, q, k, u, log_decay, *terms)
+        return y.to(value.dtype), state
 
     def head(self, sample: int, head: int) -> "Recurrence":
         log_decay = None if self.log_decay is None else one_head(self.log_decay, sample, head)
@@ -46,17 +55,59 @@ class Recurrence(Operator):
     def eigenvalues(self) -> Tensor:
         return torch.ones_like(self.q) if self.log_decay is None else self.log_decay.exp().expand_as(self.q)
 
-    def _features(self, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor | None]:
-        return self.q.to(dtype), self.k.to(dtype), None if self.log_decay is None else self.log_decay.to(dtype)
+    def _terms(self) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        """The a, b and beta that a subclass adds."""
+        return None, None, None
+
+    def _features(self, dtype: torch.dtype) -> list[Any]:
+        return [x if x is None else x.to(dtype) for x in (self.q, self.k, self.log_decay, *self._terms())]
+
+    def _kernel_pays(self) -> bool:
+        return True
+
+    @staticmethod
+    def _chunked(q: Tensor, k: Tensor, u: Tensor, log_decay: Tensor | None, *terms: Tensor | None) -> Tensor:
+        return chunked_scan(q, k, log_decay, u)
 
     def _apply(self, values: Tensor) -> Tensor:
         if self.path == "fla":
             return fla_scan(self.q, self.k, self.log_decay, values)
-        values = widened(values)
-        return chunked_scan(*self._features(values.dtype), values)
+        u = widened(values)
+        q, k, *rest = self._features(u.dtype)
+        if self.path == self.compiled_path or not serves(q, u):
+            return self._chunked(q, k, u, *rest)
+        q, k, *rest = (
+            x if x is None or x.shape[:2] == u.shape[:2] else x.expand(*u.shape[:3], -1) for x in (q, k, *rest)
+        )
+        return SCAN.apply(self._chunked, q, k, u, *rest)
+
+    def _reference(self, values: Tensor) -> Tensor:
+        u, state, outputs = widened(values), None, []
+        q, k, *rest = self._features(u.dtype)
+        with full_precision(u.device):
+            for step in zip(
+                *([None] * self.length if x is None else x.split(1, 2) for x in (q, k, u, *rest)), strict=True
+            ):
+                y, state = _step(state, *step)
+                outputs.append(y)
+        return torch.cat(outputs, 2)
 
     def _entries(self, rows: range, columns: range) -> Tensor:
-        q, k, log_decay = self._features(torch.promote_types(self.q.dtype, torch.float32))
+        q, k, log_decay = self._features(torch.promote_types(self.q.dtype, torch.float32))[:3]
         steps = range(max(rows.stop, columns.stop))
         scores = decayed_scores(cut(q, steps), cut(k, steps), None if log_decay is None else cut(log_decay, steps))
         return scores[..., rows.start : rows.stop, columns.start : columns.stop]
+
+
+def _step(state: Tensor | None, *features: Any) -> tuple[Tensor, Tensor]:
+    """The definition of all three recurrences, on features of length 1."""
+    q, k, u, log_decay, a, b, beta = features
+    new = k.mT * (u if beta is None else beta * u)
+    if state is not None:
+        decayed = state if log_decay is None else log_decay.mT.exp() * state
+        new = new + decayed
+        if beta is not None:
+            new = new - beta * k.mT * (k @ decayed)
+        if a is not None:
+            new = new + b.mT * (a @ state)
+    return q @ new, new

@@ -10,6 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from seqbench_baselines.kernels.fused import is_transformed
+from seqbench_baselines.operators.base import without_float16
+
 CHUNK = 64
 _SAFE_EXPONENT = 40.0  # float32 reaches e^88.
 _WIPED = -60.0
@@ -17,10 +20,15 @@ _WIPED = -60.0
 
 def chunked_scan(q: Tensor, k: Tensor, log_decay: Tensor | None, values: Tensor) -> Tensor:
     """The recurrence's output. All are [..., length, features]; a `log_decay` of None means no decay."""
+    with without_float16(q.device):
+        return _scan(q, k, log_decay, values)
+
+
+def _scan(q: Tensor, k: Tensor, log_decay: Tensor | None, values: Tensor) -> Tensor:
     length, longest_leaf = q.shape[-2], _longest_leaf(log_decay)
     if length <= min(2 * CHUNK, longest_leaf):
         return _leaves(q, k, log_decay)[0] @ values
-    chunk = min(CHUNK, _power_of_two(length))
+    chunk = min(CHUNK, power_of_two(length))
     q, k, values = (chunks(tensor, chunk) for tensor in (q, k, values))  # [..., chunks, chunk, features]
     if log_decay is None:
         scores, total = _leaves(q, k, None)[0], torch.zeros_like(k[..., :1, :])
@@ -39,8 +47,13 @@ def decayed_scores(q: Tensor, k: Tensor, log_decay: Tensor | None) -> Tensor:
     if log_decay is None:
         return _leaves(q, k, None)[0]
     length = q.shape[-2]
-    q, k, log_decay = (chunks(tensor, _power_of_two(length)) for tensor in (q, k, log_decay))
+    q, k, log_decay = (chunks(tensor, power_of_two(length)) for tensor in (q, k, log_decay))
     return _merged(q, k, log_decay, 0)[0][..., 0, :length, :length]
+
+
+def chunk_factors(q: Tensor, k: Tensor, log_decay: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Each chunk's scores, its q decayed from its start, its k decayed to its end, and its total log-decay."""
+    return _merged(q, k, log_decay, _longest_leaf(log_decay))
 
 
 def states_before(log_decay: Tensor, updates: Tensor) -> Tensor:
@@ -71,16 +84,16 @@ def head_decays(log_decay: Tensor) -> Tensor:
 
 
 def _by_head(q: Tensor, k: Tensor, log_decay: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """What `_merged` gives, where the decay factors out of the scores."""
+    """What `chunk_factors` gives, where the decay factors out of the scores."""
     decays, sums = head_decays(log_decay), log_decay.cumsum(-2)
     return q @ k.mT * decays, q * sums.exp(), k * decays[..., -1, :, None], sums[..., -1:, :]
 
 
 def _longest_leaf(log_decay: Tensor | None) -> int:
-    """How many steps the shortcut is safe for. Off the CPU, looking would stall the device: assume none."""
+    """How many steps the shortcut is safe for. Looking would stall a GPU, and `vmap` forbids it: assume none."""
     if log_decay is None:
         return 2 * CHUNK
-    if log_decay.device.type != "cpu" or torch.compiler.is_compiling():
+    if log_decay.device.type != "cpu" or is_transformed():
         return 0
     steps = _SAFE_EXPONENT / (float(log_decay.detach().abs().max()) + 1e-9)
     return int(steps) if steps >= 1 else 0  # A NaN gives 0 too.
@@ -96,7 +109,6 @@ def _leaves(q: Tensor, k: Tensor, log_decay: Tensor | None) -> tuple[Tensor, Ten
 
 
 def _merged(q: Tensor, k: Tensor, log_decay: Tensor, longest_leaf: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Each chunk's scores, its q decayed from its start, its k decayed to its end, and its total log-decay."""
     leaf = min(q.shape[-2], 1 << (max(1, longest_leaf).bit_length() - 1))
     q, k, log_decay = (tensor.unflatten(-2, (-1, leaf)) for tensor in (q, k, log_decay))
     if leaf == 1:
@@ -122,5 +134,5 @@ def chunks(tensor: Tensor, size: int) -> Tensor:
     return torch.unflatten(F.pad(tensor, (0, 0, 0, padding)) if padding else tensor, -2, (-1, size))
 
 
-def _power_of_two(length: int) -> int:
+def power_of_two(length: int) -> int:
     return 1 << (int(length) - 1).bit_length()

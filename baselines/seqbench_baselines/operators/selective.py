@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from seqbench_baselines.kernels.fused import fused, serves
+from seqbench_baselines.kernels.selective import SELECTIVE_SCAN
 from seqbench_baselines.operators.base import Operator, exact, widened
 from seqbench_baselines.operators.recurrence import Recurrence
 from seqbench_baselines.operators.scan import states_before
@@ -20,8 +22,7 @@ class Selective(Operator):
         self.delta, self.rates, self.b, self.c = (widened(tensor) for tensor in (delta, rates, b, c))
         self.batch, self.length, self.heads = delta.shape
         self.order = rates.shape[1]
-        compiled = delta.device.type == "cpu" and self.delta.dtype == torch.float32
-        self.path = "numba-scan" if compiled and not torch.compiler.is_compiling() else "pairwise-scan"
+        self.path = "numba-scan" if serves(self.delta) else "pairwise-scan"
 
     def expanded(self) -> Recurrence:
         delta = self.delta.mT[..., None]  # [batch, channels, length, 1]
@@ -40,15 +41,18 @@ class Selective(Operator):
         if values.shape != (self.batch, self.heads, self.length, 1):
             return self.expanded()._apply(values)
         driven = self.delta * values[..., 0].mT  # [batch, length, channels]
-        if self.path == "numba-scan" and driven.dtype == torch.float32:
-            from seqbench_baselines.operators.selective_cpu import selective_scan
+        return _scan(self.delta, self.rates.T, self.b, self.c, driven).mT[..., None]
 
-            y = selective_scan(self.delta, self.rates.T, self.b, self.c, driven)
-        else:
-            log_decay, updates = -self.rates * self.delta[..., None], driven[..., None] * self.b[:, :, None]
-            states = torch.addcmul(updates, log_decay.exp(), states_before(log_decay, updates))
-            y = (states * self.c[:, :, None]).sum(-1)
-        return y.mT[..., None]
+    def _reference(self, values: Tensor) -> Tensor:
+        return self.expanded()._reference(values)
 
     def _entries(self, rows: range, columns: range) -> Tensor:
         return self.expanded()._entries(rows, columns)
+
+
+@fused(SELECTIVE_SCAN)
+def _scan(delta: Tensor, rates: Tensor, b: Tensor, c: Tensor, u: Tensor) -> Tensor:
+    """`rates` is [n, channels] here."""
+    log_decay, updates = -rates.T * delta[..., None], u[..., None] * b[:, :, None]
+    states = torch.addcmul(updates, log_decay.exp(), states_before(log_decay, updates))
+    return (states * c[:, :, None]).sum(-1)

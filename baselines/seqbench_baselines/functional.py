@@ -1,0 +1,92 @@
+"""The small functions that layers are built from. Each is defined in torch, and has a kernel for the CPU."""
+
+from functools import lru_cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from seqbench_baselines.kernels import activations
+from seqbench_baselines.kernels.convolution import CONVOLUTION
+from seqbench_baselines.kernels.fused import fused, serves
+from seqbench_baselines.kernels.norms import LAYER_NORM, NORMALIZE
+from seqbench_baselines.kernels.rotation import TURN
+from seqbench_baselines.operators.base import widened
+
+
+@fused(activations.GELU)
+def gelu(x: Tensor) -> Tensor:
+    return F.gelu(x)
+
+
+@fused(activations.SILU)
+def silu(x: Tensor) -> Tensor:
+    return F.silu(x)
+
+
+@fused(activations.SOFTPLUS)
+def softplus(x: Tensor) -> Tensor:
+    return F.softplus(x)
+
+
+@fused(activations.LOG_SIGMOID)
+def log_sigmoid(x: Tensor) -> Tensor:
+    return F.logsigmoid(x)
+
+
+@fused(LAYER_NORM)
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    return F.layer_norm(x, weight.shape, weight, bias, eps)
+
+
+def head_norm(x: Tensor) -> Tensor:
+    """Each vector of [batch, heads, length, features], scaled to a root mean square of 1."""
+    return _normalize(widened(x), 1 / x.shape[-1], 1e-5, 0.0).to(x.dtype)
+
+
+def unit_length(x: Tensor) -> Tensor:
+    """Each vector of [batch, heads, length, features] over its length, which counts as at least 1e-12."""
+    return _normalize(widened(x), 1.0, 0.0, 1e-24)
+
+
+@fused(NORMALIZE)
+def _normalize(x: Tensor, share: float, eps: float, least: float) -> Tensor:
+    squares = share * x.square().sum(-1, keepdim=True) + eps
+    return x / squares.clamp_min(least).sqrt() if least else x * squares.rsqrt()
+
+
+@fused(CONVOLUTION)
+def causal_convolution(x: Tensor, taps: Tensor) -> Tensor:
+    """Of each channel of [batch, length, channels] with its own column of `taps`, whose last row is for the present."""
+    *earlier, current = taps.unbind()
+    padded, y = F.pad(x, (0, 0, len(earlier), 0)), current * x
+    for start, tap in enumerate(earlier):
+        y = torch.addcmul(y, tap, padded[:, start : start + x.shape[1]])
+    return y
+
+
+def rotary(q: Tensor, k: Tensor, start: int) -> tuple[Tensor, Tensor]:
+    """RoPE: turn the pair (m, m + half) by position · 10000^(-m/half). An odd last feature stays."""
+    length, size = q.shape[-2:]
+    if size < 2:
+        return q, k
+    cos, sin = (_kept_angles if serves(q) else _angles)(start, length, size // 2, q.dtype, q.device)
+
+    def turn(x: Tensor) -> Tensor:
+        return torch.cat([_turn(x[..., :-1], cos, sin), x[..., -1:]], -1) if size % 2 else _turn(x, cos, sin)
+
+    return turn(q), turn(k)
+
+
+@fused(TURN)
+def _turn(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return torch.addcmul(x * cos.repeat(1, 2), x.roll(cos.shape[1], -1), torch.cat([-sin, sin], 1))
+
+
+def _angles(start: int, length: int, half: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
+    positions = torch.arange(start, start + length, dtype=torch.float64, device=device)
+    angles = positions[:, None] * 10_000.0 ** (-torch.arange(half, dtype=torch.float64, device=device) / half)
+    return angles.cos().to(dtype), angles.sin().to(dtype)
+
+
+_kept_angles = lru_cache(maxsize=8)(torch.inference_mode(False)(_angles))

@@ -1,0 +1,94 @@
+"""Training steps and scans on one CPU thread, beside the first release and other libraries. It needs the git history.
+
+The sides take short turns on one core, as a shared machine's speed drifts, and each figure is a median over the turns.
+Name parts to run only those: python -m tests.benchmarks.kernels steps scans
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from tests.benchmarks.timing import once, peak_gb, show
+
+ROOT, RELEASE = Path(__file__).parents[2], "52d33de"
+STEPS = {"none": None, "attention": 1.3, "dlr": 1.3, "gla": 2, "gla-s6": 3, "gated-deltanet": 3}
+OTHERS = ("la", "mamba2", "deltanet", "s6", "dss", "linear-elu")
+SHAPES = ((16, 2, 64, 16), (8, 4, 512, 32))
+
+
+class Contestant:
+    def __init__(self, root):
+        path = os.pathsep.join(str(root / folder) for folder in (".", "generators", "baselines"))
+        command = [sys.executable, "-P", str(Path(__file__).with_name("contestant.py"))]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        self.process = subprocess.Popen(command, env=os.environ | {"PYTHONPATH": path}, **pipes)
+        if hasattr(os, "sched_setaffinity"):
+            os.sched_setaffinity(self.process.pid, [min(os.sched_getaffinity(0))])
+
+    def ask(self, request):
+        print(json.dumps(request), file=self.process.stdin, flush=True)
+        return float(self.process.stdout.readline())
+
+
+def in_turns(sides, seconds=5):
+    """Each side's seconds in each turn."""
+    calls = [max(1, round(0.03 / side.ask(1))) for side in sides]
+    turns, started = [], time.perf_counter()
+    while len(turns) < 5 or time.perf_counter() - started < seconds:
+        turns.append([side.ask(count) for side, count in zip(sides, calls, strict=True)])
+    return np.array(turns).T
+
+
+def steps(then, now, yardstick):
+    def row(model):
+        flop, _ = (side.ask(["step", model, 32, 16, 64]) for side in (then, now))
+        old, new, product = in_turns([then, now, yardstick], 8)
+        shares = (f"{np.median(flop / taken / (product_flop / product)):.0%}" for taken in (old, new))
+        times = (1000 * float(np.median(taken)) for taken in (old, new))
+        return [model, *times, float(np.median(old / new)), STEPS.get(model), flop / 1e6, *shares]
+
+    product_flop = yardstick.ask(["product", 512])
+    header = ["Mixer", "Then, ms", "Now, ms", "Ratio", "Target", "MFLOP", "Share of the rate then", "Now"]
+    show("A training step at width 32, on 16 rows of 64 tokens", header, map(row, [*STEPS, *OTHERS]))
+    print(f"\nThe core multiplies 512×512 matrices at {product_flop / yardstick.ask(100) / 1e9:.0f} GFLOP/s.")
+
+
+def large_steps(then, now, yardstick):
+    def cell(model, size):
+        flop, _ = (side.ask(["step", model, *size]) for side in (then, now))
+        old, new, product = in_turns([then, now, yardstick], 3)
+        return f"{np.median(old / new):.2f} ({np.median(flop / new / (product_flop / product)):.0%})"
+
+    product_flop, sizes = yardstick.ask(["product", 512]), [(128, 16, 64), (32, 1, 4096), (128, 1, 4096)]
+    header = ["Mixer", *(f"Width {width}, {rows} × {length}" for width, rows, length in sizes)]
+    rows = ([model, *(cell(model, size) for size in sizes)] for model in [*STEPS, *OTHERS])
+    show("Larger steps: the ratio (target: 1), and the share of the rate now", header, rows)
+
+
+def scans(then, now, _):
+    def row(kind, shape, gates):
+        for side in (then, now):
+            side.ask(["scan", kind, shape, gates])
+        old, new = in_turns([then, now], 3)
+        return [kind, str(shape), gates, 1000 * np.median(old), 1000 * np.median(new), np.median(old / new)]
+
+    cases = [(k, s, g) for k in ("gla", "mamba2", "gated-deltanet") for s in SHAPES for g in ("mild", "wiping")]
+    header = ["Scan of", "Shape", "Gates", "Then, ms", "Now, ms", "Ratio"]
+    show("Scans with backward (target: 4)", header, (row(*case) for case in cases))
+
+
+PARTS = {part.__name__: part for part in (steps, large_steps, scans)}
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run(["git", "archive", "--output", f"{folder}/release.tar", RELEASE], cwd=ROOT, check=True)
+        subprocess.run(["tar", "xf", "release.tar"], cwd=folder, check=True)
+        sides = [Contestant(root) for root in (Path(folder), ROOT, ROOT)]
+        for name in sys.argv[1:] or PARTS:
+            PARTS[name](*sides)
