@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from seqbench_baselines.config import BackboneConfig
 from seqbench_baselines.functional import causal_convolution, gelu, layer_norm
+from seqbench_baselines.kernels.blocks import FEED_FORWARD, NORMED_CONVOLUTION
+from seqbench_baselines.kernels.fused import fused
 from seqbench_baselines.mixers.attention import SoftmaxAttention
 from seqbench_baselines.mixers.bidirectional import Bidirectional
 
@@ -31,12 +33,7 @@ def at(x: Tensor, scored: Tensor | None) -> Tensor:
 
 class LayerNorm(nn.LayerNorm):
     def forward(self, input: Tensor) -> Tensor:
-        return layer_norm(input, self.weight, self.bias, self.eps)
-
-
-class GELU(nn.GELU):
-    def forward(self, input: Tensor) -> Tensor:
-        return gelu(input)
+        return layer_norm(input, self.weight, self.bias, eps=self.eps)
 
 
 class ShortConv(nn.Module):
@@ -71,8 +68,26 @@ class StandardBlock(Block):
         )
 
     def forward(self, x: Tensor, scored: Tensor | None = None) -> Tensor:
-        x = at(x + self.mixer(self.short_conv(self.norm(x))), scored)
-        return x if self.mlp is None else x + self.mlp(x)
+        if isinstance(conv := self.short_conv, ShortConv):
+            u = _normed_convolution(x, self.norm.weight, self.norm.bias, conv.taps, eps=self.norm.eps)
+        else:
+            u = self.norm(x)
+        x = at(x + self.mixer(u), scored)
+        if self.mlp is None:
+            return x
+        norm, (up, _, down) = self.mlp
+        return _feed_forward(x, norm.weight, norm.bias, up.weight, up.bias, down.weight, down.bias, eps=norm.eps)
+
+
+@fused(NORMED_CONVOLUTION)
+def _normed_convolution(x: Tensor, gain: Tensor, shift: Tensor, taps: Tensor, *, eps: float) -> Tensor:
+    return causal_convolution(layer_norm(x, gain, shift, eps=eps), taps)
+
+
+@fused(FEED_FORWARD, under_autocast=False)
+def _feed_forward(x: Tensor, *weights: Tensor, eps: float) -> Tensor:
+    gain, shift, up, up_bias, down, down_bias = weights
+    return x + F.linear(gelu(F.linear(layer_norm(x, gain, shift, eps=eps), up, up_bias)), down, down_bias)
 
 
 class DLRBlock(Block):
@@ -138,7 +153,7 @@ class WholeModel(nn.Module):
 
 
 def _mlp(width: int, hidden: int, outputs: int) -> nn.Module:
-    return nn.Sequential(nn.Linear(width, hidden), GELU(), nn.Linear(hidden, outputs))
+    return nn.Sequential(nn.Linear(width, hidden), nn.GELU(), nn.Linear(hidden, outputs))
 
 
 def _sinusoids(like: Tensor) -> Tensor:

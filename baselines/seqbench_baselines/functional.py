@@ -30,27 +30,27 @@ def softplus(x: Tensor) -> Tensor:
 
 
 @fused(activations.LOG_SIGMOID)
-def log_sigmoid(x: Tensor) -> Tensor:
-    return F.logsigmoid(x)
+def log_sigmoid(x: Tensor, *, scale: float = 1.0) -> Tensor:
+    return F.logsigmoid(x) * scale
 
 
 @fused(LAYER_NORM)
-def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, *, eps: float) -> Tensor:
     return F.layer_norm(x, weight.shape, weight, bias, eps)
 
 
 def head_norm(x: Tensor) -> Tensor:
     """Each vector of [batch, heads, length, features], scaled to a root mean square of 1."""
-    return _normalize(widened(x), 1 / x.shape[-1], 1e-5, 0.0).to(x.dtype)
+    return _normalize(widened(x), share=1 / x.shape[-1], eps=1e-5, least=0.0).to(x.dtype)
 
 
 def unit_length(x: Tensor) -> Tensor:
     """Each vector of [batch, heads, length, features] over its length, which counts as at least 1e-12."""
-    return _normalize(widened(x), 1.0, 0.0, 1e-24)
+    return _normalize(widened(x), share=1.0, eps=0.0, least=1e-24)
 
 
 @fused(NORMALIZE)
-def _normalize(x: Tensor, share: float, eps: float, least: float) -> Tensor:
+def _normalize(x: Tensor, *, share: float, eps: float, least: float) -> Tensor:
     squares = share * x.square().sum(-1, keepdim=True) + eps
     return x / squares.clamp_min(least).sqrt() if least else x * squares.rsqrt()
 
@@ -65,21 +65,20 @@ def causal_convolution(x: Tensor, taps: Tensor) -> Tensor:
     return y
 
 
-def rotary(q: Tensor, k: Tensor, start: int) -> tuple[Tensor, Tensor]:
-    """RoPE: turn the pair (m, m + half) by position · 10000^(-m/half). An odd last feature stays."""
-    length, size = q.shape[-2:]
-    if size < 2:
-        return q, k
-    cos, sin = (_kept_angles if serves(q) else _angles)(start, length, size // 2, q.dtype, q.device)
+def rotary(x: Tensor, start: int) -> Tensor:
+    """RoPE on [batch, heads, length, features]: turn the pair (m, m + half) by position · 10000^(-m/half).
 
-    def turn(x: Tensor) -> Tensor:
-        return torch.cat([_turn(x[..., :-1], cos, sin), x[..., -1:]], -1) if size % 2 else _turn(x, cos, sin)
-
-    return turn(q), turn(k)
+    Positions count from `start`. An odd last feature stays.
+    """
+    _, _, length, size = x.shape
+    if size % 2:
+        return torch.cat([rotary(x[..., :-1], start), x[..., -1:]], -1) if size > 1 else x
+    cos, sin = (_kept_angles if serves(x) else _angles)(start, length, size // 2, x.dtype, x.device)
+    return _turn(x, cos=cos, sin=sin)
 
 
 @fused(TURN)
-def _turn(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def _turn(x: Tensor, *, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.addcmul(x * cos.repeat(1, 2), x.roll(cos.shape[1], -1), torch.cat([-sin, sin], 1))
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from seqbench.runs.spec import TrainConfig
+from seqbench_baselines.kernels.adamw import fused_step
 
 
 def learning_rate(config: TrainConfig, step: int) -> float:
@@ -36,9 +37,11 @@ def make_optimizer(model: nn.Module, config: TrainConfig) -> torch.optim.AdamW:
 
 def take_step(model: nn.Module, optimizer: torch.optim.Optimizer, lr: float, clip: float) -> None:
     """Clip the gradients, take a step and clear them."""
-    if clip:
-        nn.utils.clip_grad_norm_(model.parameters(), clip, foreach=optimizer.defaults["fused"] or None)
     for group in optimizer.param_groups:
         group["lr"] = lr
+    if fused_step(optimizer, clip):
+        return
+    if clip:
+        nn.utils.clip_grad_norm_(model.parameters(), clip, foreach=optimizer.defaults["fused"] or None)
     optimizer.step()
     optimizer.zero_grad()

@@ -18,7 +18,7 @@ from tests.benchmarks.timing import once, peak_gb, show
 
 ROOT, RELEASE = Path(__file__).parents[2], "52d33de"
 STEPS = {"none": None, "attention": 1.3, "dlr": 1.3, "gla": 2, "gla-s6": 3, "gated-deltanet": 3}
-OTHERS = ("la", "mamba2", "deltanet", "s6", "dss", "linear-elu")
+OTHERS = () if os.environ.get("Q") else ("la", "mamba2", "deltanet", "s6", "dss", "linear-elu")
 SHAPES = ((16, 2, 64, 16), (8, 4, 512, 32))
 
 

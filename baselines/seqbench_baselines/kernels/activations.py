@@ -15,8 +15,8 @@ _GELU, _SILU, _SOFTPLUS, _LOG_SIGMOID = range(4)
 _BLOCK = 4096
 
 
-def _activate(first: int, last: int, kind: int, inputs: Array, dy: Array, out: Array) -> None:
-    """The function; or, given dy, its gradient."""
+def _activate(first: int, last: int, kind: int, scale: float, inputs: Array, dy: Array, out: Array) -> None:
+    """`scale` times the function; or, given dy, its gradient."""
     for c in range(first * _BLOCK, min(len(inputs), last * _BLOCK), LANES):
         x = load(inputs, (c,))
         if kind == _GELU:  # The normal tail is Abramowitz and Stegun's 26.2.17, which is off by at most 7.5e-8.
@@ -36,17 +36,26 @@ def _activate(first: int, last: int, kind: int, inputs: Array, dy: Array, out: A
                 y, slope = x * slope, slope * (1.0 + x * (1.0 - slope))
             else:
                 y = (if_less(x, 0.0, 0.0, x) + log1p(small)) * (-1.0 if kind == _LOG_SIGMOID else 1.0)
-        store(out, (c,), y if dy is None else slope * load(dy, (c,)))
+        store(out, (c,), (y if dy is None else slope * load(dy, (c,))) * scale)
 
 
-def _run(kind: int, dy: Any, x: Tensor) -> tuple[Tensor]:
+def _run(kind: int, dy: Any, x: Tensor, *, scale: float = 1.0) -> tuple[Tensor]:
     out, size = like(x), x.numel()
 
     def flat(tensor: Tensor) -> tuple[Tensor, tuple[int]]:
         """In the order of out's memory."""
         return tensor if tensor.stride() == out.stride() else like(out).copy_(tensor), (size,)
 
-    launch(_activate, -(-size // _BLOCK), 32 * size, kind, flat(x), None if dy is None else flat(dy), (out, (size,)))
+    launch(
+        _activate,
+        -(-size // _BLOCK),
+        32 * size,
+        kind,
+        float(scale),
+        flat(x),
+        None if dy is None else flat(dy),
+        (out, (size,)),
+    )
     return (out,)
 
 

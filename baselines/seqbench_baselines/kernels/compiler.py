@@ -12,6 +12,8 @@ from numba import types
 from numba.core import cgutils, event
 from numba.extending import NativeValue, models, register_jitable, register_model, unbox
 
+from seqbench_baselines.kernels.memory import array_at
+
 # No kernel allocates, so arrays need no reference counts.
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
@@ -34,11 +36,8 @@ def _unbox(kind: _Strided, value: Any, c: Any) -> Any:
     sizes = types.UniTuple(types.intp, kind.ndim)
     given = c.unbox(types.Tuple([types.uintp, sizes, sizes]), value)
     address, shape, strides = cgutils.unpack_tuple(c.builder, given.value, 3)
-    array, size = c.context.make_array(kind)(c.context, c.builder), cgutils.intp_t(4)
-    strides = [c.builder.mul(stride, size) for stride in cgutils.unpack_tuple(c.builder, strides)]
-    data = c.builder.inttoptr(address, array.data.type)
-    c.context.populate_array(array, data=data, shape=shape, strides=strides, itemsize=size, meminfo=None)
-    return NativeValue(array._getvalue(), is_error=given.is_error)
+    array = array_at(c.context, c.builder, kind, address, shape, cgutils.unpack_tuple(c.builder, strides))
+    return NativeValue(array, is_error=given.is_error)
 
 
 @cache
@@ -47,7 +46,7 @@ def compiled(kernel: Callable[..., Any], kinds: tuple[int | type, ...]) -> Any:
 
     One compilation serves all sizes and strides. An argument that is None removes the branches that need it.
     """
-    scalars = {int: types.intp, float: types.float32, type(None): types.none}
+    scalars = {int: types.intp, float: types.float64, type(None): types.none}
     signature = tuple(_Strided(kind) if isinstance(kind, int) else scalars[kind] for kind in kinds)
     # Numba's cache notices an edit to a kernel's file but not to its callees', so the name carries them all.
     kernel.__qualname__ = f"{kernel.__name__}_{_source_hash()}"

@@ -68,7 +68,7 @@ def _forward(x: Tensor, taps: Tensor, backwards: int = 0) -> tuple[Tensor]:
 def _backward(dy: Tensor, x: Tensor, taps: Tensor) -> Gradients:
     jobs, work, signal = _sizes(x, taps)
     launch(_tap_gradients, jobs, work, x, dy, d_taps := x.new_empty(x.shape[0], *taps.shape), scratch=(signal, signal))
-    return *_forward(dy, taps, backwards=1), d_taps.sum(0)
+    return *_forward(dy, taps, backwards=1), d_taps
 
 
 CONVOLUTION = Passes(_forward, _backward)

@@ -1,7 +1,10 @@
-"""A kernel in the place of a plain torch function, wherever it can serve."""
+"""A kernel in the place of a plain torch function, wherever it can serve.
+
+A small step spends more time in calls like these than in its arithmetic, so they are kept short.
+"""
 
 from collections.abc import Callable, Sequence
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, NamedTuple, ParamSpec
 
 import torch
@@ -11,19 +14,23 @@ from torch.autograd import forward_ad
 from seqbench_baselines.backends import chosen
 
 P = ParamSpec("P")
+Gradients = Sequence[Any]
+
 _ORDINARY = (Tensor, nn.Parameter)
-Gradients = Sequence[Tensor | None]
 
 
 class Passes(NamedTuple):
-    forward: Callable[..., Sequence[Tensor | None]]
-    """From the arguments to the output, and whatever else the backward pass needs."""
-    backward: Callable[..., Gradients]
-    """From the output's gradient, the arguments and that rest, to the gradients of the leading arguments."""
+    """Both take the plain function's tensors by position, any of which may be None, and its constants by keyword."""
 
-    def apply(self, plain: Callable[..., Tensor], *arguments: object) -> Tensor:
-        """`plain(*arguments)` by the kernels, which must serve them."""
-        y: Tensor = _Fused.apply(plain, self, *arguments)
+    forward: Callable[..., Sequence[Any]]
+    """Returns the output, and whatever else the backward pass needs."""
+    backward: Callable[..., Gradients]
+    """Takes the output's gradient before the tensors, and that rest after them. Returns each tensor's gradient.
+    One may have extra leading axes, over which autograd sums."""
+
+    def apply(self, plain: Callable[..., Tensor], *tensors: Any, **constants: Any) -> Tensor:
+        """`plain` by the kernels, which must serve these tensors."""
+        y: Tensor = _apply((plain, self, constants), *tensors)
         return y
 
 
@@ -33,33 +40,29 @@ def is_transformed() -> bool:
         torch.compiler.is_compiling()
         or torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
-        or torch.jit.is_tracing()  # type: ignore[attr-defined]
+        or torch._C._is_tracing()
     )
 
 
-def serves(*arguments: object) -> bool:
-    """Whether the back end allows kernels, and they can read these arguments."""
-    return chosen() in ("auto", "fused") and _readable(arguments)
-
-
-def _readable(arguments: Sequence[object]) -> bool:
-    if is_transformed():
+def serves(*tensors: Any) -> bool:
+    """Whether the back end allows kernels, and they can read these tensors."""
+    if chosen() not in ("auto", "fused") or is_transformed():
         return False
-    for x in arguments:
-        if isinstance(x, Tensor) and not (type(x) in _ORDINARY and x.is_cpu and x.dtype is torch.float32 and x.data_ptr()):
+    for x in tensors:
+        if not (type(x) in _ORDINARY and x.dtype is torch.float32 and x.is_cpu and x.data_ptr()):
             return False
     return True
 
 
-def fused(passes: Passes) -> Callable[[Callable[P, Tensor]], Callable[P, Tensor]]:
-    """Decorate a function of positional arguments. It remains the definition, and serves where `passes` cannot."""
+def fused(passes: Passes, under_autocast: bool = True) -> Callable[[Callable[P, Tensor]], Callable[P, Tensor]]:
+    """The decorated function remains the definition, and serves where `passes` cannot."""
 
     def decorate(plain: Callable[P, Tensor]) -> Callable[P, Tensor]:
         @wraps(plain)
-        def function(*arguments: P.args, **keywords: P.kwargs) -> Tensor:
-            if keywords or not serves(*arguments):
-                return plain(*arguments, **keywords)
-            return passes.apply(plain, *arguments)
+        def function(*tensors: P.args, **constants: P.kwargs) -> Tensor:
+            if serves(*tensors) and (under_autocast or not torch.is_autocast_enabled("cpu")):
+                return _apply((plain, passes, constants), *tensors)
+            return plain(*tensors, **constants)
 
         return function
 
@@ -69,42 +72,44 @@ def fused(passes: Passes) -> Callable[[Callable[P, Tensor]], Callable[P, Tensor]
 def like(x: Tensor) -> Tensor:
     """An empty tensor with x's shape and order of axes in memory, so that a split into heads is undone for free."""
     y = torch.empty_like(x)
-    return y if y.stride(-1) == 1 else x.new_empty(x.shape)
-
-
-def _unit_stride(x: Tensor) -> Tensor:
-    return x if x.stride()[-1] == 1 or x.shape[-1] == 1 else x.contiguous()
+    return y if y.stride()[-1] == 1 else x.new_empty(x.shape)
 
 
 class _Fused(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, plain: Callable[..., Tensor], passes: Passes, *arguments: Any) -> Tensor | None:
-        ctx.plain, ctx.passes, ctx.arguments = plain, passes, list(arguments)
-        ctx.places, given = [i for i, x in enumerate(arguments) if isinstance(x, Tensor)], list(arguments)
-        for i in ctx.places:
-            ctx.arguments[i], given[i] = None, _unit_stride(given[i])
-        y, *rest = passes.forward(*given)
-        ctx.save_for_backward(*[arguments[i] for i in ctx.places], *rest)
+    def forward(ctx: Any, call: tuple[Any, Passes, dict[str, Any]], *tensors: Any) -> Any:
+        ctx.call = _, passes, constants = call
+        y, *rest = passes.forward(*tensors, **constants)
+        ctx.save_for_backward(*tensors, *rest)
         return y
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (dy,), saved, arguments, needed = grads, ctx.saved_tensors, ctx.arguments.copy(), ctx.needs_input_grad[2:]
-        plainly = torch.is_grad_enabled() or torch._C._functorch.is_legacy_batchedtensor(dy) or not _readable(grads)
-        for i, x in zip(ctx.places, saved, strict=False):
-            arguments[i] = x if plainly else _unit_stride(x)
-        if plainly:
-            return None, None, *_plain_gradients(ctx.plain, arguments, needed, dy)
-        gradients = ctx.passes.backward(_unit_stride(dy), *arguments, *saved[len(ctx.places) :])
-        return None, None, *[gradients[i] if need else None for i, need in enumerate(needed)]
+        (dy,), (plain, passes, constants) = grads, ctx.call
+        if torch.is_grad_enabled() or not _is_ordinary(dy):
+            return None, *_plain_gradients(partial(plain, **constants), ctx.saved_tensors, ctx.needs_input_grad[1:], dy)
+        return None, *passes.backward(dy, *ctx.saved_tensors, **constants)
 
 
-def _plain_gradients(plain: Callable[..., Tensor], arguments: list[Any], needed: list[bool], dy: Tensor) -> Gradients:
+# Function.apply only adds what `vmap` needs, and takes time.
+_apply: Callable[..., Tensor] = super(torch.autograd.Function, _Fused).apply
+
+
+def _is_ordinary(dy: Tensor) -> bool:
+    try:
+        return type(dy) is Tensor and forward_ad._current_level < 0 and dy.data_ptr() != 0
+    except RuntimeError:  # It stands for a batch of gradients, and has no memory of its own.
+        return False
+
+
+def _plain_gradients(
+    plain: Callable[..., Tensor], saved: Sequence[Any], needed: Sequence[bool], dy: Tensor
+) -> Gradients:
     """For a second derivative, or a batch of first ones."""
     again = torch.is_grad_enabled()
     with torch.enable_grad():
-        # Each argument gets a node of its own, or one that was made from another would count twice.
-        arguments = [x.view_as(x) if need else x for x, need in zip(arguments, needed, strict=True)]
-        wanted = [x for x, need in zip(arguments, needed, strict=True) if need]
-        found = iter(torch.autograd.grad(plain(*arguments), wanted, dy, create_graph=again, allow_unused=True))
+        # Each tensor gets a node of its own, or one that was made from another would count twice.
+        tensors = [x.view_as(x) if need else x for x, need in zip(saved, needed, strict=False)]
+        wanted = [x for x, need in zip(tensors, needed, strict=True) if need]
+        found = iter(torch.autograd.grad(plain(*tensors), wanted, dy, create_graph=again, allow_unused=True))
     return [next(found) if need else None for need in needed]

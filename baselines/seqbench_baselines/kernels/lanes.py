@@ -87,6 +87,11 @@ def magnitude(_: Any, x: Any) -> Any:
 
 
 @intrinsic
+def root(_: Any, x: Any) -> Any:
+    return VECTOR(x), _lowered(lambda builder, x: call(builder, "sqrt.v16f32", FLOATS, x))
+
+
+@intrinsic
 def fma(_: Any, x: Any, y: Any, z: Any) -> Any:
     """x·y + z, rounded once if the CPU can."""
     return _widest(x, y, z)(x, y, z), _lowered(lambda builder, *xyz: call(builder, "fmuladd.v16f32", FLOATS, *xyz))

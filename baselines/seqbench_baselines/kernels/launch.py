@@ -8,16 +8,17 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from seqbench_baselines.kernels.compiler import compiled
 from seqbench_baselines.kernels.lanes import LANES
-from seqbench_baselines.kernels.memory import swap_subnormal_mode
 
 Shape = tuple[int, ...]
 
 _LEAST_SHARE = 2**22
 """The least work, in multiplications, for which waking another thread pays."""
+
+_NOT_TENSORS = (int, float, type(None))
+_functions: dict[tuple[Any, ...], Any] = {}
 
 
 def padded(size: int, multiple: int = LANES) -> int:
@@ -27,19 +28,23 @@ def padded(size: int, multiple: int = LANES) -> int:
 def launch(kernel: Callable[..., None], jobs: int, work: int, *arguments: Any, scratch: tuple[Shape, ...] = ()) -> None:
     """Call `kernel(first, last, *arguments, *scratch)` on shares of range(jobs), which take `work` multiplications.
 
-    An argument is a number, None, a float32 tensor with unit stride along its last axis, or a pair of a dense tensor
-    and the shape in which to see its memory. Each thread gets its own arrays of the `scratch` shapes, with any contents.
-    Jobs write to separate places, so the result does not depend on the number of threads.
+    An argument is a number, None, a float32 tensor, or a pair of a dense tensor and the shape in which to see its
+    memory. A tensor without unit stride along its last axis is copied, so it cannot be an output. Each thread gets its own
+    arrays of the `scratch` shapes, with any contents. Jobs write to separate places, so the result does not depend on
+    the number of threads.
     """
-    given, kinds = [], [int, int]
-    for x in arguments:
-        if isinstance(x, Tensor):
-            x = x.data_ptr(), x.shape, x.stride()
-        elif type(x) is tuple:
-            x = x[0].data_ptr(), x[1], _strides(x[1])[1:]
-        given.append(x)
-        kinds.append(len(x[1]) if type(x) is tuple else type(x))
-    function = compiled(kernel, (*kinds, *map(len, scratch)))
+    given, copies = list(arguments), []
+    for i, x in enumerate(arguments):
+        if type(x) is tuple:
+            given[i] = x[0].data_ptr(), x[1], _strides(x[1])[1:]
+        elif type(x) not in _NOT_TENSORS:
+            given[i] = _, shape, strides = x.data_ptr(), x.shape, x.stride()
+            if strides[-1] != 1 and shape[-1] != 1:
+                copies.append(x := x.contiguous())
+                given[i] = x.data_ptr(), shape, x.stride()
+    if (function := _functions.get(key := (kernel, *map(type, given)))) is None:
+        kinds = (len(x[1]) if type(x) is tuple else type(x) for x in given)
+        function = _functions[key] = compiled(kernel, (int, int, *kinds, *map(len, scratch)))
 
     if work < 2 * _LEAST_SHARE or (threads := min(torch.get_num_threads(), jobs, work // _LEAST_SHARE)) < 2:
         return _run(function, 0, jobs, given, scratch)
@@ -58,16 +63,7 @@ def _run(function: Any, first: int, last: int, given: list[Any], scratch: tuple[
         size, places = _places(scratch)
         memory = torch.empty(size, dtype=torch.float32, device="cpu")  # torch aligns it to a vector.
         given = given + [(memory.data_ptr() + offset, shape, strides) for offset, shape, strides in places]
-    set_mode = compiled(_set_subnormal_mode, (int,))
-    before = set_mode(-1)  # A decaying state passes through subnormal numbers, which cost a hundred times more.
-    try:
-        function(first, last, *given)
-    finally:
-        set_mode(before)
-
-
-def _set_subnormal_mode(mode: int) -> Any:
-    return swap_subnormal_mode(mode)
+    function(first, last, *given)
 
 
 @lru_cache

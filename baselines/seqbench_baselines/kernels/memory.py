@@ -132,9 +132,36 @@ def store(_: Any, array: Any, index: Any, x: Any) -> Any:
     return types.none(array, index, VECTOR), lower
 
 
+def array_at(context: Any, builder: Any, kind: Any, address: Any, shape: Any, strides: Sequence[Any]) -> Any:
+    """An array of float32 over memory that Python holds. `strides` count numbers, as torch's do."""
+    array, size = context.make_array(kind)(context, builder), cgutils.intp_t(4)
+    data, strides = builder.inttoptr(address, array.data.type), [builder.mul(stride, size) for stride in strides]
+    context.populate_array(array, data=data, shape=shape, strides=strides, itemsize=size, meminfo=None)
+    return array._getvalue()
+
+
+@intrinsic
+def floats_at(_: Any, address: Any, size: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
+        return array_at(context, builder, signature.return_type, values[0], list(values[1:]), [cgutils.intp_t(1)])
+
+    return types.float32[::1](types.intp, types.intp), lower
+
+
+@intrinsic
+def integer_at(_: Any, address: Any, i: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
+        return builder.load(builder.gep(builder.inttoptr(values[0], ir.IntType(64).as_pointer()), values[1:]))
+
+    return types.int64(types.intp, types.intp), lower
+
+
 @intrinsic
 def swap_subnormal_mode(_: Any, mode: Any) -> Any:
-    """Set x86's two flags that treat subnormal numbers as 0, and return them as they were. Elsewhere, do nothing."""
+    """Set x86's two flags that treat subnormal numbers as 0, and return them as they were. Elsewhere, do nothing.
+
+    What decays passes through subnormal numbers, which cost a hundred times more. So a kernel turns them off with -1.
+    """
 
     def lower(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
         if platform.machine().lower() not in ("x86_64", "amd64"):

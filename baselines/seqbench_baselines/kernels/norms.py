@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,48 +11,54 @@ from seqbench_baselines.kernels.lanes import LANES, full, total
 from seqbench_baselines.kernels.launch import launch
 from seqbench_baselines.kernels.memory import Array, load, load_over, numbers, store
 
-_BLOCK = 256  # Rows to a job. Each job has its own sums, so the gradients do not depend on the threads.
+_BLOCK = 1024  # Rows to a job. Each job has its own sums, so the gradients do not depend on the threads.
 
 
 def _layer_norm(
     first: int, last: int, x: Array, weight: Array, bias: Array, eps: float, y: Array, moments: Array
 ) -> None:
     rows, width = x.shape
+    share = np.float32(1 / width)
     for row in range(first * _BLOCK, min(rows, last * _BLOCK)):
         sums = squares = full(0)
         for c in range(0, width, LANES):
             sums += load(x, (row, c))
-        mean = total(sums) / width
+        mean = total(sums) * share
         for c in range(0, width, LANES):
             centred = load_over(x, (row, c), full(mean)) - mean
             squares += centred * centred
-        scale = 1 / math.sqrt(total(squares) / width + eps)
+        scale = np.float32(1) / math.sqrt(total(squares) * share + np.float32(eps))
         numbers(moments, (row,))[0], numbers(moments, (row,))[1] = mean, scale
         for c in range(0, width, LANES):
             store(y, (row, c), (load(x, (row, c)) - mean) * scale * load(weight, (c,)) + load(bias, (c,)))
 
 
 def _layer_norm_gradients(
-    first: int, last: int, x: Array, weight: Array, moments: Array, dy: Array, dx: Array, sums: Array
+    first: int, last: int, x: Array, weight: Array, moments: Array, dy: Array, dx: Array, d_weight: Array, d_bias: Array
 ) -> None:
-    """`sums` starts at 0, and gets each job's gradients of the weight and of the bias."""
+    """Each job has its own row of d_weight and d_bias."""
     rows, width = x.shape
+    share = np.float32(1 / width)
+    for job in range(first, last):
+        for c in range(0, width, LANES):
+            store(d_weight, (job, c), full(0))
+            store(d_bias, (job, c), full(0))
     for row in range(first * _BLOCK, min(rows, last * _BLOCK)):
         job, mean, scale = row // _BLOCK, numbers(moments, (row,))[0], numbers(moments, (row,))[1]
         along_ones = along_x = full(0)
         for c in range(0, width, LANES):
             normed, given = (load(x, (row, c)) - mean) * scale, load(dy, (row, c))
-            store(sums, (job, 0, c), load(sums, (job, 0, c)) + given * normed)
-            store(sums, (job, 1, c), load(sums, (job, 1, c)) + given)
+            store(d_weight, (job, c), load(d_weight, (job, c)) + given * normed)
+            store(d_bias, (job, c), load(d_bias, (job, c)) + given)
             along_ones += given * load(weight, (c,))
             along_x += given * load(weight, (c,)) * normed
-        shift, slope = total(along_ones) / width, total(along_x) / width * scale
+        shift, slope = total(along_ones) * share, total(along_x) * share * scale
         for c in range(0, width, LANES):
             weighted = load(dy, (row, c)) * load(weight, (c,))
             store(dx, (row, c), (weighted - shift - (load(x, (row, c)) - mean) * slope) * scale)
 
 
-def _layer_norm_forward(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def _layer_norm_forward(x: Tensor, weight: Tensor, bias: Tensor, *, eps: float) -> tuple[Tensor, Tensor]:
     x, (width,) = x.contiguous(), weight.shape
     rows, _ = shape = x.numel() // width, width
     y, moments = torch.empty_like(x), x.new_empty(rows, 2)
@@ -59,12 +66,16 @@ def _layer_norm_forward(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> 
     return y, moments
 
 
-def _layer_norm_backward(dy: Tensor, x: Tensor, weight: Tensor, bias: Tensor, eps: float, moments: Tensor) -> Gradients:
+def _layer_norm_backward(
+    dy: Tensor, x: Tensor, weight: Tensor, bias: Tensor, moments: Tensor, *, eps: float
+) -> Gradients:
     x, dy, (width,) = x.contiguous(), dy.contiguous(), weight.shape
     rows, _ = shape = x.numel() // width, width
-    dx, sums = torch.empty_like(x), x.new_zeros(jobs := -(-rows // _BLOCK), 2, width)
-    launch(_layer_norm_gradients, jobs, 24 * rows * width, (x, shape), weight, moments, (dy, shape), (dx, shape), sums)
-    return dx, *sums.sum(0).unbind()
+    jobs = -(-rows // _BLOCK)
+    dx, d_weight, d_bias = torch.empty_like(x), x.new_empty(jobs, width), x.new_empty(jobs, width)
+    arguments = (x, shape), weight, moments, (dy, shape), (dx, shape), d_weight, d_bias
+    launch(_layer_norm_gradients, jobs, 24 * rows * width, *arguments)
+    return dx, d_weight, d_bias
 
 
 LAYER_NORM = Passes(_layer_norm_forward, _layer_norm_backward)
@@ -73,6 +84,7 @@ LAYER_NORM = Passes(_layer_norm_forward, _layer_norm_backward)
 def _normalize(first: int, last: int, x: Array, share: float, eps: float, least: float, dy: Array, out: Array) -> None:
     """x / sqrt(max(share·|x|² + eps, least)); or, given dy, its gradient."""
     _, heads, length, size = x.shape
+    share, eps, least = np.float32(share), np.float32(eps), np.float32(least)
     for job in range(first, last):
         i, h = job // heads, job % heads
         for t in range(length):
@@ -83,22 +95,22 @@ def _normalize(first: int, last: int, x: Array, share: float, eps: float, least:
                 if dy is not None:
                     along_x += part * load(dy, (i, h, t, c))
             square = share * total(squares) + eps
-            scale = 1 / math.sqrt(least if square < least else square)
-            slope = 0.0 if square < least else share * total(along_x) * scale * scale
+            scale = np.float32(1) / math.sqrt(least if square < least else square)
+            slope = np.float32(0) if square < least else share * total(along_x) * scale * scale
             for c in range(0, size, LANES):
                 part = load(x, (i, h, t, c))
                 store(out, (i, h, t, c), (part if dy is None else load(dy, (i, h, t, c)) - part * slope) * scale)
 
 
-def _normalize_forward(x: Tensor, *constants: float) -> tuple[Tensor]:
+def _normalize_forward(x: Tensor, *, share: float, eps: float, least: float) -> tuple[Tensor]:
     """The heads of a step lie side by side in the output, so that merging them copies nothing."""
     y = torch.empty_permuted(x.shape, (0, 2, 1, 3), dtype=x.dtype, device=x.device)
-    launch(_normalize, x.shape[0] * x.shape[1], 4 * x.numel(), x, *constants, None, y)
+    launch(_normalize, x.shape[0] * x.shape[1], 4 * x.numel(), x, share, eps, least, None, y)
     return (y,)
 
 
-def _normalize_backward(dy: Tensor, x: Tensor, *constants: float) -> Gradients:
-    launch(_normalize, x.shape[0] * x.shape[1], 8 * x.numel(), x, *constants, dy, dx := like(x))
+def _normalize_backward(dy: Tensor, x: Tensor, *, share: float, eps: float, least: float) -> Gradients:
+    launch(_normalize, x.shape[0] * x.shape[1], 8 * x.numel(), x, share, eps, least, dy, dx := like(x))
     return (dx,)
 
 

@@ -22,14 +22,14 @@ def _turn(first: int, last: int, x: Array, cos: Array, sin: Array, direction: fl
                 store(y, (i, h, t, half + c), high * along + low * across)
 
 
-def _forward(x: Tensor, cos: Tensor, sin: Tensor, direction: float = 1.0) -> tuple[Tensor]:
-    launch(_turn, x.shape[0] * x.shape[1], 4 * x.numel(), x, cos, sin, direction, y := like(x))
+def _forward(x: Tensor, *, cos: Tensor, sin: Tensor) -> tuple[Tensor]:
+    launch(_turn, x.shape[0] * x.shape[1], 8 * x.numel(), x, cos, sin, 1.0, y := like(x))
     return (y,)
 
 
-def _backward(dy: Tensor, x: Tensor, cos: Tensor, sin: Tensor) -> Gradients:
-    """The angles are constants."""
-    return _forward(dy, cos, sin, -1.0)
+def _backward(dy: Tensor, x: Tensor, *, cos: Tensor, sin: Tensor) -> Gradients:
+    launch(_turn, x.shape[0] * x.shape[1], 8 * x.numel(), dy, cos, sin, -1.0, dx := like(x))
+    return (dx,)
 
 
 TURN = Passes(_forward, _backward)

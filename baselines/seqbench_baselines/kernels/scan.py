@@ -50,7 +50,7 @@ def _backward(dy: Tensor, *saved: Any) -> Gradients:
         (SEGMENT, ROWS, LANES),
     )
     launch(sweeps.backward, batch * heads, 12 * n * u.numel(), *prepared, reads, dy, *gradients, scratch=scratch)
-    return gradients
+    return dq, dk, du, None if arguments[3] is None else d_log_decay, da, db, d_beta
 
 
 SCAN = Passes(_forward, _backward)

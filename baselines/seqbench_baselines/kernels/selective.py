@@ -9,7 +9,7 @@ from torch import Tensor
 from seqbench_baselines.kernels.fused import Gradients, Passes
 from seqbench_baselines.kernels.lanes import LANES, fma, full, total
 from seqbench_baselines.kernels.launch import launch, padded
-from seqbench_baselines.kernels.memory import Array, load, numbers, store, vectors
+from seqbench_baselines.kernels.memory import Array, load, numbers, store, swap_subnormal_mode, vectors
 from seqbench_baselines.kernels.special import exp
 
 _SEGMENT = 16
@@ -28,6 +28,7 @@ def _scan(
     state: Array,
 ) -> None:
     (_, length, channels), order, h = u.shape, len(rates), vectors(state, (0,))
+    mode = swap_subnormal_mode(-1)
     for i in range(first, last):
         for d in range(0, channels, LANES):
             for n in range(order):
@@ -42,6 +43,7 @@ def _scan(
                     h[n] = new
                     out += numbers(c, (i, t))[n] * new
                 store(y, (i, t, d), out)
+    swap_subnormal_mode(mode)
 
 
 def _gradients(
@@ -51,6 +53,7 @@ def _gradients(
     """d_b and d_c start at 0. Each sample has its own d_rates."""
     (_, length, channels), order = u.shape, len(rates)
     h, dh, to_rates = vectors(state, (0,)), vectors(state, (1,)), vectors(state, (2,))
+    mode = swap_subnormal_mode(-1)
     for i in range(first, last):
         for d in range(0, channels, LANES):
             for n in range(order):
@@ -84,6 +87,7 @@ def _gradients(
                     store(d_delta, (i, t, d), to_delta)
             for n in range(order):
                 store(d_rates, (i, n, d), to_rates[n])
+    swap_subnormal_mode(mode)
 
 
 def _forward(delta: Tensor, rates: Tensor, b: Tensor, c: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
@@ -100,7 +104,7 @@ def _backward(dy: Tensor, delta: Tensor, rates: Tensor, b: Tensor, c: Tensor, u:
     arguments, gradients = (delta, rates, b, c, u, saved, dy), (d_delta, d_rates, d_b, d_c, d_u)
     scratch = (3, order, LANES), (_SEGMENT, 2, order, LANES)
     launch(_gradients, batch, 40 * order * u.numel(), *arguments, *gradients, scratch=scratch)
-    return d_delta, d_rates.sum(0), d_b, d_c, d_u
+    return d_delta, d_rates, d_b, d_c, d_u
 
 
 SELECTIVE_SCAN = Passes(_forward, _backward)

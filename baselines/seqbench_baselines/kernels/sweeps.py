@@ -16,7 +16,17 @@ Keys come in multiples of 8. (i, h) is one sample's one head, and G is the gradi
 
 from seqbench_baselines.kernels.lanes import LANES, ROWS, Tile, dot, fma, full, if_less, magnitude, total
 from seqbench_baselines.kernels.compiler import inlined
-from seqbench_baselines.kernels.memory import Array, column, load, numbers, prefetch, store, tiles, vectors
+from seqbench_baselines.kernels.memory import (
+    Array,
+    column,
+    load,
+    numbers,
+    prefetch,
+    store,
+    swap_subnormal_mode,
+    tiles,
+    vectors,
+)
 from seqbench_baselines.kernels.special import exp_parts
 
 SEGMENT = 16
@@ -56,7 +66,7 @@ def forward(
     y: Array, reads: Array, decay: Array, state: Array, sums: Array,
 ) -> None:  # fmt: skip
     """Fills y, and `reads` with w."""
-    _, heads, length, n = q.shape
+    (_, heads, length, n), mode = q.shape, swap_subnormal_mode(-1)
     span, outputs = SEGMENT if a is None else 1, vectors(sums, (0,))
     _clear(sums)
     for job in range(first, last):
@@ -91,6 +101,7 @@ def forward(
                     prefetch(y, (i, h, start + step + SEGMENT, c))
                     store(y, (i, h, start + step, c), outputs[step])
                     outputs[step] = full(0)
+    swap_subnormal_mode(mode)
 
 
 @inlined
@@ -108,11 +119,13 @@ def backward(
     decay: Array, state: Array, sums: Array, kept: Array, starts: Array, history: Array,
 ) -> None:  # fmt: skip
     """Fills the gradients. Those of β, and of one decay a head, must start at 0."""
+    mode = swap_subnormal_mode(-1)
     for job in range(first, last):
         i, h = job // q.shape[1], job % q.shape[1]
         _decays(i, h, log_decay, decay)
         _by_channels(i, h, q, k, u, a, b, beta, reads, dy, du, d_log_decay, d_beta, decay, state, sums, kept)
         _by_keys(i, h, q, k, a, b, dq, dk, d_log_decay, da, db, decay, state, sums, kept, starts, history)
+    swap_subnormal_mode(mode)
 
 
 @inlined

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from seqbench_baselines.functional import rotary
@@ -95,9 +96,15 @@ class KeyedMixer(ProjectedMixer):
         self.to_queries = nn.Linear(width, heads * self.key_size, bias=False)
         self.to_keys = nn.Linear(width, heads * self.key_size, bias=False)
 
+    def features(self, x: Tensor, start: int) -> Tensor:
+        """What becomes of projected queries and keys alike, the first of which is at position `start`."""
+        return rotary(x, start) if self.rope else x
+
     def queries_keys(self, x: Tensor, start: int = 0) -> tuple[Tensor, Tensor]:
-        q, k = self.split(self.to_queries(x)), self.split(self.to_keys(x))
-        return rotary(q, k, start) if self.rope else (q, k)
+        """They are made together, as twice the heads, which halves the operations."""
+        both = F.linear(x, torch.cat([self.to_queries.weight, self.to_keys.weight]))
+        q, k = self.features(torch.unflatten(both, -1, (2 * self.heads, -1)).transpose(1, 2), start).chunk(2, 1)
+        return q, k
 
 
 class RecurrentMixer(KeyedMixer):

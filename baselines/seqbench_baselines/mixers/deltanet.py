@@ -29,8 +29,11 @@ class DeltaNet(LA):
         super().__init__(width, heads, rope=False, state=state, norm=norm)
         self.largest_beta, self.to_beta = 2.0 if negative else 1.0, nn.Linear(width, heads, bias=False)
 
+    def features(self, x: Tensor, start: int) -> Tensor:
+        return unit_length(silu(widened(x)))
+
     def recurrence(self, x: Tensor, start: int) -> DeltaRule:
-        q, k = (unit_length(silu(widened(tensor))) for tensor in self.queries_keys(x))
+        q, k = self.queries_keys(x)
         beta = self.largest_beta * self.split(widened(self.to_beta(x))).sigmoid()
         return DeltaRule(q * self.key_size**-0.5, k, beta, self.log_decay(x))
 

@@ -27,10 +27,10 @@ class FeatureAttention(RecurrentMixer):
 
     @abstractmethod
     def features(self, x: Tensor, start: int) -> Tensor:
-        """φ of queries or keys, the first of which is at position `start`."""
+        """φ, in float32 or better."""
 
     def recurrence(self, x: Tensor, start: int) -> Recurrence:
-        return Recurrence(*(self.features(widened(tensor), start) for tensor in self.queries_keys(x)))
+        return Recurrence(*self.queries_keys(x, start))
 
     def operator(self, x: Tensor) -> Recurrence:
         plain = self.recurrence(x, 0)
@@ -51,7 +51,7 @@ class LinearELU(FeatureAttention):
     """φ(x) = elu(x) + 1 (Katharopoulos et al., 2020)."""
 
     def features(self, x: Tensor, start: int) -> Tensor:
-        return _elu_plus_one(x)
+        return _elu_plus_one(widened(x))
 
 
 class RFA(FeatureAttention):
@@ -70,7 +70,8 @@ class RFA(FeatureAttention):
         self.scale = nn.Parameter(torch.ones(self.key_size))
 
     def features(self, x: Tensor, start: int) -> Tensor:
-        angles = widened(F.normalize(x, dim=-1) * self.scale @ self.directions)
+        directions = widened(self.directions).repeat(2, 1, 1)  # For the queries' heads, and then the keys'.
+        angles = widened(F.normalize(widened(x), dim=-1) * self.scale @ directions)
         return torch.cat([angles.sin(), angles.cos()], -1) / math.sqrt(angles.shape[-1])
 
 
@@ -90,8 +91,8 @@ class Performer(FeatureAttention):
         self.directions = nn.Buffer(torch.cat(blocks, 1)[:, :count] * torch.randn(size, count).norm(dim=0))
 
     def features(self, x: Tensor, start: int) -> Tensor:
-        x = x * self.key_size**-0.25
-        exponents = widened(x @ self.directions) - x.square().sum(-1, keepdim=True) / 2
+        x = widened(x) * self.key_size**-0.25
+        exponents = widened(x @ widened(self.directions)) - x.square().sum(-1, keepdim=True) / 2
         return torch.exp(exponents.clamp(-30, 30)) / math.sqrt(exponents.shape[-1])
 
 
@@ -106,6 +107,7 @@ class CosFormer(FeatureAttention):
         self.seq_len = seq_len
 
     def features(self, x: Tensor, start: int) -> Tensor:
+        x = widened(x)
         positions = torch.arange(start, start + x.shape[-2], dtype=x.dtype, device=x.device)[:, None]
         angles, x = math.pi / 2 * (positions / self.seq_len).clamp_max(1), x.relu()
         return torch.cat([x * angles.cos(), x * angles.sin()], -1)

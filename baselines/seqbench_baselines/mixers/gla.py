@@ -55,7 +55,7 @@ class WLA(LA):
         self.gate = nn.Parameter(torch.zeros(self.heads * self.key_size))
 
     def log_decay(self, x: Tensor) -> Tensor:
-        return log_sigmoid(self.gate).view(self.heads, 1, -1) / self.beta
+        return log_sigmoid(self.gate, scale=1 / self.beta).view(self.heads, 1, -1)
 
 
 class GLA(LA):
@@ -67,7 +67,7 @@ class GLA(LA):
         self.gate = _low_rank(width, self.heads * self.key_size)
 
     def log_decay(self, x: Tensor) -> Tensor:
-        return self.split(log_sigmoid(widened(self.gate(x))) / self.beta)
+        return self.split(log_sigmoid(widened(self.gate(x)), scale=1 / self.beta))
 
 
 class GLAS6(LA):

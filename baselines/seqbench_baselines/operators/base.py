@@ -133,7 +133,7 @@ def exact(tensor: Tensor) -> Tensor:
 
 def widened(tensor: Tensor) -> Tensor:
     """In float32 or better, as decays and FFTs need."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    return tensor if tensor.dtype is torch.float32 else tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def full_precision(device: torch.device) -> AbstractContextManager[Any]:

@@ -27,7 +27,7 @@ class Recurrence(Operator):
             raise ValueError(f"q and k must both be [batch, heads, length, n], not {list(q.shape)} and {list(k.shape)}")
         if q.is_complex() or k.is_complex() or (log_decay is not None and log_decay.is_complex()):
             raise ValueError("q, k and log_decay must be real")
-        if log_decay is not None:
+        if log_decay is not None and log_decay.shape not in (q.shape, (*q.shape[:3], 1)):
             sizes = (1,) * (4 - log_decay.ndim) + tuple(log_decay.shape)
             if len(sizes) != 4 or any(size not in (1, full) for size, full in zip(sizes, q.shape, strict=True)):
                 raise ValueError(f"log_decay of shape {list(log_decay.shape)} must broadcast to {list(q.shape)}")
@@ -60,7 +60,10 @@ class Recurrence(Operator):
         return None, None, None
 
     def _features(self, dtype: torch.dtype) -> list[Any]:
-        return [x if x is None else x.to(dtype) for x in (self.q, self.k, self.log_decay, *self._terms())]
+        return [
+            x if x is None or x.dtype is dtype else x.to(dtype)
+            for x in (self.q, self.k, self.log_decay, *self._terms())
+        ]
 
     def _kernel_pays(self) -> bool:
         return True
@@ -74,7 +77,7 @@ class Recurrence(Operator):
             return fla_scan(self.q, self.k, self.log_decay, values)
         u = widened(values)
         q, k, *rest = self._features(u.dtype)
-        if self.path == self.compiled_path or not serves(q, u):
+        if self.path == self.compiled_path or not serves(*[x for x in (q, k, u, *rest) if x is not None]):
             return self._chunked(q, k, u, *rest)
         q, k, *rest = (
             x if x is None or x.shape[:2] == u.shape[:2] else x.expand(*u.shape[:3], -1) for x in (q, k, *rest)
