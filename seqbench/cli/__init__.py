@@ -1,6 +1,7 @@
 """The command line. Each command imports what it needs when it runs, so that --help is quick."""
 
 import logging
+import os
 import sys
 import warnings
 from typing import Any
@@ -45,6 +46,8 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 def main(args: list[str] | None = None) -> None:
     """Exit with 0 on success, 1 when a check fails and 2 for bad input."""
     warnings.showwarning = _show_warning
+    # torch's threads otherwise spin while they wait, which takes the core from the one that they wait for.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     try:
         app(args, prog_name="seqbench")
     except (BadInput, CheckFailed) as error:

@@ -135,7 +135,8 @@ def summarize(layers: Sequence[Layer], demand: int | None = None) -> Memory:
 @torch.no_grad()
 def fast_paths(model: nn.Module, inputs: Tensor, compiled: bool) -> list[str]:
     """The names of the paths that the model's operators take."""
-    paths: set[str] = set()
-    with listening(lambda op, _: paths.add(op.compiled_path or op.path if compiled else op.path)):
+    applied: list[Operator] = []
+    with listening(lambda op, _: applied.append(op)):
         model(inputs, torch.zeros(1, dtype=torch.long, device=inputs.device))
+    paths = {op.compiled_path or op.path if compiled else op.path for op in applied}
     return [*sorted(paths), "torch.compile"] if compiled else sorted(paths)

@@ -9,7 +9,6 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from seqbench.core import devices
 from seqbench.core.errors import BadInput, CheckFailed
 from seqbench.core.files import json_hash, locked, refuse_to_replace, write_json
 from seqbench.core.limits import require_memory
@@ -20,6 +19,7 @@ from seqbench.ess.measure import measure_ess
 from seqbench.ess.reading import Unreadable, has_method, read_operators
 from seqbench.harness.batches import model_inputs, training_rows
 from seqbench.harness.checkpoint import save_weights, snapshot
+from seqbench.harness.conditions import conditions
 from seqbench.harness.learner import Learner
 from seqbench.harness.optimizer import learning_rate, make_optimizer, take_step
 from seqbench.harness.stored import stored_model, stored_run
@@ -149,7 +149,7 @@ def distill(
     """`settings` has the student's options as `model.*`, and DistillConfig's as `train.*`."""
     spec, result = stored_run(run)
     spec, config = relocated(spec, model_name), validate(DistillConfig, section(settings, "train"), "train")
-    with devices.using(device, spec.train.threads):
+    with conditions(spec, device):
         distiller = _Distiller(run, spec, layer, section(settings, "model"), device)
         held_out = distiller.layer_inputs("validation", np.arange(min(_MEASURED_ROWS, spec.train.validation_rows or 1)))
         try:

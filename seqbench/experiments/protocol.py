@@ -44,9 +44,9 @@ def plan_suite(suite: Suite, model: ModelArgument, options: Settings, machines: 
     for key in options:
         head, _, name = key.partition(".")
         is_option = head == "model" and fold(name) not in map(fold, BackboneConfig.model_fields)
-        if not is_option and not (head == "train" and name in MEASUREMENTS):
+        if not is_option and not (head == "train" and name in (*MEASUREMENTS, "backend")):
             raise BadInput(
-                f"{key} is frozen in {suite.name}, where only a mixer's own options and what is measured can be set: "
+                f"{key} is frozen in {suite.name}, where only a mixer's own options, the back end and what is measured can be set: "
                 "use `seqbench sweep`"
             )
     asked, trials = validate(TrainConfig, section(options, "train"), "train"), []

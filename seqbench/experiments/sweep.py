@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from seqbench.core import devices
 from seqbench.core.errors import BadInput, Forbidden
 from seqbench.core.names import choose
 from seqbench.core.settings import SECTIONS, Settings, flatten, read_toml, section
 from seqbench.experiments.runner import Machines
 from seqbench.harness.batches import training_batches
+from seqbench.harness.conditions import conditions
 from seqbench.harness.learner import Learner
 from seqbench.harness.run import preflight
 from seqbench.models.build import build_model
@@ -140,7 +140,7 @@ def estimate_seconds(specs: list[RunSpec], machines: Machines) -> list[float]:
             1, min(config.batch_size // config.accumulation, (2**20 if device.type == "cuda" else 2**13) // task.length)
         )
         pieces = [piece.to(device) for piece in training_batches(task, *task.take("train", np.arange(rows)))]
-        with devices.using(device, config.threads):
+        with conditions(spec, device):
             learner = Learner(build_model(spec.model, task), task, config, device)
             taken: list[float] = []
             while len(taken) < 2 or (len(taken) < 4 and sum(taken) < 1):

@@ -16,6 +16,7 @@ from seqbench.core.files import locked, write_json
 from seqbench.ess.model import fast_paths
 from seqbench.harness.batches import model_inputs, open_source
 from seqbench.harness.checkpoint import save_weights, snapshot
+from seqbench.harness.conditions import conditions
 from seqbench.harness.learner import Learner
 from seqbench.harness.measure import measure, require_causal
 from seqbench.harness.memory import ess_inputs
@@ -41,7 +42,7 @@ def preflight(spec: RunSpec, device: torch.device, ranks: Ranks = ALONE, fit: bo
         raise BadInput(f"train.batch_size={config.batch_size} must be at least ranks × train.accumulation = {pieces}")
     if fit:
         require_fit(spec, task, device, ranks.size)
-    with devices.using(device, config.threads):
+    with conditions(spec, device):
         require_sound(spec, task, device)
         if config.decay_penalty:
             require_decays(build_model(spec.model, task), config, model_inputs(task, task.batch("train")[0]))
@@ -66,7 +67,7 @@ def run(
     alone: bool = True,
 ) -> Result:
     """Finish the run in `folder`, from wherever it stands. Unless `alone`, it shows no progress and is not timed."""
-    with locked(folder) if folder and ranks.leader else nullcontext(), devices.using(device, spec.train.threads):
+    with locked(folder) if folder and ranks.leader else nullcontext(), conditions(spec, device):
         if folder and (earlier := ranks.from_leader(partial(claim, folder, spec, overwrite))):
             log.info("%s already holds this run", folder)
             return ranks.from_leader(partial(_measure_again, earlier, spec, folder, device, alone))

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import torch
 
@@ -18,6 +18,7 @@ from seqbench.models.resolve import backbone_config, train_config
 from seqbench.runs.format1 import format1_id
 from seqbench.runs.spec import ModelSpec, Part, RunSpec, TaskSpec, TrainConfig
 from seqbench.runs.verdict import best_rate, mean_and_spread
+from seqbench_baselines.backends import Backend
 from seqbench_baselines.config import BackboneConfig
 from seqbench_baselines.registry import MIXERS
 from seqbench_generators.task import Task
@@ -79,6 +80,8 @@ def budget_of(train: TrainConfig) -> dict[str, Any]:
 def task_faults(rules: TaskRules, submission: Submission, record: TaskRuns) -> Faults:
     model = submission.model
     fixed = rules.fixed(model, record.train.get("precision") == "bf16")
+    if (backend := record.train.get("backend")) in get_args(Backend):
+        fixed = fixed._replace(train=fixed.train.model_copy(update={"backend": backend}))
     settings = [
         *_differences("task", {"": record.task}, {"": rules.task.label}, rules),
         *_differences("fingerprint", {"": record.fingerprint}, {"": rules.spec.fingerprint}, rules),

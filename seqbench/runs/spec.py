@@ -9,6 +9,7 @@ from seqbench.core.errors import BadInput
 from seqbench.core.files import json_hash
 from seqbench.core.settings import Settings, section
 from seqbench.tasks.lookup import stored_task
+from seqbench_baselines.backends import Backend
 from seqbench_baselines.config import BackboneConfig
 from seqbench_generators.task import MAX_LENGTH, Rows, Task
 
@@ -61,6 +62,7 @@ class TrainConfig(Frozen):
     ess_tolerances: Annotated[tuple[PositiveFloat, ...], _ONE_OR_MORE, Field(min_length=1)] = (1e-3,)
 
     precision: Literal["auto", "fp32", "bf16"] = "auto"
+    backend: Backend = "auto"
     compile: bool = False
     threads: int | None = Field(default=None, ge=1, le=1024)
     tensorboard: bool = False

@@ -2,6 +2,16 @@
 
 import torch
 
+GATES = {
+    "none": lambda g: g * 0,
+    "mild": lambda g: -g.abs() / 16,
+    "medium": lambda g: -g.abs(),
+    "strong": lambda g: -g.abs() * 60,
+    "mixed": lambda g: torch.where(g > 1.5, -1e30, -g.abs() * 1e-3),
+    "wiping": lambda g: torch.where(g > 1, -torch.inf, -g.abs() / 16),
+    "growing": lambda g: g / 50,
+}
+
 
 def recurrence(q, k, log_decay, values):
     state, outputs = 0, []
@@ -9,6 +19,26 @@ def recurrence(q, k, log_decay, values):
         state = log_decay[:, :, i, :, None].exp() * state + k[:, :, i, :, None] * values[:, :, i, None, :]
         outputs.append((q[:, :, i, :, None] * state).sum(-2))
     return torch.stack(outputs, 2)
+
+
+def delta_rule(q, k, v, beta, log_decay):
+    state, outputs = q.new_zeros(*q.shape[:2], q.shape[-1], v.shape[-1]), []
+    for i in range(q.shape[2]):
+        key, write, decay = k[:, :, i, :, None], beta[:, :, i, None], log_decay[:, :, i, None].exp()
+        state = decay * (torch.eye(q.shape[-1]) - write * key @ key.mT) @ state + write * key * v[:, :, i, None]
+        outputs.append(q[:, :, i, None] @ state)
+    return torch.cat(outputs, 2)
+
+
+def low_rank(q, k, log_decay, a, b, values):
+    state, outputs = q.new_zeros(*q.shape[:2], q.shape[-1], values.shape[-1]), []
+    for i in range(q.shape[2]):
+        transition = (
+            log_decay[:, :, i].exp()[..., None] * torch.eye(q.shape[-1]) + b[:, :, i, :, None] * a[:, :, i, None]
+        )
+        state = transition @ state + k[:, :, i, :, None] * values[:, :, i, None]
+        outputs.append(q[:, :, i, None] @ state)
+    return torch.cat(outputs, 2)
 
 
 def selective(delta, rates, b, c, values):

@@ -18,20 +18,13 @@ def inputs(length, n=5, strength=1.0):
     return [q, F.normalize(k, dim=-1), v, 2 * beta.sigmoid(), F.logsigmoid(gate) * strength]
 
 
-def plain(q, k, v, beta, log_decay):
-    state, outputs = q.new_zeros(*q.shape[:2], q.shape[-1], v.shape[-1]), []
-    for i in range(q.shape[2]):
-        key, write, decay = k[:, :, i, :, None], beta[:, :, i, None], log_decay[:, :, i, None].exp()
-        state = decay * (torch.eye(q.shape[-1]) - write * key @ key.mT) @ state + write * key * v[:, :, i, None]
-        outputs.append(q[:, :, i, None] @ state)
-    return torch.cat(outputs, 2)
-
-
 @pytest.mark.parametrize("length", [1, 7, 32, 33, 150])
 @pytest.mark.parametrize("strength", [0.02, 3, 1e30])
 def test_the_fast_paths_are_the_recurrences(length, strength, device):
     given = inputs(length, strength=strength)
-    assert_same_with_gradients(lambda q, k, v, b, g: DeltaRule(q, k, b, g).apply(v), plain, given, device=device)
+    assert_same_with_gradients(
+        lambda q, k, v, b, g: DeltaRule(q, k, b, g).apply(v), references.delta_rule, given, device=device
+    )
     assert_same_with_gradients(
         lambda q, k, v, _, g: Recurrence(q, k, g).apply(v),
         lambda q, k, v, _, g: references.recurrence(q, k, g, v),
@@ -51,7 +44,7 @@ def test_they_agree_with_fla_s_naive_references(name):
 def test_ess_in_linear_time_is_that_of_one_svd_a_position(length, n, strength, wipe):
     q, k, _, beta, g = (tensor.double() for tensor in inputs(length, n, strength))
     g[:, :, length // 2] = -torch.inf if wipe else 0
-    matrices = plain(q, k, torch.eye(length).double().expand(2, 2, -1, -1), beta, g)
+    matrices = references.delta_rule(q, k, torch.eye(length).double().expand(2, 2, -1, -1), beta, g)
     op = DeltaRule(q, k, beta, g)
     assert_near(op.matrix(), matrices, 1e-10)
     with pytest.MonkeyPatch.context() as patch:

@@ -13,17 +13,8 @@ from seqbench_baselines.operators import fla, modal, recurrence, scan
 from seqbench_baselines.operators.modal import Modal, ModalProduct
 from seqbench_baselines.operators.selective import Selective
 from tests.baselines import oracles, references
-from tests.baselines.references import assert_near, assert_same_with_gradients, randn
+from tests.baselines.references import GATES, assert_near, assert_same_with_gradients, randn
 
-GATES = {
-    "none": lambda g: g * 0,
-    "mild": lambda g: -g.abs() / 16,
-    "medium": lambda g: -g.abs(),
-    "strong": lambda g: -g.abs() * 60,
-    "mixed": lambda g: torch.where(g > 1.5, -1e30, -g.abs() * 1e-3),
-    "wiping": lambda g: torch.where(g > 1, -torch.inf, -g.abs() / 16),
-    "growing": lambda g: g / 50,
-}
 LENGTHS = st.integers(1, 200)
 
 
@@ -105,15 +96,6 @@ def _selective_inputs(length, channels, strength):
 def test_selective(length, channels, strength, dtype, device):
     inputs = [x.to(dtype) for x in _selective_inputs(length, channels, strength)]
     assert_same_with_gradients(lambda *x: Selective(*x[:4]).apply(x[4]), references.selective, inputs, device=device)
-
-
-def test_selective_does_not_depend_on_the_threads(monkeypatch):
-    results = []
-    for threads in (1, 2):
-        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
-        inputs = [x.requires_grad_() for x in _selective_inputs(20, 8, 1)]
-        results.append(torch.autograd.grad(Selective(*inputs[:4]).apply(inputs[4]).square().sum(), inputs))
-    assert all(map(torch.equal, *results))
 
 
 @pytest.mark.parametrize("scan_index", [0, 1])

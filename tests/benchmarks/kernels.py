@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.benchmarks.timing import once, peak_gb, show
+from tests.benchmarks.timing import show
 
 ROOT, RELEASE = Path(__file__).parents[2], "52d33de"
 STEPS = {"none": None, "attention": 1.3, "dlr": 1.3, "gla": 2, "gla-s6": 3, "gated-deltanet": 3}

@@ -22,7 +22,7 @@ inlined = register_jitable(forceinline=True, **_OPTIONS)
 
 
 class _Strided(types.Array):  # type: ignore[misc]
-    """An array of float32 that is passed as (address, shape, strides). `Tensor.numpy` costs more than a small kernel."""
+    """A float32 array, passed as (address, shape, strides). `Tensor.numpy` costs more than a small kernel does."""
 
     def __init__(self, axes: int) -> None:
         super().__init__(types.float32, axes, "A", name=f"strided({axes})")

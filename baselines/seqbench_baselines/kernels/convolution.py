@@ -5,10 +5,10 @@ x is [batch, length, channels], and `taps` is [taps, channels] with the current 
 
 from torch import Tensor
 
+from seqbench_baselines.kernels.compiler import inlined
 from seqbench_baselines.kernels.fused import Gradients, Passes
 from seqbench_baselines.kernels.lanes import LANES, ROWS, dot, fma, full
 from seqbench_baselines.kernels.launch import Shape, launch, padded
-from seqbench_baselines.kernels.compiler import inlined
 from seqbench_baselines.kernels.memory import Array, load, store, tiles, vectors
 
 

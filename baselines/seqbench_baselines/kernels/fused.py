@@ -48,10 +48,7 @@ def serves(*tensors: Any) -> bool:
     """Whether the back end allows kernels, and they can read these tensors."""
     if chosen() not in ("auto", "fused") or is_transformed():
         return False
-    for x in tensors:
-        if not (type(x) in _ORDINARY and x.dtype is torch.float32 and x.is_cpu and x.data_ptr()):
-            return False
-    return True
+    return all(type(x) in _ORDINARY and x.dtype is torch.float32 and x.is_cpu and x.data_ptr() for x in tensors)
 
 
 def fused(passes: Passes, under_autocast: bool = True) -> Callable[[Callable[P, Tensor]], Callable[P, Tensor]]:

@@ -29,9 +29,9 @@ def launch(kernel: Callable[..., None], jobs: int, work: int, *arguments: Any, s
     """Call `kernel(first, last, *arguments, *scratch)` on shares of range(jobs), which take `work` multiplications.
 
     An argument is a number, None, a float32 tensor, or a pair of a dense tensor and the shape in which to see its
-    memory. A tensor without unit stride along its last axis is copied, so it cannot be an output. Each thread gets its own
-    arrays of the `scratch` shapes, with any contents. Jobs write to separate places, so the result does not depend on
-    the number of threads.
+    memory. A tensor without unit stride along its last axis is copied, so it cannot be an output. Each thread gets its
+    own arrays of the `scratch` shapes, with any contents. Jobs write to separate places, so the result does not depend
+    on the number of threads.
     """
     given, copies = list(arguments), []
     for i, x in enumerate(arguments):
@@ -47,7 +47,8 @@ def launch(kernel: Callable[..., None], jobs: int, work: int, *arguments: Any, s
         function = _functions[key] = compiled(kernel, (int, int, *kinds, *map(len, scratch)))
 
     if work < 2 * _LEAST_SHARE or (threads := min(torch.get_num_threads(), jobs, work // _LEAST_SHARE)) < 2:
-        return _run(function, 0, jobs, given, scratch)
+        _run(function, 0, jobs, given, scratch)
+        return
     own, *shares = pairwise(jobs * share // threads for share in range(threads + 1))
     others = [_pool(os.getpid()).submit(_run, function, *share, given, scratch) for share in shares]
     try:

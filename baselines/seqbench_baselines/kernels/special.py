@@ -1,7 +1,7 @@
 """Elementary functions of vectors, to float32's precision."""
 
-from seqbench_baselines.kernels.lanes import Lanes, as_exponent, if_less
 from seqbench_baselines.kernels.compiler import inlined
+from seqbench_baselines.kernels.lanes import Lanes, as_exponent, if_less
 
 _ROUNDER = 1.5 * 2**23 + 127  # Adding this leaves an integer in the lowest bits, with the bias of an exponent.
 

@@ -14,8 +14,8 @@ A tile of the state stays in registers for a segment of steps. Only w needs all 
 Keys come in multiples of 8. (i, h) is one sample's one head, and G is the gradient with respect to S.
 """
 
-from seqbench_baselines.kernels.lanes import LANES, ROWS, Tile, dot, fma, full, if_less, magnitude, total
 from seqbench_baselines.kernels.compiler import inlined
+from seqbench_baselines.kernels.lanes import LANES, ROWS, Tile, dot, fma, full, if_less, magnitude, total
 from seqbench_baselines.kernels.memory import (
     Array,
     column,

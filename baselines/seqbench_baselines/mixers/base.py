@@ -100,9 +100,10 @@ class KeyedMixer(ProjectedMixer):
         """What becomes of projected queries and keys alike, the first of which is at position `start`."""
         return rotary(x, start) if self.rope else x
 
-    def queries_keys(self, x: Tensor, start: int = 0) -> tuple[Tensor, Tensor]:
-        """They are made together, as twice the heads, which halves the operations."""
-        both = F.linear(x, torch.cat([self.to_queries.weight, self.to_keys.weight]))
+    def queries_keys(self, x: Tensor, start: int = 0, scale: float = 1.0) -> tuple[Tensor, Tensor]:
+        """They are made together, as twice the heads, which halves the operations. `scale` is for the queries' map."""
+        to_queries = self.to_queries.weight if scale == 1 else self.to_queries.weight * scale
+        both = F.linear(x, torch.cat([to_queries, self.to_keys.weight]))
         q, k = self.features(torch.unflatten(both, -1, (2 * self.heads, -1)).transpose(1, 2), start).chunk(2, 1)
         return q, k
 

@@ -42,8 +42,8 @@ class LA(RecurrentMixer):
         return None
 
     def recurrence(self, x: Tensor, start: int) -> Recurrence:
-        q, k = self.queries_keys(x, start)
-        return Recurrence(q * self.key_size**-0.5, k, self.log_decay(x))
+        q, k = self.queries_keys(x, start, scale=self.key_size**-0.5)
+        return Recurrence(q, k, self.log_decay(x))
 
 
 class WLA(LA):

@@ -36,7 +36,7 @@ class Operator(ABC):
 
     causal = True
     path = "matmul"
-    """The name of the fast path that `apply` takes."""
+    """The name of the path that `apply` took. Before that, of the one that it would take without a CPU kernel."""
     compiled_path: str | None = None
     """The path under torch.compile, if that is another."""
     reach: int | None = None
@@ -60,7 +60,10 @@ class Operator(ABC):
             )
         for listener in _listeners:
             listener(self, values)
-        return (self._reference if chosen() == "reference" else self._apply)(values).to(values.dtype)
+        if chosen() == "reference":
+            self.path = self.compiled_path = "reference"
+            return self._reference(values).to(values.dtype)
+        return self._apply(values).to(values.dtype)
 
     def matrix(self) -> Tensor:
         """T, as [batch, heads, length, length]."""

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from seqbench_baselines.backends import chosen
 from seqbench_baselines.functional import causal_convolution
 from seqbench_baselines.kernels.fused import serves
 from seqbench_baselines.kernels.launch import padded
@@ -18,7 +19,7 @@ class Convolution(Operator):
     `length` is that of the sequence, by default the kernel's. A shorter kernel is zero past its end.
     """
 
-    compiled_path = "fft"
+    path = compiled_path = "fft"
 
     def __init__(self, kernel: Tensor, length: int | None = None) -> None:
         if kernel.ndim != 2 or not kernel.numel() or kernel.is_complex():
@@ -26,7 +27,6 @@ class Convolution(Operator):
         self._kernel = widened(kernel)
         self.batch, self.heads, self.length = 1, kernel.shape[0], length or kernel.shape[1]
         self.reach = kernel.shape[1] - 1
-        self.path = self._path(self._kernel)
 
     @property
     def kernel(self) -> Tensor:
@@ -42,18 +42,15 @@ class Convolution(Operator):
     def head(self, sample: int, head: int) -> "Convolution":
         return Convolution(exact(self.kernel[head, None]), self.length)
 
-    def _path(self, weights: Tensor) -> str:
-        taps = self.length if self.reach is None else min(self.length, self.reach + 1)
-        return (
-            "fused-convolution" if serves(weights) and taps * padded(self.heads) <= _MOST_TAPS * self.heads else "fft"
-        )
-
     def _apply(self, values: Tensor) -> Tensor:
-        if self.path != "fft" and values.shape[1::2] == (self.heads, 1) and serves(x := widened(values).squeeze(3).mT):
-            return causal_convolution(x, self.kernel[:, : self.length].flip(1).T).mT[..., None]
-        kernel = self.kernel[:, None, : self.length]
+        kernel, u = self.kernel[:, : self.length], widened(values)
+        pays = kernel.shape[1] * padded(self.heads) <= _MOST_TAPS * self.heads or chosen() == "fused"
+        if pays and u.shape[1::2] == (self.heads, 1) and serves(u, kernel):
+            self.path = "fused-convolution"
+            return causal_convolution(u.squeeze(3).mT, kernel.flip(1).T).mT[..., None]
+        self.path = "fft"
         size = _fast_size(self.length + kernel.shape[-1] - 1)  # Long enough that nothing wraps around.
-        spectrum = torch.fft.rfft(widened(values).mT, size) * torch.fft.rfft(kernel, size)
+        spectrum = torch.fft.rfft(u.mT, size) * torch.fft.rfft(kernel[:, None], size)
         y: Tensor = torch.fft.irfft(spectrum, size)
         return y[..., : self.length].mT
 
@@ -75,7 +72,9 @@ class Gated(Operator):
         return Gated(after, self.inner.head(sample, head), before)
 
     def _apply(self, values: Tensor) -> Tensor:
-        return self.after * self.inner._apply(self.before * values)
+        y = self.after * self.inner._apply(self.before * values)
+        self.path = self.inner.path
+        return y
 
     def _entries(self, rows: range, columns: range) -> Tensor:
         return cut(self.after, rows) * self.inner._entries(rows, columns) * cut(self.before, columns).mT

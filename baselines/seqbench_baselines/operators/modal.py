@@ -26,7 +26,6 @@ class Modal(Convolution):
         self.weights, self.log_poles = weights, log_poles
         self.batch, self.heads, self.length = 1, len(weights), length
         self.order = 2 * weights.shape[1]
-        self.path = self._path(weights.real)
         self._made: Tensor | None = None
 
     @property

@@ -21,6 +21,7 @@ class Recurrence(Operator):
     """
 
     kind = "scan"
+    """What its paths are named after."""
 
     def __init__(self, q: Tensor, k: Tensor, log_decay: Tensor | None = None) -> None:
         if q.ndim != 4 or q.shape != k.shape or not q.numel():
@@ -34,8 +35,7 @@ class Recurrence(Operator):
             log_decay = log_decay.reshape(sizes).expand(-1, -1, q.shape[2], -1)
         self.q, self.k, self.log_decay = q, k, log_decay
         self.batch, self.heads, self.length, self.order = q.shape
-        self.compiled_path = "fla" if self.kind == "scan" and fla_applies(q) else f"chunked-{self.kind}"
-        self.path = f"fused-{self.kind}" if serves(widened(q)) and self._kernel_pays() else self.compiled_path
+        self.path = self._torch_path()
 
     def step(self, value: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
         """For an operator of length 1: its output, and the state [batch, heads, n, channels] after it."""
@@ -65,33 +65,41 @@ class Recurrence(Operator):
             for x in (self.q, self.k, self.log_decay, *self._terms())
         ]
 
-    def _kernel_pays(self) -> bool:
-        return True
+    def _torch_path(self) -> str:
+        return "fla" if self.kind == "scan" and fla_applies(self.q) else f"chunked-{self.kind}"
+
+    def _largest_fused(self) -> int:
+        """The size of head up to which the kernel beats the chunked scan, whose matrix products win in the end."""
+        if self.kind != "scan":
+            return 256
+        by_key = self.log_decay is not None and self.log_decay.shape[3] > 1
+        return (64 if by_key else 32) * (2 if self.length > 128 else 1)
 
     @staticmethod
     def _chunked(q: Tensor, k: Tensor, u: Tensor, log_decay: Tensor | None, *terms: Tensor | None) -> Tensor:
         return chunked_scan(q, k, log_decay, u)
 
     def _apply(self, values: Tensor) -> Tensor:
+        self.path = self.compiled_path = self._torch_path()
         if self.path == "fla":
             return fla_scan(self.q, self.k, self.log_decay, values)
         u = widened(values)
-        q, k, *rest = self._features(u.dtype)
-        if self.path == self.compiled_path or not serves(*[x for x in (q, k, u, *rest) if x is not None]):
+        q, k, *rest = features = self._features(u.dtype)
+        size = 2 * q.shape[3] * u.shape[3] / (q.shape[3] + u.shape[3])  # The harmonic mean of the state's sides.
+        pays = size <= self._largest_fused() or chosen() == "fused"
+        if not (pays and serves(u, *[x for x in features if x is not None])):
             return self._chunked(q, k, u, *rest)
-        q, k, *rest = (
-            x if x is None or x.shape[:2] == u.shape[:2] else x.expand(*u.shape[:3], -1) for x in (q, k, *rest)
-        )
+        self.path, full = f"fused-{self.kind}", u.shape[:3]
+        q, k, *rest = [x if x is None or x.shape[:3] == full else x.expand(*full, -1) for x in features]
         return SCAN.apply(self._chunked, q, k, u, *rest)
 
     def _reference(self, values: Tensor) -> Tensor:
         u, state, outputs = widened(values), None, []
         q, k, *rest = self._features(u.dtype)
+        by_step = ([None] * self.length if x is None else x.split(1, 2) for x in (q, k, u, *rest))
         with full_precision(u.device):
-            for step in zip(
-                *([None] * self.length if x is None else x.split(1, 2) for x in (q, k, u, *rest)), strict=True
-            ):
-                y, state = _step(state, *step)
+            for features in zip(*by_step, strict=True):
+                y, state = _step(state, *features)
                 outputs.append(y)
         return torch.cat(outputs, 2)
 

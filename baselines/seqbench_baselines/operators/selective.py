@@ -16,13 +16,12 @@ class Selective(Operator):
     `delta` is [batch, length, channels], `rates` is [channels, n], and `b` and `c` are [batch, length, n].
     """
 
-    compiled_path = "pairwise-scan"
+    path = compiled_path = "pairwise-scan"
 
     def __init__(self, delta: Tensor, rates: Tensor, b: Tensor, c: Tensor) -> None:
         self.delta, self.rates, self.b, self.c = (widened(tensor) for tensor in (delta, rates, b, c))
         self.batch, self.length, self.heads = delta.shape
         self.order = rates.shape[1]
-        self.path = "numba-scan" if serves(self.delta) else "pairwise-scan"
 
     def expanded(self) -> Recurrence:
         delta = self.delta.mT[..., None]  # [batch, channels, length, 1]
@@ -41,6 +40,7 @@ class Selective(Operator):
         if values.shape != (self.batch, self.heads, self.length, 1):
             return self.expanded()._apply(values)
         driven = self.delta * values[..., 0].mT  # [batch, length, channels]
+        self.path = "numba-scan" if serves(driven) else "pairwise-scan"
         return _scan(self.delta, self.rates.T, self.b, self.c, driven).mT[..., None]
 
     def _reference(self, values: Tensor) -> Tensor:
