@@ -61,7 +61,7 @@ class AtomicTask(Task):
         return self.target_shape[1]
 
     def fill(self, rngs: Array, inputs: Array, targets: Array) -> None:
-        positions = _positions(self.length)
+        positions = circle(self.length)
         step = max(1, 2**18 // self.row_bytes)  # Both passes over a row find it in the cache.
         for start in range(0, len(rngs), step):
             rows = slice(start, start + step)
@@ -103,7 +103,7 @@ def unit_vectors(rng: Array, count: int, dim: int) -> Array:
 
 
 @lru_cache(maxsize=4)
-def _positions(steps: int) -> Array:
+def circle(steps: int) -> Array:
     return _circle(steps)
 
 

@@ -21,6 +21,8 @@ from seqbench_generators.jit import kernel
 Array = NDArray[Any]
 
 _GAMMA = np.uint64(0x9E3779B97F4A7C15)
+_INVERSE_GAMMA = np.uint64(pow(int(_GAMMA), -1, 2**64))
+_BLOCK = 512
 _LOW_HALF = np.uint64(0xFFFFFFFF)
 
 
@@ -138,22 +140,47 @@ def _normal_outside_core(rng: Array, layer: int, x: float) -> float:
 
 
 @kernel
+def _look_ahead(counter: np.uint64, key: np.uint64, shares: Array, layers: Array) -> None:
+    """The next draws, each as a layer and a signed share of its width.
+
+    These loops vectorize. As one, each turn would be too long a chain of multiplications to overlap with the next.
+    """
+    for j in range(len(shares)):
+        counter += _GAMMA
+        layers[j] = _mix(counter) ^ key
+    for j in range(len(shares)):
+        layers[j] = _mix(layers[j])
+    for j in range(len(shares)):
+        shares[j] = (float(np.int64(layers[j]) >> 11) + 0.5) * 2.0**-52
+        layers[j] &= np.uint64(255)
+
+
+@kernel
+def _take_core(shares: Array, layers: Array, out: Array) -> np.uint64:
+    """Write draws up to the first that lies outside its layer's core, and count them."""
+    for j in range(len(shares)):
+        out[j] = x = shares[j] * _EDGES[layers[j]]
+        if abs(x) >= _EDGES[layers[j] + np.uint64(1)]:
+            return np.uint64(j)
+    return np.uint64(len(shares))
+
+
+@kernel
 def normals(rng: Array, out: Array) -> None:
-    """Fill the one-dimensional float64 array `out` from N(0, 1)."""
-    i, size = np.uint64(0), np.uint64(len(out))
+    """Fill the one-dimensional float64 array `out` from N(0, 1).
+
+    Draws are made a block ahead. One that lies outside its layer's core uses up the next few, which are then skipped.
+    """
+    i, size = np.uint64(0), np.uint64(len(out))  # Unsigned indices skip the test for a negative one.
+    shares, layers = np.empty(_BLOCK), np.empty(_BLOCK, np.uint64)
     while i < size:
-        counter, key = rng[0], rng[1]  # `bits`, with its state in registers until a draw leaves the core.
-        x, layer = 0.0, np.uint64(0)
-        while i < size:
-            counter += _GAMMA
-            draw = _mix(_mix(counter) ^ key)
-            layer = draw & np.uint64(255)
-            x = (float(np.int64(draw) >> 11) + 0.5) * 2.0**-52 * _EDGES[layer]
-            if abs(x) >= _EDGES[layer + np.uint64(1)]:
-                break
-            out[i] = x
-            i += np.uint64(1)
-        rng[0] = counter
-        if i < size:
-            out[i] = _normal_outside_core(rng, int(layer), x)
-            i += np.uint64(not math.isnan(out[i]))
+        start, count, j = rng[0], min(np.uint64(_BLOCK), size - i), np.uint64(0)
+        _look_ahead(start, rng[1], shares[:count], layers)
+        while j < count:
+            taken = _take_core(shares[j:count], layers[j:], out[i:])
+            i, j = i + taken, j + taken
+            rng[0] = start + j * _GAMMA
+            if j < count:
+                rng[0] += _GAMMA
+                out[i] = _normal_outside_core(rng, int(layers[j]), shares[j] * _EDGES[layers[j]])
+                i, j = i + np.uint64(not math.isnan(out[i])), (rng[0] - start) * _INVERSE_GAMMA

@@ -94,6 +94,8 @@ class Task(BaseModel):
     """Whether training predicts every next token, though only the targets are scored."""
     floor_rows: ClassVar[int] = 16_384
     """The most rows that an estimated floor draws."""
+    fills_everything: ClassVar[bool] = False
+    """Whether `fill` writes every number, so that its arrays need not start as zeros."""
 
     preset: str = "mini"
     """Where the parameters, row counts and recipe started from. It has no effect on the bytes."""
@@ -236,7 +238,8 @@ class Task(BaseModel):
 
     def draw(self, stream: object, rows: Array, held_out: bool = True) -> tuple[Array, Array]:
         """Rows of any named stream. The splits are such streams, and so is the one that floors use."""
-        inputs, targets = (np.zeros((len(rows), *c.shape), c.dtype) for c in (self.input_column, self.target_column))
+        blank = np.empty if self.fills_everything else np.zeros
+        inputs, targets = (blank((len(rows), *c.shape), c.dtype) for c in (self.input_column, self.target_column))
         (self.fill_held_out if held_out else self.fill)(self.rngs(stream, rows), inputs, targets)
         return inputs, targets
 

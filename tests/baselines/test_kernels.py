@@ -119,7 +119,7 @@ def test_a_strong_gate_keeps_the_precision_of_its_small_gradient(kind):
 def test_rounding_does_not_add_up_over_65536_steps(rate):
     ones, steps = torch.ones(1, 1, 65_536, 1), torch.arange(65_536.0).double()
     y = Recurrence(ones, ones, -rate * ones).apply((steps == 0).float().view_as(ones))
-    assert_near(y.flatten(), (-rate * steps).exp(), 2e-5)
+    assert_near(y.flatten(), (-rate * steps).exp(), 1e-5 if rate >= 0 else 5e-5)  # Plain steps are off by 1e-3.
 
 
 @every_recurrence
@@ -348,16 +348,18 @@ def test_threads_work_after_a_fork(monkeypatch):
 
 
 ELSEWHERE = """
-from tests.baselines.test_kernels import assert_same_with_gradients, cases
-assert_same_with_gradients(*cases(9, 19)["layer_norm"])
+import torch
+from seqbench_baselines.functional import head_norm
+x = torch.randn(2, 2, 5, 19)
+torch.testing.assert_close(head_norm(x), head_norm(x.double()).float())
 """
 
 
-def test_compiling_for_the_plainest_cpu_is_right_announced_and_cached(tmp_path, pytestconfig):
+def test_compiling_for_the_plainest_cpu_is_right_announced_and_cached(tmp_path):
     """This also takes the branch for CPUs without AVX-512's masks."""
     env = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
     for notices in (1, 0):
         command = [sys.executable, "-c", ELSEWHERE]
-        done = subprocess.run(command, env=env, cwd=pytestconfig.rootpath, capture_output=True, text=True)
+        done = subprocess.run(command, env=env, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         assert done.stderr.count("compiling CPU kernels") == notices

@@ -4,8 +4,11 @@ import pytest
 import torch
 
 from seqbench import Recurrence, use_backend
+from seqbench_baselines.registry import MIXERS
 from tests.baselines.references import assert_near, randn
 from tests.baselines.test_mixers import build, every_mixer, every_variant
+
+pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop")  # vmap loops over SDPA.
 
 BACKENDS = ["auto", "chunked"]
 
@@ -72,11 +75,10 @@ def test_vmap_gives_the_batched_call_s_result(name, options):
     assert_near(torch.vmap(mixer)(x), mixer(x.flatten(0, 1)).view_as(x), 1e-4)
 
 
-@every_mixer
+@pytest.mark.parametrize("name", [name for name in MIXERS if name != "none"])
 def test_vmap_gives_each_sample_s_gradients(name):
     mixer, x = build(name), randn(2, 1, 9, 12)
-    if not (weights := dict(mixer.named_parameters())):
-        return
+    weights = dict(mixer.named_parameters())
 
     def loss(weights, row):
         return torch.func.functional_call(mixer, weights, row).square().sum()
@@ -104,6 +106,13 @@ def test_a_second_derivative_is_that_of_differences(name, options):
             weight.data += distance * direction.double()
         return slope(other, x.double() + distance * directions[0].double())
 
-    along = slope(mixer, x, again=True) @ torch.cat([direction.flatten() for direction in directions])
-    found = torch.cat([grad.flatten() for grad in torch.autograd.grad(along, leaves)])
+    def curvature():
+        along = slope(mixer, x, again=True) @ torch.cat([direction.flatten() for direction in directions])
+        return torch.cat([grad.flatten() for grad in torch.autograd.grad(along, leaves)])
+
+    if "attention" in name:  # torch's own kernel has none, and says so.
+        with pytest.raises(RuntimeError, match="is not implemented"):
+            curvature()
+    with use_backend("reference" if "attention" in name else "auto"):
+        found = curvature()
     assert_near(found, (moved(1e-7) - moved(-1e-7)) / 2e-7, 1e-3)

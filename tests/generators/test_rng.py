@@ -41,6 +41,19 @@ def test_neighbouring_rows_and_streams_are_unrelated():
     assert np.abs(np.corrcoef([draws[0, 1:], draws[0, :-1], draws[1, 1:]]) - np.eye(3)).max() < 0.025
 
 
+@given(st.integers(0, 2**62), st.integers(0, 3000))
+def test_normals_made_a_block_ahead_are_those_made_one_by_one(row, count):
+    (state, plain_state), draws, plain = rng.streams("any", np.array([row, row])), np.empty(count), []
+    while len(plain) < count:
+        word = int(rng.bits(plain_state))
+        layer, signed = word & 255, (word ^ 2**63) - 2**63
+        x = ((signed >> 11) + 0.5) * 2.0**-52 * rng._EDGES[layer]
+        if abs(x) < rng._EDGES[layer + 1] or not math.isnan(x := rng._normal_outside_core(plain_state, layer, x)):
+            plain.append(x)
+    rng.normals(state, draws)
+    assert (draws.tolist(), state.tolist()) == (plain, plain_state.tolist())
+
+
 def test_normals_are_normal_out_into_the_tails():
     draws = np.empty(4_000_000)
     rng.normals(rng.streams("normal", np.arange(1))[0], draws)

@@ -89,7 +89,7 @@ def modal_kernel(weights: Tensor, log_poles: Tensor, length: int) -> Tensor:
     if tables == 1 and length * weights.shape[1] <= _SMALL_TABLE:
         steps = torch.arange(length, dtype=torch.float64, device=weights.device)
         with full_precision(weights.device):
-            return _real_products(weights, _powers(log_poles.conj(), steps, weights.dtype)[0])
+            return _real_products(weights, _powers(log_poles.conj_physical(), steps, weights.dtype)[0])
     # The coarse table is multiplied out for each channel, at about an eighth of the cost of a new entry.
     width = min(length, max(1, math.isqrt(length * (7 * tables + channels) // (8 * tables))))
     height = -(-length // width)
@@ -109,7 +109,7 @@ def modal_kernel(weights: Tensor, log_poles: Tensor, length: int) -> Tensor:
 def _product(weights: Tensor, log_poles: Tensor, height: int, width: int) -> Tensor:
     steps = torch.arange(max(height, width), dtype=torch.float64, device=weights.device)
     coarse = _powers(log_poles, steps[:height] * width, weights.dtype) * weights[:, None]
-    fine = _powers(log_poles.conj(), steps[:width], weights.dtype)
+    fine = _powers(log_poles.conj_physical(), steps[:width], weights.dtype)
     return _real_products(coarse, fine[0] if len(fine) == 1 else fine)  # [channels, height, width]
 
 
@@ -127,7 +127,6 @@ def _powers(log_poles: Tensor, k: Tensor, dtype: torch.dtype) -> Tensor:
 def _plain_powers(log_poles: Tensor, k: Tensor, dtype: torch.dtype) -> Tensor:
     """The phase is reduced to one turn in float64, where float32 would lose it."""
     real = torch.float32 if dtype == torch.complex64 else torch.float64
-    log_poles = log_poles.resolve_conj()
     turns = (log_poles.imag[:, None] / (2 * math.pi) * k[:, None]).frac_()
     phase = turns.to(real).mul_(2 * math.pi)
     exponent = log_poles.real[:, None].to(real) * k[:, None].to(real)

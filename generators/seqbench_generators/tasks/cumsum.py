@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from seqbench_generators.atomic import AtomicTask, atomic_presets, noise
+from seqbench_generators.atomic import AtomicTask, atomic_presets, circle, noise
 from seqbench_generators.jit import kernel
 from seqbench_generators.rng import Array
 from seqbench_generators.task import Presets
@@ -16,9 +16,13 @@ class CumSum(AtomicTask):
 
     name = "cumsum"
     presets: ClassVar[Presets] = atomic_presets({"seq_len": 32})
+    fills_everything = True
 
     def fill_signal(self, rngs: Array, inputs: Array, targets: Array) -> None:
-        _fill(rngs, inputs, targets, _roots(self.seq_len))
+        """With the positions, which cost nothing while the running sum waits for itself."""
+        _fill(rngs, inputs, targets, _roots(self.seq_len), circle(self.seq_len))
+
+    fill = fill_signal
 
 
 @lru_cache(maxsize=4)
@@ -28,14 +32,13 @@ def _roots(length: int) -> Array:
 
 
 @kernel
-def _fill(rngs: Array, inputs: Array, targets: Array, roots: Array) -> None:
+def _fill(rngs: Array, inputs: Array, targets: Array, roots: Array, positions: Array) -> None:
     rows, length, _ = targets.shape
-    totals = np.empty(length)
+    totals, turns = np.empty(length), positions.reshape(2 * length)
     for b in range(rows):
-        x, total = noise(rngs[b], length), 0.0
+        x, total, row, y = noise(rngs[b], length), 0.0, inputs[b].reshape(3 * length), targets[b].reshape(length)
         for i in range(length):
             total += x[i]
-            inputs[b, i, 0], totals[i] = x[i], total
-        y = targets[b].reshape(length)
+            row[3 * i], row[3 * i + 1], row[3 * i + 2], totals[i] = x[i], turns[2 * i], turns[2 * i + 1], total
         for i in range(length):  # Apart from the running sum, the divisions vectorize.
             y[i] = totals[i] / roots[i]
