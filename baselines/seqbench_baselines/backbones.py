@@ -1,7 +1,7 @@
 """The surroundings in which mixers are compared: an encoder, a stack of blocks and a head."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -62,20 +62,25 @@ class StandardBlock(Block):
 
     def __init__(self, mixer: nn.Module, config: BackboneConfig) -> None:
         super().__init__(mixer, config)
-        width = config.width
-        self.mlp = (
-            nn.Sequential(LayerNorm(width), _mlp(width, config.mlp_ratio * width, width)) if config.mlp_ratio else None
-        )
+        self.mlp = FeedForward(config.width, config.mlp_ratio * config.width) if config.mlp_ratio else nn.Identity()
 
     def forward(self, x: Tensor, scored: Tensor | None = None) -> Tensor:
         if isinstance(conv := self.short_conv, ShortConv):
             u = _normed_convolution(x, self.norm.weight, self.norm.bias, conv.taps, eps=self.norm.eps)
         else:
             u = self.norm(x)
-        x = at(x + self.mixer(u), scored)
-        if self.mlp is None:
-            return x
-        norm, (up, _, down) = self.mlp
+        out: Tensor = self.mlp(at(x + self.mixer(u), scored))
+        return out
+
+
+class FeedForward(nn.Sequential):
+    """x + MLP(norm(x)), as one operation. Its modules hold the weights, under the names that checkpoints have."""
+
+    def __init__(self, width: int, hidden: int) -> None:
+        super().__init__(nn.LayerNorm(width), _mlp(width, hidden, width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        norm, (up, _, down) = cast(Any, self)
         return _feed_forward(x, norm.weight, norm.bias, up.weight, up.bias, down.weight, down.bias, eps=norm.eps)
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.extending import intrinsic
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -35,6 +36,17 @@ def _cache_folder() -> str | None:
     except OSError:
         return None
     return str(folder)
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def wide_vectors(_: Any) -> Any:
+    """Let the calling kernel's loops use 512-bit registers, which LLVM avoids on Intel's CPUs unless it is asked."""
+
+    def lower(context: Any, builder: Any, *_: Any) -> Any:
+        set.add(builder.function.attributes, '"prefer-vector-width"="512"')  # llvmlite's own `add` knows only flags.
+        return context.get_dummy_value()
+
+    return numba.none(), lower
 
 
 def kernel(function: F) -> F:

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seqbench_generators import exact
-from seqbench_generators.jit import kernel
+from seqbench_generators.jit import kernel, wide_vectors
 
 Array = NDArray[Any]
 
@@ -145,6 +145,7 @@ def _look_ahead(counter: np.uint64, key: np.uint64, shares: Array, layers: Array
 
     These loops vectorize. As one, each turn would be too long a chain of multiplications to overlap with the next.
     """
+    wide_vectors()
     for j in range(len(shares)):
         counter += _GAMMA
         layers[j] = _mix(counter) ^ key
@@ -153,16 +154,6 @@ def _look_ahead(counter: np.uint64, key: np.uint64, shares: Array, layers: Array
     for j in range(len(shares)):
         shares[j] = (float(np.int64(layers[j]) >> 11) + 0.5) * 2.0**-52
         layers[j] &= np.uint64(255)
-
-
-@kernel
-def _take_core(shares: Array, layers: Array, out: Array) -> np.uint64:
-    """Write draws up to the first that lies outside its layer's core, and count them."""
-    for j in range(len(shares)):
-        out[j] = x = shares[j] * _EDGES[layers[j]]
-        if abs(x) >= _EDGES[layers[j] + np.uint64(1)]:
-            return np.uint64(j)
-    return np.uint64(len(shares))
 
 
 @kernel
@@ -177,10 +168,15 @@ def normals(rng: Array, out: Array) -> None:
         start, count, j = rng[0], min(np.uint64(_BLOCK), size - i), np.uint64(0)
         _look_ahead(start, rng[1], shares[:count], layers)
         while j < count:
-            taken = _take_core(shares[j:count], layers[j:], out[i:])
-            i, j = i + taken, j + taken
-            rng[0] = start + j * _GAMMA
+            shift = i - j
+            while j < count:  # With no call in it, this loop keeps all that it needs in registers.
+                layer = layers[j]
+                out[j + shift] = x = shares[j] * _EDGES[layer]
+                if abs(x) >= _EDGES[layer + np.uint64(1)]:
+                    break
+                j += np.uint64(1)
+            i, rng[0] = j + shift, start + j * _GAMMA
             if j < count:
                 rng[0] += _GAMMA
-                out[i] = _normal_outside_core(rng, int(layers[j]), shares[j] * _EDGES[layers[j]])
+                out[i] = _normal_outside_core(rng, int(layer), x)
                 i, j = i + np.uint64(not math.isnan(out[i])), (rng[0] - start) * _INVERSE_GAMMA

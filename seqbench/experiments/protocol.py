@@ -46,8 +46,8 @@ def plan_suite(suite: Suite, model: ModelArgument, options: Settings, machines: 
         is_option = head == "model" and fold(name) not in map(fold, BackboneConfig.model_fields)
         if not is_option and not (head == "train" and name in (*MEASUREMENTS, "backend")):
             raise BadInput(
-                f"{key} is frozen in {suite.name}, where only a mixer's own options, the back end and what is measured can be set: "
-                "use `seqbench sweep`"
+                f"{key} is frozen in {suite.name}, where only a mixer's own options, the back end and what is "
+                "measured can be set: use `seqbench sweep`"
             )
     asked, trials = validate(TrainConfig, section(options, "train"), "train"), []
     options = {key: value for key, value in options.items() if key.removeprefix("train.") not in LENGTH_KEYS}

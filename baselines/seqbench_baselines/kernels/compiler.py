@@ -31,7 +31,7 @@ class _Strided(types.Array):  # type: ignore[misc]
 register_model(_Strided)(models.ArrayModel)
 
 
-@unbox(_Strided)  # type: ignore[untyped-decorator]
+@unbox(_Strided)
 def _unbox(kind: _Strided, value: Any, c: Any) -> Any:
     sizes = types.UniTuple(types.intp, kind.ndim)
     given = c.unbox(types.Tuple([types.uintp, sizes, sizes]), value)

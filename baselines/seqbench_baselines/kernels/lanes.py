@@ -16,7 +16,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 LANES, ROWS = 16, 8
-Lanes = Tile = Any
+Lanes = Any
+Tile = Any
 
 INT = ir.IntType(32)
 FLOATS, INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(INT, LANES)

@@ -43,7 +43,7 @@ def launch(kernel: Callable[..., None], jobs: int, work: int, *arguments: Any, s
                 copies.append(x := x.contiguous())
                 given[i] = x.data_ptr(), shape, x.stride()
     if (function := _functions.get(key := (kernel, *map(type, given)))) is None:
-        kinds = (len(x[1]) if type(x) is tuple else type(x) for x in given)
+        kinds: list[Any] = [len(x[1]) if type(x) is tuple else type(x) for x in given]
         function = _functions[key] = compiled(kernel, (int, int, *kinds, *map(len, scratch)))
 
     if work < 2 * _LEAST_SHARE or (threads := min(torch.get_num_threads(), jobs, work // _LEAST_SHARE)) < 2:

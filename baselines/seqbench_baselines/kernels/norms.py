@@ -1,6 +1,7 @@
 """Layer norm, and the scaling of each head's vector by its length."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -81,7 +82,7 @@ def _layer_norm_backward(
 LAYER_NORM = Passes(_layer_norm_forward, _layer_norm_backward)
 
 
-def _normalize(first: int, last: int, x: Array, share: float, eps: float, least: float, dy: Array, out: Array) -> None:
+def _normalize(first: int, last: int, x: Array, share: Any, eps: Any, least: Any, dy: Array, out: Array) -> None:
     """x / sqrt(max(share·|x|² + eps, least)); or, given dy, its gradient."""
     _, heads, length, size = x.shape
     share, eps, least = np.float32(share), np.float32(eps), np.float32(least)

@@ -64,7 +64,9 @@ class LowRankRecurrence(Recurrence):
     def _entries(self, rows: range, columns: range) -> Tensor:
         """The answers to impulses."""
         steps = range(max(rows.stop, columns.stop))
-        q, k, log_decay, a, b, _ = (x if x is None else cut(x, steps) for x in self._features(widened(self.q).dtype))
+        q, k, log_decay, a, b, _ = self._features(widened(self.q).dtype)
+        q, k, a, b = (cut(x, steps) for x in (q, k, a, b))
+        log_decay = None if log_decay is None else cut(log_decay, steps)
         impulses = torch.eye(len(steps), dtype=q.dtype, device=q.device)[:, columns.start : columns.stop]
         return cut(self._chunked(q, k, impulses, log_decay, a, b, None), rows)
 
@@ -72,8 +74,8 @@ class LowRankRecurrence(Recurrence):
 def _scan(q: Tensor, k: Tensor, u: Tensor, log_decay: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """All are [..., chunks, chunk, features].
 
-    With w_i = S_(i-1)ᵀ a_i this is a plain recurrence that writes k uᵀ + b wᵀ, and w is its output for the query a, a step
-    early. So a chunk's w solves a triangular system, given the state before the chunk.
+    With w_i = S_(i-1)ᵀ a_i this is a plain recurrence that writes k uᵀ + b wᵀ, and w is its output for the query a, a
+    step early. So a chunk's w solves a triangular system, given the state before the chunk.
     """
     scores, queries, keys, totals = chunk_factors(
         torch.stack([q, a.roll(-1, -2)])[:, None], torch.stack([k, b]), log_decay
@@ -88,4 +90,5 @@ def _scan(q: Tensor, k: Tensor, u: Tensor, log_decay: Tensor, a: Tensor, b: Tens
         states.append(state)
         reads.append(from_values + from_state @ state)
         state = torch.addcmul(written + b_to_end @ reads[-1], decay, state)
-    return q_on_k @ u + q_on_b @ torch.stack(reads, -3) + queries[0, 0] @ torch.stack(states, -3)
+    y: Tensor = q_on_k @ u + q_on_b @ torch.stack(reads, -3) + queries[0, 0] @ torch.stack(states, -3)
+    return y

@@ -16,7 +16,7 @@ class CumSum(AtomicTask):
 
     name = "cumsum"
     presets: ClassVar[Presets] = atomic_presets({"seq_len": 32})
-    fills_everything = True
+    fills_everything: ClassVar[bool] = True
 
     def fill_signal(self, rngs: Array, inputs: Array, targets: Array) -> None:
         """With the positions, which cost nothing while the running sum waits for itself."""
@@ -34,11 +34,10 @@ def _roots(length: int) -> Array:
 @kernel
 def _fill(rngs: Array, inputs: Array, targets: Array, roots: Array, positions: Array) -> None:
     rows, length, _ = targets.shape
-    totals, turns = np.empty(length), positions.reshape(2 * length)
+    turns = positions.reshape(2 * length)
     for b in range(rows):
         x, total, row, y = noise(rngs[b], length), 0.0, inputs[b].reshape(3 * length), targets[b].reshape(length)
         for i in range(length):
             total += x[i]
-            row[3 * i], row[3 * i + 1], row[3 * i + 2], totals[i] = x[i], turns[2 * i], turns[2 * i + 1], total
-        for i in range(length):  # Apart from the running sum, the divisions vectorize.
-            y[i] = totals[i] / roots[i]
+            row[3 * i], row[3 * i + 1], row[3 * i + 2] = x[i], turns[2 * i], turns[2 * i + 1]
+            y[i] = total / roots[i]
