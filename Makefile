@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint bench
 
 demo: $(READY)
@@ -17,13 +19,12 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 bench: $(READY)
-	for name in generators layers ess harness leaderboard; do $(BIN)/python -m tests.benchmarks.$$name || exit; done
+	for name in generators kernels peers layers ess harness leaderboard; do $(BIN)/python -m tests.benchmarks.$$name || exit; done
 
 # mambapy and fla-core are oracles in the tests, which need none of their dependencies.
-# pip compiles on one core, and compileall on all; it fails on the few files that libraries ship for other Pythons.
+# Few of the installed modules are ever imported, so Python compiles them as it goes.
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev,lm,slurm,tensorboard]'
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --no-deps mambapy fla-core
-	$(BIN)/python -m compileall -qq -j 0 .venv/lib || true
 	touch $@

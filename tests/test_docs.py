@@ -53,7 +53,9 @@ def test_measuring_a_finished_run(cli):
     assert (list(result["lengths"]), result["train"]["ess_samples"]) == (["64"], 16)
 
 
-@pytest.mark.parametrize(("name", "made"), [("tasks", "targets"), ("models", "state"), ("ess", "small")])
+@pytest.mark.parametrize(
+    ("name", "made"), [("tasks", "targets"), ("models", "state"), ("ess", "small"), ("backends", "y")]
+)
 def test_a_page_s_python_runs(name, made):
     names = {"seqbench": seqbench, "torch": torch}
     exec("\n".join(blocks(name, "python")), names)

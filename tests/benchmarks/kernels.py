@@ -1,4 +1,4 @@
-"""Training steps and scans on one CPU thread, beside the first release and other libraries. It needs the git history.
+"""Training steps and scans on one CPU thread, beside the first release. It needs the git history.
 
 The sides take short turns on one core, as a shared machine's speed drifts, and each figure is a median over the turns.
 Name parts to run only those: python -m tests.benchmarks.kernels steps scans
@@ -6,6 +6,7 @@ Name parts to run only those: python -m tests.benchmarks.kernels steps scans
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -14,11 +15,11 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.benchmarks.timing import show
+from tests.benchmarks.timing import once, peak_gb, show
 
 ROOT, RELEASE = Path(__file__).parents[2], "52d33de"
 STEPS = {"none": None, "attention": 1.3, "dlr": 1.3, "gla": 2, "gla-s6": 3, "gated-deltanet": 3}
-OTHERS = () if os.environ.get("Q") else ("la", "mamba2", "deltanet", "s6", "dss", "linear-elu")
+OTHERS = ("la", "mamba2", "deltanet", "s6", "dss", "linear-elu")
 SHAPES = ((16, 2, 64, 16), (8, 4, 512, 32))
 
 
@@ -83,7 +84,76 @@ def scans(then, now, _):
     show("Scans with backward (target: 4)", header, (row(*case) for case in cases))
 
 
-PARTS = {part.__name__: part for part in (steps, large_steps, scans)}
+LONG = """
+import sys, time, torch
+from tests.benchmarks.contestant import scan
+torch.set_num_threads(1)
+scan("{kind}", (1, 4, 16, 32), "mild")()
+before = int(open("/proc/self/statm").read().split()[1]) * 4096
+work = scan("{kind}", (1, 4, {length}, 32), "wiping")
+work(); started = time.perf_counter(); work()
+print(time.perf_counter() - started, before / 1e9)
+"""
+
+
+def lengths(*_):
+    def cell(kind, length):
+        (seconds, before), peak = peak_gb(LONG.format(kind=kind, length=length))
+        return f"{1e6 * seconds / length:.1f} µs, {1e6 * (peak - before) / length:.1f} kB"
+
+    sizes = (4096, 16_384, 65_536)
+    rows = ([kind, *(cell(kind, length) for length in sizes)] for kind in ("gla", "gated-deltanet", "kda"))
+    show("Time and peak memory a token, for one row of 4 heads of 32", ["Scan of", *map(str, sizes)], rows)
+
+
+def command_seconds(*arguments, env=None):
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "seqbench", "eval", "--task", "mqar", *arguments]
+        options = {"cwd": folder, "env": os.environ | (env or {}), "capture_output": True}
+        return once(lambda: subprocess.run(command, check=True, **options), time.perf_counter)
+
+
+def compiling(*_):
+    def row(model):
+        with tempfile.TemporaryDirectory() as cache:
+            short, env = (
+                ("--model", model, "--set", "train.steps=3", "--set", "train.evaluations=1"),
+                {"NUMBA_CACHE_DIR": cache},
+            )
+            first = command_seconds(*short, env=env)
+            for folder in Path(cache).glob("kernels_*"):  # The generators' and ESS's kernels stay.
+                shutil.rmtree(folder)
+            again, cached = (command_seconds(*short, env=env) for _ in range(2))
+        return [model, first - cached, again - cached]
+
+    header = ["Mixer", "All compiling, s", "The layers' kernels, s"]
+    show("What compiling adds to the first run (target: 20)", header, map(row, ("gla", "gated-deltanet")))
+
+
+def busy(*_):
+    def row(name, settings):
+        given = ["--model", "gla", *(f"--set={each}" for each in (*settings, "train.evaluations=1"))]
+        default, alone = np.median(
+            [[command_seconds(*given), command_seconds(*given, "--set=train.threads=1")] for _ in range(2)], 0
+        )
+        return [name, default, alone, default / alone]
+
+    cases = {
+        "mini": ["train.steps=200"],
+        "width 256": ["train.steps=40", "model.width=256", "train.validation_rows=64", "train.test_rows=64"],
+    }
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
+        try:
+            show(
+                "Beside a busy process",
+                ["Run", "Default, s", "One thread, s", "Ratio"],
+                (row(*case) for case in cases.items()),
+            )
+        finally:
+            neighbour.kill()
+
+
+PARTS = {part.__name__: part for part in (steps, large_steps, scans, lengths, compiling, busy)}
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:

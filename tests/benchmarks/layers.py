@@ -78,14 +78,6 @@ def gla(device):
             yield compared("Our own scan", "FLA's chunk kernel", device, [ours, both_passes(fla_scan, inputs)])
 
 
-def one_decay_a_head(device):
-    q, k, g, v = gla_inputs(8, 512, 1, device)
-    inputs = [q, F.normalize(k, dim=-1), v, v[..., :1].sigmoid(), g[..., :1]]
-    for name, (theirs, ours) in oracles.step_loops().items():
-        works = [both_passes(ours, inputs), both_passes(theirs, inputs)]
-        yield compared(f"{name} scan", "FLA's step loop", device, works, 10)
-
-
 def s6(device):
     (u, delta), (b, c) = torch.randn(2, 8, 512, 128, device=device), torch.randn(2, 8, 512, 16, device=device)
     inputs = [
@@ -134,23 +126,12 @@ def scored_head(device):
     yield compared("Training step on mqar/64", "logits at every position", device, [step, everywhere], 5)
 
 
-def lengths(device):
-    for length in (512, 4096, 65_536):  # The same number of tokens each time, so linear means flat.
-        works = [both_passes(scan, gla_inputs(65_536 // length, length, s, device)) for s in (1 / 16, 1e30)]
-        yield [length, *(1000 * milliseconds / 65_536 for milliseconds in timed(works, device, 4))]
-
-
 if __name__ == "__main__":
     torch.set_num_threads(1)
     keep_freed_memory()
     for device in ["cpu"] + ["cuda"] * torch.cuda.is_available():
-        rows = (row for group in (gla, one_decay_a_head, s6, kernels, scored_head) for row in group(device))
+        rows = (row for group in (gla, s6, kernels, scored_head) for row in group(device))
         show(f"Layers on {device}", ["What", "Against", "Ours, ms", "Theirs, ms", "Ratio", "Target"], rows)
-        show(
-            f"GLA scan by length on {device}",
-            ["Length", "µs a token", "With gates that wipe the state"],
-            lengths(device),
-        )
     (seconds,), peak = peak_gb(LONG_SHIFT)
     print(
         f"\nOne DLR training step on shift/1m at batch 1: {seconds:.0f} s on all cores and {peak:.1f} GB (target: 8)."

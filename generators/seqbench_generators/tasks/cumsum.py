@@ -22,7 +22,8 @@ class CumSum(AtomicTask):
         """With the positions, which cost nothing while the running sum waits for itself."""
         _fill(rngs, inputs, targets, _roots(self.seq_len), circle(self.seq_len))
 
-    fill = fill_signal
+    def fill(self, rngs: Array, inputs: Array, targets: Array) -> None:
+        self.fill_signal(rngs, inputs, targets)
 
 
 @lru_cache(maxsize=4)
