@@ -1,7 +1,7 @@
 """The surroundings in which mixers are compared: an encoder, a stack of blocks and a head."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from seqbench_baselines.config import BackboneConfig
 from seqbench_baselines.functional import causal_convolution, gelu, layer_norm
 from seqbench_baselines.kernels.blocks import FEED_FORWARD, NORMED_CONVOLUTION
-from seqbench_baselines.kernels.fused import fused
+from seqbench_baselines.kernels.fused import fused, is_stock
 from seqbench_baselines.mixers.attention import SoftmaxAttention
 from seqbench_baselines.mixers.bidirectional import Bidirectional
 
@@ -62,26 +62,29 @@ class StandardBlock(Block):
 
     def __init__(self, mixer: nn.Module, config: BackboneConfig) -> None:
         super().__init__(mixer, config)
-        self.mlp = FeedForward(config.width, config.mlp_ratio * config.width) if config.mlp_ratio else nn.Identity()
+        width, hidden = config.width, config.mlp_ratio * config.width
+        self.mlp = nn.Sequential(LayerNorm(width), _mlp(width, hidden, width)) if hidden else None
 
     def forward(self, x: Tensor, scored: Tensor | None = None) -> Tensor:
-        if isinstance(conv := self.short_conv, ShortConv):
-            u = _normed_convolution(x, self.norm.weight, self.norm.bias, conv.taps, eps=self.norm.eps)
-        else:
-            u = self.norm(x)
-        out: Tensor = self.mlp(at(x + self.mixer(u), scored))
-        return out
+        x = at(x + self.mixer(_before_mixer(x, self.norm, self.short_conv)), scored)
+        return x if self.mlp is None else _after_mixer(x, self.mlp)
 
 
-class FeedForward(nn.Sequential):
-    """x + MLP(norm(x)), as one operation. Its modules hold the weights, under the names that checkpoints have."""
+def _before_mixer(x: Tensor, norm: Any, conv: Any) -> Any:
+    """conv(norm(x)), in one operation if it can be."""
+    if is_stock(norm, LayerNorm) and is_stock(conv, ShortConv):
+        return _normed_convolution(x, norm.weight, norm.bias, conv.taps, eps=norm.eps)
+    return conv(norm(x))
 
-    def __init__(self, width: int, hidden: int) -> None:
-        super().__init__(nn.LayerNorm(width), _mlp(width, hidden, width))
 
-    def forward(self, x: Tensor) -> Tensor:
-        norm, (up, _, down) = cast(Any, self)
+def _after_mixer(x: Tensor, mlp: Any) -> Tensor:
+    """x + mlp(x), in one operation if it can be."""
+    norm, (up, activation, down) = _, inner = mlp
+    kinds = (nn.Sequential, LayerNorm, nn.Sequential, nn.Linear, nn.GELU, nn.Linear)
+    if all(map(is_stock, (mlp, norm, inner, up, activation, down), kinds)):
         return _feed_forward(x, norm.weight, norm.bias, up.weight, up.bias, down.weight, down.bias, eps=norm.eps)
+    out: Tensor = x + mlp(x)
+    return out
 
 
 @fused(NORMED_CONVOLUTION)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
-from numba.extending import intrinsic
+from numba.extending import lower_builtin, type_callable
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -38,15 +38,17 @@ def _cache_folder() -> str | None:
     return str(folder)
 
 
-@intrinsic  # type: ignore[untyped-decorator]
-def wide_vectors(_: Any) -> Any:
+def wide_vectors() -> None:
     """Let the calling kernel's loops use 512-bit registers, which LLVM avoids on Intel's CPUs unless it is asked."""
 
-    def lower(context: Any, builder: Any, *_: Any) -> Any:
-        set.add(builder.function.attributes, '"prefer-vector-width"="512"')  # llvmlite's own `add` knows only flags.
-        return context.get_dummy_value()
 
-    return numba.none(), lower
+def _ask_for_wide_vectors(context: Any, builder: Any, *_: Any) -> Any:
+    set.add(builder.function.attributes, '"prefer-vector-width"="512"')  # llvmlite's own `add` knows only flags.
+    return context.get_dummy_value()
+
+
+type_callable(wide_vectors)(lambda _: lambda: numba.none)
+lower_builtin(wide_vectors)(_ask_for_wide_vectors)
 
 
 def kernel(function: F) -> F:

@@ -36,7 +36,8 @@ class Learner:
                 loss = self.loss(outputs.float(), batch.targets) @ batch.weights
                 for penalty in penalties:
                     loss = loss + penalty * (len(batch.inputs) / self.config.batch_size)
-                loss = loss * self.ranks  # DDP averages over ranks, and the weights need a sum.
+                if self.ddp:  # It averages over ranks, and the weights need a sum.
+                    loss = loss * self.ranks
                 loss.backward()
             total += loss.detach()
         take_step(self.model, self.optimizer, lr, self.config.clip)

@@ -12,11 +12,13 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 
-from seqbench import Convolution, DeltaRule, LowRankRecurrence, Recurrence, use_backend
+from seqbench import Convolution, DeltaRule, LowRankRecurrence, Recurrence, get_mixer, use_backend
 from seqbench.harness.optimizer import make_optimizer, take_step
 from seqbench.runs.spec import TrainConfig
 from seqbench_baselines import backbones, functional
+from seqbench_baselines.config import BackboneConfig
 from seqbench_baselines.kernels import launch
 from seqbench_baselines.operators.selective import Selective
 from tests.baselines import references
@@ -289,6 +291,32 @@ def test_a_backward_pass_may_be_repeated_or_run_under_autocast(name):
     (wanted,) = torch.autograd.grad(y, inputs[0], retain_graph=True)
     with torch.autocast("cpu"):
         assert torch.equal(torch.autograd.grad(y, inputs[0])[0], wanted)
+
+
+def test_a_recorded_graph_has_the_plain_operations():
+    x = randn(40)
+    assert_near(make_fx(lambda x: functional.gelu(x))(torch.zeros(40))(x), F.gelu(x))
+
+
+def test_a_tensor_that_is_negated_lazily():
+    q, k, g, u, _, _ = features()
+    lazy = torch.complex(g[..., 0], -g[..., 0]).conj().imag[..., None]
+    assert torch.equal(Recurrence(q, k, lazy).apply(u), Recurrence(q, k, g[..., :1]).apply(u))
+
+
+def test_s6_s_kernel_is_never_given_a_short_tensor():
+    with pytest.raises(ValueError, match="do not fit"):
+        Selective(randn(3, 9, 6), randn(6, 4), randn(1, 9, 4), randn(3, 9, 4))
+
+
+def test_a_module_with_a_hook_is_still_called():
+    block, x = backbones.StandardBlock(get_mixer("gla", 8), BackboneConfig(width=8, short_conv=3)), randn(2, 5, 8)
+    wanted = block(x)
+    for module in block.modules():
+        calls = []
+        with module.register_forward_hook(lambda *_, calls=calls: calls.append(1)):
+            assert_near(block(x), wanted)
+        assert calls == [1]
 
 
 def test_a_gradient_that_has_no_memory():

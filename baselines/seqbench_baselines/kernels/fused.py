@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial, wraps
 from typing import Any, NamedTuple, ParamSpec
 
+import numba
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
@@ -17,6 +18,7 @@ P = ParamSpec("P")
 Gradients = Sequence[Any]
 
 _ORDINARY = (Tensor, nn.Parameter)
+_NO_COMPILER = bool(numba.config.DISABLE_JIT)
 
 
 class Passes(NamedTuple):
@@ -41,12 +43,13 @@ def is_transformed() -> bool:
         or torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
         or torch._C._is_tracing()
+        or torch._C._len_torch_dispatch_stack() > 0
     )
 
 
 def serves(*tensors: Any) -> bool:
     """Whether the back end allows kernels, and they can read these tensors."""
-    if chosen() not in ("auto", "fused") or is_transformed():
+    if chosen() not in ("auto", "fused") or is_transformed() or _NO_COMPILER:
         return False
     return all(type(x) in _ORDINARY and x.dtype is torch.float32 and x.is_cpu and x.data_ptr() for x in tensors)
 
@@ -64,6 +67,12 @@ def fused(passes: Passes, under_autocast: bool = True) -> Callable[[Callable[P, 
         return function
 
     return decorate
+
+
+def is_stock(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Whether the module's weights may be used without calling it: nobody has replaced it or given it a hook."""
+    hooks = module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
+    return type(module) is kind and not hooks
 
 
 def like(x: Tensor) -> Tensor:
@@ -94,7 +103,7 @@ _apply: Callable[..., Tensor] = super(torch.autograd.Function, _Fused).apply
 
 def _is_ordinary(dy: Tensor) -> bool:
     try:
-        return type(dy) is Tensor and forward_ad._current_level < 0 and dy.data_ptr() != 0
+        return type(dy) is Tensor and not is_transformed() and dy.data_ptr() != 0
     except RuntimeError:  # It stands for a batch of gradients, and has no memory of its own.
         return False
 

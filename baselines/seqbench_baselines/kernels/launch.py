@@ -33,14 +33,14 @@ def launch(kernel: Callable[..., None], jobs: int, work: int, *arguments: Any, s
     own arrays of the `scratch` shapes, with any contents. Jobs write to separate places, so the result does not depend
     on the number of threads.
     """
-    given, copies = list(arguments), []
+    given, held = list(arguments), [arguments]
     for i, x in enumerate(arguments):
         if type(x) is tuple:
             given[i] = x[0].data_ptr(), x[1], _strides(x[1])[1:]
         elif type(x) not in _NOT_TENSORS:
             given[i] = _, shape, strides = x.data_ptr(), x.shape, x.stride()
-            if strides[-1] != 1 and shape[-1] != 1:
-                copies.append(x := x.contiguous())
+            if x.is_neg() if shape[-1] == 1 else strides[-1] != 1:  # A conjugate's imaginary part is negated lazily.
+                held.append(x := x.resolve_neg().contiguous())
                 given[i] = x.data_ptr(), shape, x.stride()
     if (function := _functions.get(key := (kernel, *map(type, given)))) is None:
         kinds: list[Any] = [len(x[1]) if type(x) is tuple else type(x) for x in given]
@@ -50,7 +50,7 @@ def launch(kernel: Callable[..., None], jobs: int, work: int, *arguments: Any, s
         _run(function, 0, jobs, given, scratch)
         return
     own, *shares = pairwise(jobs * share // threads for share in range(threads + 1))
-    others = [_pool(os.getpid()).submit(_run, function, *share, given, scratch) for share in shares]
+    others = [_pool(os.getpid()).submit(_run, function, *share, given, scratch, held) for share in shares]
     try:
         _run(function, *own, given, scratch)
     finally:
@@ -59,7 +59,8 @@ def launch(kernel: Callable[..., None], jobs: int, work: int, *arguments: Any, s
         other.result()
 
 
-def _run(function: Any, first: int, last: int, given: list[Any], scratch: tuple[Shape, ...]) -> None:
+def _run(function: Any, first: int, last: int, given: list[Any], scratch: tuple[Shape, ...], *held: Any) -> None:
+    """`held` keeps the tensors alive for a thread whose caller was interrupted."""
     if scratch:
         size, places = _places(scratch)
         memory = torch.empty(size, dtype=torch.float32, device="cpu")  # torch aligns it to a vector.

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from seqbench_baselines.functional import rotary
+from seqbench_baselines.kernels.fused import is_stock
 from seqbench_baselines.operators.base import Operator
 from seqbench_baselines.operators.recurrence import Recurrence
 
@@ -102,8 +103,11 @@ class KeyedMixer(ProjectedMixer):
 
     def queries_keys(self, x: Tensor, start: int = 0, scale: float = 1.0) -> tuple[Tensor, Tensor]:
         """They are made together, as twice the heads, which halves the operations. `scale` is for the queries' map."""
-        to_queries = self.to_queries.weight if scale == 1 else self.to_queries.weight * scale
-        both = F.linear(x, torch.cat([to_queries, self.to_keys.weight]))
+        queries, keys = self.to_queries, self.to_keys
+        if is_stock(queries, nn.Linear) and is_stock(keys, nn.Linear) and queries.bias is keys.bias is None:
+            both = F.linear(x, torch.cat([queries.weight if scale == 1 else queries.weight * scale, keys.weight]))
+        else:
+            both = torch.cat([queries(x) * scale, keys(x)], -1)
         q, k = self.features(torch.unflatten(both, -1, (2 * self.heads, -1)).transpose(1, 2), start).chunk(2, 1)
         return q, k
 

@@ -27,15 +27,15 @@ class DeltaNet(LA):
         negative: bool = False,
     ) -> None:
         super().__init__(width, heads, rope=False, state=state, norm=norm)
-        self.largest_beta, self.to_beta = 2.0 if negative else 1.0, nn.Linear(width, heads, bias=False)
+        self.negative, self.to_beta = negative, nn.Linear(width, heads, bias=False)
 
     def features(self, x: Tensor, start: int) -> Tensor:
         return unit_length(silu(widened(x)))
 
     def recurrence(self, x: Tensor, start: int) -> DeltaRule:
         q, k = self.queries_keys(x)
-        beta = self.largest_beta * self.split(widened(self.to_beta(x))).sigmoid()
-        return DeltaRule(q * self.key_size**-0.5, k, beta, self.log_decay(x))
+        beta = self.split(widened(self.to_beta(x)).sigmoid())
+        return DeltaRule(q * self.key_size**-0.5, k, 2 * beta if self.negative else beta, self.log_decay(x))
 
 
 class GatedDeltaNet(DeltaNet):

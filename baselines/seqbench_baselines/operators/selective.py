@@ -22,6 +22,8 @@ class Selective(Operator):
         self.delta, self.rates, self.b, self.c = (widened(tensor) for tensor in (delta, rates, b, c))
         self.batch, self.length, self.heads = delta.shape
         self.order = rates.shape[1]
+        if rates.shape[0] != self.heads or not b.shape == c.shape == (self.batch, self.length, self.order):
+            raise ValueError(f"delta, rates, b and c do not fit: {[list(x.shape) for x in (delta, rates, b, c)]}")
 
     def expanded(self) -> Recurrence:
         delta = self.delta.mT[..., None]  # [batch, channels, length, 1]

@@ -60,7 +60,7 @@ def test_each_back_end_is_a_run_of_its_own_with_the_same_losses(tiny_eval, cli):
     assert others == [pytest.approx(first, rel=1e-4)] * 2
     assert chosen() == "auto"
     code, _, err = cli("eval", "--model", "gla", "--task", "mqar", "--set", "train.backend=numba")
-    assert (code, "'reference'" in err) == (2, True)
+    assert (code, "auto, fused, chunked, reference" in err) == (2, True)
 
 
 def test_a_suite_on_another_back_end_can_be_submitted(cli, tiny_suite, inline):
