@@ -65,17 +65,19 @@ def scan(q, k, g, v):
 
 
 def gla(device):
+    """On the CPU, see `kernels` and `peers`."""
+    if device == "cpu":
+        return
     naive, inputs = oracles.fla_naive_gla(), gla_inputs(8, 512, 1 / 16, device)
     theirs = both_passes(lambda q, k, g, v: naive(q, k, v, g)[0], [x.transpose(1, 2).contiguous() for x in inputs])
     yield compared("GLA scan", "FLA's naive recurrence", device, [both_passes(scan, inputs), theirs], 15)
     strong = both_passes(scan, gla_inputs(8, 512, 100, device))
     yield compared("GLA scan, gates that wipe the state", "FLA's naive recurrence", device, [strong, theirs], 15)
-    if device == "cuda":
-        ours = both_passes(chunked_scan, inputs)
-        sdpa = both_passes(lambda q, k, g, v: Attention(q, k).apply(v), inputs)
-        yield compared("Our own scan", "SDPA", device, [ours, sdpa])
-        if fla_works(torch.device("cuda", 0)):
-            yield compared("Our own scan", "FLA's chunk kernel", device, [ours, both_passes(fla_scan, inputs)])
+    ours = both_passes(chunked_scan, inputs)
+    sdpa = both_passes(lambda q, k, g, v: Attention(q, k).apply(v), inputs)
+    yield compared("Our own scan", "SDPA", device, [ours, sdpa])
+    if fla_works(torch.device("cuda", 0)):
+        yield compared("Our own scan", "FLA's chunk kernel", device, [ours, both_passes(fla_scan, inputs)])
 
 
 def s6(device):
