@@ -39,10 +39,10 @@ def profile():
     torch_alone = wall("-c", "import torch; torch.optim.AdamW([torch.zeros(1)])")
     import seqbench.harness.run  # noqa: F401
 
-    quiet = contextlib.redirect_stdout(io.StringIO())
+    quiet, started = contextlib.redirect_stdout(io.StringIO()), time.perf_counter()
     with tempfile.TemporaryDirectory() as out, cProfile.Profile() as profiler, quiet, contextlib.suppress(SystemExit):
         main([*RUN, "--out", out])
-    stats = pstats.Stats(profiler)
+    whole, stats = time.perf_counter() - started, pstats.Stats(profiler)
 
     def seconds(file, name, only_from=None):
         callers = [c for key, (*_, c) in stats.stats.items() if key[0].endswith(file) and key[2] == name]
@@ -50,7 +50,7 @@ def profile():
 
     parts = {part: sum(seconds(*function) for function in functions) for part, functions in PARTS.items()}
     parts["Training steps"] = seconds("learner.py", "train_step", only_from="train")
-    parts["Checks, loading kernels and bookkeeping"] = stats.total_tt - sum(parts.values())
+    parts["Checks, loading kernels and bookkeeping"] = whole - sum(parts.values())
     parts |= {"Importing torch and its optimizer": torch_alone, "Importing the rest": imports - torch_alone}
     return [[part, taken, f"{taken / sum(parts.values()):.1%}"] for part, taken in parts.items()]
 
