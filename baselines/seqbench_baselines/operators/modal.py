@@ -76,7 +76,8 @@ class ModalProduct(Modal):
 
     def _make_kernel(self) -> Tensor:
         log_poles = self.log_poles if len(self.log_poles) == 1 else self.log_poles.repeat(2, 1)
-        real, imaginary = modal_kernel(torch.cat([self.weights, -1j * self.weights]), log_poles, self.length).chunk(2)
+        turned = torch.complex(self.weights.imag, -self.weights.real)  # -i·w. Inductor takes no complex constants.
+        real, imaginary = modal_kernel(torch.cat([self.weights, turned]), log_poles, self.length).chunk(2)
         return real * imaginary
 
 
