@@ -23,8 +23,8 @@ class HeadGate(nn.Module):
             self.to_delta.bias.uniform_(math.log(0.001), math.log(0.1)).exp_().expm1_().log_()
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        delta = F.softplus(widened(self.to_delta(x)))
-        return delta.mT[..., None], (-self.log_rates.exp() * delta).mT[..., None]  # [batch, heads, length, 1]
+        delta = F.softplus(widened(self.to_delta(x)).mT.contiguous())[..., None]  # [batch, heads, length, 1]
+        return delta, -self.log_rates.exp()[:, None, None] * delta
 
 
 class Mamba2(LA):
