@@ -121,7 +121,7 @@ def test_a_strong_gate_keeps_the_precision_of_its_small_gradient(kind):
 def test_rounding_does_not_add_up_over_65536_steps(rate):
     ones, steps = torch.ones(1, 1, 65_536, 1), torch.arange(65_536.0).double()
     y = Recurrence(ones, ones, -rate * ones).apply((steps == 0).float().view_as(ones))
-    assert_near(y.flatten(), (-rate * steps).exp(), 1e-5 if rate >= 0 else 5e-5)  # Plain steps are off by 1e-3.
+    assert_near(y.flatten(), (-rate * steps).exp(), 1e-5 if rate >= 0 else 5e-5)
 
 
 @every_recurrence
