@@ -5,11 +5,14 @@ Only the manifest and the shards are fetched. The other files are written here, 
 
 import logging
 import os
+import sys
 import time
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 from typing import Any, TypeVar
+
+from tqdm import tqdm
 
 from seqbench.core.errors import BadInput, CheckFailed
 from seqbench.core.limits import size_text
@@ -18,7 +21,7 @@ from seqbench.data import output
 from seqbench.data.generate import generate
 from seqbench.data.manifest import MANIFEST, Manifest, Shard, parse_manifest
 from seqbench.data.shards import is_intact, sha256
-from seqbench.data.sources import Dropped, Source, open_source
+from seqbench.data.sources import Busy, Dropped, Source, open_source
 from seqbench.data.verify import pin_faults, row_faults
 from seqbench.tasks.lookup import get_task
 from seqbench.tasks.own import Described
@@ -27,6 +30,8 @@ from seqbench_generators.task import Task
 MAX_MANIFEST_BYTES = 2**24
 PAUSES = (0.5, 1.0, 2.0, 4.0)
 """Seconds before each further attempt. An attempt that gets further into a file than any before it is free."""
+MAX_WAIT = 900
+"""Seconds that a busy server is given in all, until the file gets further. The Hub's rate limits last up to 300."""
 
 T = TypeVar("T")
 log = logging.getLogger("seqbench")
@@ -78,17 +83,40 @@ def download(task: Task, out: Path, source: str, overwrite: bool = False) -> Man
 
 def _retried(attempt: Callable[[], T], what: str, reached: Callable[[], int] = lambda: 0) -> T:
     pauses, furthest = iter(PAUSES), reached()
+    waits: list[float] = []
     while True:
         try:
             return attempt()
+        except Busy as fault:
+            waits.append(_wait(fault, what, waits))
         except Dropped as fault:
             if reached() > furthest:
-                pauses, furthest = iter(PAUSES), reached()
+                pauses, furthest, waits = iter(PAUSES), reached(), []
             elif (pause := next(pauses, None)) is None:
                 raise CheckFailed(f"gave up on {what}: {fault}\nRepeat the command to resume.") from None
             else:
-                log.info("trying %s again: %s", what, fault)
+                with tqdm.external_write_mode(sys.stderr):
+                    log.info("trying %s again: %s", what, fault)
                 time.sleep(pause)
+
+
+def _wait(fault: Busy, what: str, earlier: list[float]) -> float:
+    """Sleep as long as the server asks, and at least 1, 2, 4, ... up to 60 s. Return the seconds."""
+    if fault.seconds > MAX_WAIT:
+        raise CheckFailed(
+            f"gave up on {what}: {fault}\nThe server asks for a wait of {fault.seconds:,.0f} s, "
+            f"and the limit is {MAX_WAIT} s. Repeat the command after that wait to resume."
+        ) from None
+    seconds: float = max(fault.seconds, min(2 ** len(earlier), 60))
+    if sum(earlier) + seconds > MAX_WAIT:
+        raise CheckFailed(
+            f"gave up on {what} after waiting {sum(earlier):.0f} s: {fault}\n"
+            f"Another {seconds:.0f} s would pass the limit of {MAX_WAIT} s. Repeat the command later to resume."
+        ) from None
+    with tqdm.external_write_mode(sys.stderr):
+        log.warning("waiting %.0f s before trying %s again: %s", seconds, what, fault)
+    time.sleep(seconds)
+    return seconds
 
 
 def _read_manifest(read: Source) -> bytes:

@@ -3,15 +3,22 @@
 HTTP uses the standard library, because fsspec's needs aiohttp, which nothing else here does.
 """
 
+import math
 import re
+import ssl
+import time
 from collections.abc import Callable, Generator
+from email.message import Message
+from email.utils import mktime_tz, parsedate_tz
 from functools import partial
 from http.client import HTTPException, InvalidURL
 from pathlib import Path
 from typing import Any
 from urllib.error import HTTPError
 from urllib.parse import quote, unquote, urlsplit
-from urllib.request import HTTPRedirectHandler, Request, build_opener
+from urllib.request import HTTPRedirectHandler, HTTPSHandler, Request, build_opener
+
+import truststore
 
 from seqbench.core.errors import BadInput
 from seqbench.data.manifest import MANIFEST
@@ -20,6 +27,7 @@ CHUNK = 2**20
 TIMEOUT = 30
 _HUB = re.compile(r"(?:hf://(?:datasets/)?)?(?P<id>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>[^/]+))?(?:/(?P<folder>.+))?")
 _HUB_PAGE = re.compile(r"^https://(?:huggingface\.co|hf\.co)/datasets/([^/]+/[^/]+)(?:/(?:tree|blob|resolve)/([^/]+))?")
+_USED_UP = re.compile(r";\s*r\s*=\s*0\s*;\s*t\s*=\s*(\d+)")  # RateLimit: "api";r=0;t=55 has no requests left for 55 s.
 
 Source = Callable[[str, int], Generator[bytes, None, None]]
 """Gives a named file's bytes from an offset on. They may stop short, with or without `Dropped`."""
@@ -27,6 +35,14 @@ Source = Callable[[str, int], Generator[bytes, None, None]]
 
 class Dropped(Exception):
     """A fault that another attempt may not meet."""
+
+
+class Busy(Dropped):
+    """The server wants no request for `seconds`, which is 0 if it does not say how long."""
+
+    def __init__(self, message: str, seconds: float) -> None:
+        super().__init__(message)
+        self.seconds = seconds
 
 
 def open_source(text: str) -> Source:
@@ -88,8 +104,9 @@ def _get(url: str, start: int, token: str | None = None, hint: str = "") -> Gene
         headers["Range"] = f"bytes={start}-"
     if token:
         headers["Authorization"] = f"Bearer {token}"
+    opener = build_opener(_Redirects, HTTPSHandler(context=truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)))
     try:
-        with build_opener(_Redirects).open(Request(url, headers=headers), timeout=TIMEOUT) as response:
+        with opener.open(Request(url, headers=headers), timeout=TIMEOUT) as response:
             skip = 0 if response.status == 206 else start  # A server that ignores Range starts over.
             while chunk := response.read1(CHUNK):
                 yield chunk[skip:]
@@ -98,13 +115,42 @@ def _get(url: str, start: int, token: str | None = None, hint: str = "") -> Gene
                 raise Dropped("the connection closed early")
     except HTTPError as error:
         error.close()
-        if error.code in (408, 416, 429) or error.code >= 500:
+        seconds = _wait_asked(error.headers)
+        if error.code == 429 or (error.code >= 500 and seconds):
+            raise Busy(str(error), seconds) from None
+        if error.code in (408, 416) or error.code >= 500:
             raise Dropped(str(error)) from None
         raise BadInput(f"cannot fetch {url.partition('?')[0]}: {error}{hint}") from None
     except (InvalidURL, UnicodeError) as error:
         raise BadInput(f"--from is not a valid URL: {error}") from None
     except (OSError, HTTPException) as error:
-        raise Dropped(str(getattr(error, "reason", error))) from None
+        reason = getattr(error, "reason", error)
+        if isinstance(reason, ssl.SSLCertVerificationError):
+            raise BadInput(
+                f"cannot fetch {url.partition('?')[0]}: the server's certificate failed verification: {reason}\n"
+                "If you trust its issuer, add that to this system's certificates, or on Linux name it in SSL_CERT_FILE."
+            ) from None
+        raise Dropped(str(reason)) from None
+
+
+def _wait_asked(headers: Message) -> float:
+    """The longest wait in seconds that `Retry-After` or the Hub's `RateLimit` names, or 0."""
+    waits = [float(reset) + 1 for reset in _USED_UP.findall(headers.get("RateLimit", ""))]  # It may be rounded down.
+    after = headers.get("Retry-After", "").strip()
+    if after.isdecimal():
+        waits.append(float(after))
+    elif then := _timestamp(after):
+        now = _timestamp(headers.get("Date", "")) or time.time()  # The server's clock may differ from ours.
+        waits.append(math.ceil(then - now))
+    return max([0, *waits])
+
+
+def _timestamp(date: str) -> int | None:
+    try:
+        parts = parsedate_tz(date)
+        return mktime_tz(parts) if parts else None
+    except (ValueError, OverflowError):
+        return None
 
 
 def _fsspec_source(text: str) -> Source:

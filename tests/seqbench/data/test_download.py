@@ -1,11 +1,16 @@
+import logging
 import os
 import shutil
+import ssl
 import subprocess
 import sys
 import threading
+import time
 from contextlib import suppress
+from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -16,12 +21,17 @@ SHARD = "train/data-00001-of-00003.arrow"
 
 
 class Handler(BaseHTTPRequestHandler):
-    """Serves `root`. Each request for SHARD first takes one misdeed from `script`."""
+    """Serves `root`. Each request for SHARD first takes one misdeed from `script`.
+
+    Before that, `refuse` may give a status and headers to answer with.
+    """
 
     def do_GET(self):
         server, start = self.server, int(self.headers.get("Range", "bytes=0-")[6:-1])
         name = self.path.partition("?")[0].removeprefix("/")
         server.seen.append((self.path, start, self.headers.get("Authorization")))
+        if refusal := server.refuse(name):
+            return self.reply(refusal[0], b"", **refusal[1])
         misdeed = server.script.pop(0) if name == SHARD and server.script else ""
         if target := server.redirect(self.path):
             return self.reply(307, b"", Location=target)
@@ -41,7 +51,7 @@ class Handler(BaseHTTPRequestHandler):
         return self.reply(206 if start else 200, sent, **headers, **{"Content-Length": len(body)})
 
     def reply(self, status, body, **headers):
-        self.send_response(status)
+        self.send_response_only(status)
         for key, value in headers.items():
             self.send_header(key, value)
         self.end_headers()
@@ -57,10 +67,12 @@ def serve(made, monkeypatch):
     monkeypatch.setattr(download, "PAUSES", (0, 0, 0))
     servers = []
 
-    def start(*script, redirect=lambda path: None):
+    def start(*script, redirect=lambda path: None, refuse=lambda name: None, tls=None):
         server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-        vars(server).update(root=made, script=list(script), redirect=redirect, seen=[])
-        server.url = f"http://127.0.0.1:{server.server_port}"
+        vars(server).update(root=made, script=list(script), redirect=redirect, refuse=refuse, seen=[])
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
+        server.url = f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
         server.offsets = lambda: [start for path, start, _ in server.seen if path == f"/{SHARD}"]
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         servers.append(server)
@@ -110,6 +122,103 @@ def test_gives_up_and_a_second_command_resumes(misdeed, message, offset, serve, 
     assert fetch(server.url).code == 0
     assert server.seen[1][:2] == (f"/{SHARD}", offset)
     assert contents("copy") == contents(made)
+
+
+@pytest.fixture
+def slept(monkeypatch):
+    """The pauses that a download asks for. None of them is taken."""
+    pauses = []
+
+    def sleep(seconds):
+        pauses.append(seconds)
+        assert len(pauses) < 100, "it retries for ever"
+
+    monkeypatch.setattr(download, "time", SimpleNamespace(sleep=sleep))
+    return pauses
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "seconds"),
+    [
+        (429, {"Retry-After": "120"}, 120),
+        (503, {"retry-after": "900"}, 900),
+        (503, {"Retry-After": "Wed, 21 Oct 2015 07:30:00 GMT", "Date": "Wed, 21 Oct 2015 07:28:30 GMT"}, 90),
+        (429, {"RateLimit": '"resolvers";r=0;t=254', "Retry-After": "5"}, 255),
+        (429, {"RateLimit": '"api";r=7;t=254', "Retry-After": "5"}, 5),
+        (429, {"Retry-After": "soon"}, 1),
+        (429, {"Retry-After": "Wed, 21 Oct 2015 07:30:00 GMT"}, 1),
+        (429, {"Retry-After": "Wed, 21 Oct 99999999999999999999 07:30:00 GMT"}, 1),
+    ],
+)
+def test_the_wait_that_a_server_names_is_taken_and_told(status, headers, seconds, serve, fetch, slept, monkeypatch):
+    server = serve(refuse=lambda name: None if slept else (status, headers))
+    with monkeypatch.context() as patch:
+        patch.setattr(logging.root, "handlers", [])  # With pytest's there, the command would not add its own.
+        done = fetch(server.url)
+    assert (done.code, slept) == (0, [seconds])
+    assert f"waiting {seconds} s" in done.err
+    assert f"Error {status}" in done.err
+
+
+def test_a_date_from_a_server_that_gives_no_time_is_read_by_our_clock(serve, fetch, slept):
+    server = serve(refuse=lambda name: None if slept else (429, {"Retry-After": formatdate(time.time() + 200)}))
+    assert fetch(server.url).code == 0
+    assert slept == [pytest.approx(200, abs=10)]
+
+
+def test_a_five_minute_window_is_outlasted_each_time_the_download_has_got_further(serve, fetch, slept, made, contents):
+    def refuse(name):
+        windows = len(set(server.offsets()))
+        return (429, {}) if name == SHARD and sum(slept) <= 300 * windows else None
+
+    server = serve(*["drop"] * 4, refuse=refuse)
+    assert fetch(server.url).code == 0
+    assert sum(slept) > 1500
+    assert contents("copy") == contents(made)
+
+
+@pytest.mark.parametrize("headers", [{}, {"Retry-After": "0"}, {"Retry-After": "400"}])
+def test_a_server_that_never_relents_is_given_up(headers, serve, fetch, slept):
+    failed = fetch(serve(refuse=lambda name: (429, headers)).url)
+    assert failed.code == 1
+    assert 600 < sum(slept) <= 900
+    assert f"after waiting {sum(slept):.0f} s" in failed.err
+
+
+@pytest.mark.parametrize("seconds", ["901", "9" * 5000], ids=["just", "far"])
+def test_a_wait_past_the_limit_is_refused_at_once(seconds, serve, fetch, slept):
+    server = serve(refuse=lambda name: (429, {"Retry-After": seconds}))
+    failed = fetch(server.url)
+    assert (failed.code, slept, len(server.seen)) == (1, [], 1)
+    assert "the limit is 900 s" in failed.err
+
+
+@pytest.fixture
+def tls(tmp_path):
+    """A server's context, with the self-signed certificate cert.pem for 127.0.0.1."""
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem -out cert.pem"
+    names = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
+    subprocess.run([*command.split(), *names], cwd=tmp_path, check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(tmp_path / "cert.pem", tmp_path / "key.pem")
+    return context
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems do not read SSL_CERT_FILE")
+def test_https_needs_no_certificates_of_pythons_own(tls, serve, fetch, made, contents, monkeypatch):
+    monkeypatch.setattr(ssl.SSLContext, "load_default_certs", lambda *_: None)  # As in python.org's build for a Mac.
+    monkeypatch.setenv("SSL_CERT_FILE", "cert.pem")
+    url = serve(tls=tls).url
+    assert fetch(url).code == 0
+    assert contents("copy") == contents(made)
+    assert "Hostname mismatch" in fetch(url.replace("127.0.0.1", "localhost")).err
+
+
+def test_an_untrusted_certificate_is_refused_at_once(tls, serve, fetch, slept):
+    server = serve(tls=tls)
+    refused = fetch(server.url)
+    assert (refused.code, slept, server.seen) == (2, [], [])
+    assert "certificate failed verification" in refused.err
 
 
 def test_a_finished_download_asks_only_for_the_manifest(serve, fetch):
