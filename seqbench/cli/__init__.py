@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs when it runs, so that --help is quick."""
 
+import io
 import logging
 import os
 import sys
@@ -46,6 +47,8 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 def main(args: list[str] | None = None) -> None:
     """Exit with 0 on success, 1 when a check fails and 2 for bad input."""
     warnings.showwarning = _show_warning
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # As Python does for standard error.
     # torch's threads otherwise spin while they wait, which takes the core from the one that they wait for.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     try:

@@ -45,7 +45,7 @@ def _tokens(task: Task, inputs: Array, targets: Array) -> str:
                 "target " + "".join(("" if y == IGNORE else str(y)).rjust(width) for y in targets[part]).rstrip()
             )
         if following > line + 1:
-            blocks.append(f"… {min(len(inputs), following * per_line) - part.stop:,} more positions")
+            blocks.append(f"... {min(len(inputs), following * per_line) - part.stop:,} more positions")
     return "\n".join(blocks)
 
 
@@ -61,24 +61,24 @@ def _numbers(task: Task, inputs: Array, targets: Array) -> str:
     signal = _signal(task, inputs)
 
     def cells(values: Array) -> str:
-        return " ".join(f"{value:5.2f}" for value in values[:12]) + (" …" if len(values) > 12 else "")
+        return " ".join(f"{value:5.2f}" for value in values[:12]) + (" ..." if len(values) > 12 else "")
 
     rows: list[list[Any]] = []
     for i in sorted({*range(min(half, len(inputs))), *range(max(0, len(inputs) - half), len(inputs))}):
         if rows and rows[-1][0] != i - 1:
-            rows.append([None, "    …", ""])
+            rows.append([None, "  ...", ""])
         rows.append([i, cells(signal[i]), cells(targets[i - offset]) if i >= offset else ""])
     return Table(["step", "input", "target"], rows).text()
 
 
 def _pixels(task: Task, inputs: Array, targets: Array) -> str:
-    """Two characters a cell, and at most 50 cells across."""
+    """Two characters a cell, and at most 50 cells across. ASCII, which every terminal has."""
     size = math.isqrt(len(inputs))
     cell = math.ceil(size / (_COLUMNS // 2))
     kinds = np.pad(_pixel_kinds(task, inputs, targets), (0, -size % cell))
     kinds = kinds.reshape(len(kinds) // cell, cell, -1, cell).max((1, 3))
-    picture = "\n".join("".join(("  ", "░░", "11", "22")[kind] for kind in row).rstrip() for row in kinds)
-    legend = "22: a main path with a disc at both ends.  11: any other main path.  ░░: discs and distractors."
+    picture = "\n".join("".join(("  ", "..", "11", "22")[kind] for kind in row).rstrip() for row in kinds)
+    legend = "22: a main path with a disc at both ends.  11: any other main path.  Dots: discs and distractors."
     return f"{picture}\n\n{f'label {targets[-1]}' if task.pooled else legend}"
 
 
