@@ -7,6 +7,7 @@ from contextlib import redirect_stdout
 import pytest
 
 from seqbench.cli import app, main
+from seqbench.tasks.lookup import get_task
 
 
 def printed(encoding, *args):
@@ -18,7 +19,8 @@ def printed(encoding, *args):
     return terminal.buffer.getvalue().decode(encoding)
 
 
-def test_the_pathfinder_picture_is_the_same_on_every_terminal():
+def test_the_pathfinder_picture_is_the_same_on_every_terminal(monkeypatch):
+    monkeypatch.setattr(type(get_task("pathfinder")), "floor", lambda _: 0.5)  # Estimating it takes a second.
     picture = printed("utf-8", "show", "pathfinder")
     assert printed("cp1252", "show", "pathfinder") == picture
     assert printed("ascii", "show", "pathfinder") == picture
