@@ -18,7 +18,7 @@ def use_backend(name: Backend) -> Iterator[None]:
     """Compute with this back end inside the block, on every thread.
 
     - `auto`: the fastest that serves the device, the type and the sizes.
-    - `fused`: the CPU kernels wherever they serve, and `chunked` elsewhere.
+    - `fused`: the CPU's kernels or FLA's wherever they serve, and `chunked` elsewhere.
     - `chunked`: torch's operations alone, as on a device without kernels.
     - `reference`: each operator's definition, a loop over steps or a product with its matrix.
     """

@@ -1,6 +1,6 @@
 """The small functions that layers are built from. Each is defined in torch, and has a kernel for the CPU."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +11,7 @@ from seqbench_baselines.kernels.convolution import CONVOLUTION
 from seqbench_baselines.kernels.fused import fused, serves
 from seqbench_baselines.kernels.norms import LAYER_NORM, NORMALIZE
 from seqbench_baselines.kernels.rotation import TURN
-from seqbench_baselines.operators.base import widened
+from seqbench_baselines.operators.base import float64_device, widened
 
 
 @fused(activations.GELU)
@@ -83,9 +83,9 @@ def _turn(x: Tensor, *, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def _angles(start: int, length: int, half: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
-    positions = torch.arange(start, start + length, dtype=torch.float64, device=device)
-    angles = positions[:, None] * 10_000.0 ** (-torch.arange(half, dtype=torch.float64, device=device) / half)
-    return angles.cos().to(dtype), angles.sin().to(dtype)
+    arange = partial(torch.arange, dtype=torch.float64, device=float64_device(device))
+    angles = arange(start, start + length)[:, None] * 10_000.0 ** (-arange(half) / half)
+    return angles.cos().to(dtype).to(device), angles.sin().to(dtype).to(device)
 
 
 _kept_angles = lru_cache(maxsize=8)(torch.inference_mode(False)(_angles))

@@ -29,8 +29,7 @@ def test_the_fast_paths_are_the_recurrences(length, strength, device):
         lambda q, k, v, _, g: Recurrence(q, k, g).apply(v),
         lambda q, k, v, _, g: references.recurrence(q, k, g, v),
         given,
-        2e-5 if device == "cpu" else 2e-2,
-        device,
+        device=device,
     )
 
 

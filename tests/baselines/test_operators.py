@@ -1,15 +1,12 @@
 """Each fast path against its plain definition, gradients included. `pytest -m gpu` runs the same on CUDA."""
 
-import sys
-from types import SimpleNamespace
-
 import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
 from seqbench import Attention, Convolution, Dense, Recurrence
-from seqbench_baselines.operators import fla, modal, recurrence, scan
+from seqbench_baselines.operators import modal, scan
 from seqbench_baselines.operators.modal import Modal, ModalProduct
 from seqbench_baselines.operators.selective import Selective
 from tests.baselines import oracles, references
@@ -23,10 +20,7 @@ LENGTHS = st.integers(1, 200)
 def test_recurrence(gate, length, device):
     q, k, g = randn(3, 2, 2, length, 5)
     inputs = [q, k, GATES[gate](g), randn(2, 2, length, 3)]
-    tolerance = 2e-2 if Recurrence(q.to(device), k.to(device)).path == "fla" else 2e-5
-    assert_same_with_gradients(
-        lambda *x: Recurrence(*x[:3]).apply(x[3]), references.recurrence, inputs, tolerance, device
-    )
+    assert_same_with_gradients(lambda *x: Recurrence(*x[:3]).apply(x[3]), references.recurrence, inputs, device=device)
     assert_same_with_gradients(
         lambda *x: Recurrence(*x[:3]).matrix() @ x[3], references.recurrence, inputs, device=device
     )
@@ -63,27 +57,6 @@ def test_recurrence_agrees_with_fla():
         return oracles.fla_naive_gla()(*(x.transpose(1, 2) for x in inputs))[0].transpose(1, 2)
 
     assert_same_with_gradients(lambda q, k, v, g: Recurrence(q * 8**-0.5, k, g).apply(v), theirs, [q, k, v, -g.abs()])
-
-
-def test_the_call_to_fla_has_its_layout_and_scale(monkeypatch):
-    """With FLA's own naive recurrence standing in for its Triton kernel."""
-
-    def chunk_gla(q, k, v, g, scale):
-        return oracles.fla_naive_gla()(q * scale * q.shape[-1] ** 0.5, k, v, g)
-
-    monkeypatch.setitem(sys.modules, "fla.ops.gla", SimpleNamespace(chunk_gla=chunk_gla))
-    assert fla.fla_works.__wrapped__(torch.device("cpu"))
-    monkeypatch.setattr(recurrence, "fla_applies", lambda q: True)
-    (q, k), v, g = randn(2, 2, 3, 20, 4), randn(2, 3, 20, 6), GATES["wiping"](randn(3, 20, 1))
-    assert Recurrence(q, k, g).path == "fla"
-    assert_near(Recurrence(q, k, g).apply(v), references.recurrence(q, k, g.expand_as(q), v))
-
-
-@pytest.mark.parametrize("broken", [None, SimpleNamespace(chunk_gla=lambda q, k, v, g, scale: (q * k * v * g, None))])
-def test_fla_is_not_used_unless_its_kernel_runs_and_agrees(broken, monkeypatch, caplog):
-    monkeypatch.setitem(sys.modules, "fla.ops.gla", broken)
-    assert not fla.fla_works.__wrapped__(torch.device("cpu"))
-    assert "not using FLA" in caplog.text
 
 
 def _selective_inputs(length, channels, strength):

@@ -36,12 +36,16 @@ class Passes(NamedTuple):
         return y
 
 
+def is_functional() -> bool:
+    """Whether this is inside `vmap`, `jvp` or their kin, which forbid activation checkpointing."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
 def is_transformed() -> bool:
     """Whether tensors may be more than their numbers: under torch.compile, tracing, `vmap`, `jvp` and their kin."""
     return (
         torch.compiler.is_compiling()
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
+        or is_functional()
         or torch._C._is_tracing()
         or torch._C._len_torch_dispatch_stack() > 0
     )

@@ -8,7 +8,7 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from seqbench_baselines.mixers.conv import ConvolutionMixer
-from seqbench_baselines.operators.base import widened
+from seqbench_baselines.operators.base import doubled, widened
 from seqbench_baselines.operators.convolution import Convolution
 from seqbench_baselines.operators.modal import Modal, ModalProduct
 
@@ -59,7 +59,7 @@ class DLR(ModalMixer):
         self.weights = nn.Parameter(torch.randn(width, state, 2) / state)
 
     def modal(self, length: int) -> Modal:
-        log_poles = torch.complex(-self.damping.double().square(), self.angles.double())
+        log_poles = torch.complex(-doubled(self.damping).square(), doubled(self.angles))
         return self.kind(torch.view_as_complex(widened(self.weights)), log_poles[None], length)
 
 
@@ -92,10 +92,10 @@ class DSS(ModalMixer):
         self.weights = nn.Parameter(torch.randn(width, state, 2))
 
     def modal(self, length: int) -> Modal:
-        poles = torch.complex(-self.log_damping.double().exp(), self.angles.double())
-        log_poles = self.log_dt.double().exp()[:, None] * poles
+        poles = torch.complex(-doubled(self.log_damping).exp(), doubled(self.angles))
+        log_poles = doubled(self.log_dt).exp()[:, None] * poles
         weights = torch.view_as_complex(widened(self.weights))
-        return Modal(weights * (log_poles.expm1() / poles).to(weights.dtype), log_poles, length)
+        return Modal(weights * (log_poles.expm1() / poles).to(weights.dtype).to(weights.device), log_poles, length)
 
 
 def _log_uniform(count: int, low: float, high: float) -> Tensor:

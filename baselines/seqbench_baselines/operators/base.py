@@ -12,6 +12,7 @@ from seqbench_baselines.backends import chosen
 
 Listener = Callable[["Operator", Tensor], None]
 _listeners: list[Listener] = []
+_AUTOCAST, _WITHOUT_FLOAT64 = ("cpu", "cuda", "mps"), ("mps",)
 
 
 class StateSpace(NamedTuple):
@@ -125,13 +126,38 @@ def listening(listener: Listener) -> Iterator[None]:
         _listeners.remove(listener)
 
 
+def with_same_listeners(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """For a call that is repeated later, and must then do the same work: it is heard by those who listen now."""
+    if not (listeners := list(_listeners)):
+        return function
+
+    def heard(*args: Any, **kwargs: Any) -> Tensor:
+        others, _listeners[:] = list(_listeners), listeners
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _listeners[:] = others
+
+    return heard
+
+
 def one_head(tensor: Tensor, sample: int, head: int) -> Tensor:
     """tensor[sample, head], kept four-dimensional and as `Operator.head` promises. Axes of size 1 are shared."""
     return exact(tensor[sample % tensor.shape[0], head % tensor.shape[1]][None, None])
 
 
 def exact(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("cpu", torch.complex128 if tensor.is_complex() else torch.float64)
+    return tensor.detach().cpu().to(torch.complex128 if tensor.is_complex() else torch.float64)
+
+
+def float64_device(device: torch.device) -> torch.device:
+    """Where to compute in float64 for tensors on `device`. Apple's GPUs have no such type."""
+    return torch.device("cpu") if device.type in _WITHOUT_FLOAT64 else device
+
+
+def doubled(tensor: Tensor) -> Tensor:
+    """In float64, on the device that has it."""
+    return tensor.to(float64_device(tensor.device)).double()
 
 
 def widened(tensor: Tensor) -> Tensor:
@@ -141,12 +167,12 @@ def widened(tensor: Tensor) -> Tensor:
 
 def full_precision(device: torch.device) -> AbstractContextManager[Any]:
     """A block that autocast leaves alone."""
-    return torch.autocast(device.type, enabled=False) if device.type in ("cpu", "cuda") else nullcontext()
+    return torch.autocast(device.type, enabled=False) if device.type in _AUTOCAST else nullcontext()
 
 
 def without_float16(device: torch.device) -> AbstractContextManager[Any]:
     """The same, unless autocast is to bfloat16, which has float32's range."""
-    narrow = device.type in ("cpu", "cuda") and torch.get_autocast_dtype(device.type) == torch.float16
+    narrow = device.type in _AUTOCAST and torch.get_autocast_dtype(device.type) == torch.float16
     return full_precision(device) if narrow else nullcontext()
 
 

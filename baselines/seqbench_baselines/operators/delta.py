@@ -5,7 +5,7 @@ from torch import Tensor
 
 from seqbench_baselines.operators.base import StateSpace, cut, full_precision, one_head, widened
 from seqbench_baselines.operators.recurrence import Recurrence
-from seqbench_baselines.operators.scan import chunks, head_decays
+from seqbench_baselines.operators.scan import chunks, head_decays, states_through
 
 _CHUNK = 32
 
@@ -76,11 +76,6 @@ def _scan(values: Tensor, q: Tensor, k: Tensor, beta: Tensor, log_decay: Tensor 
         return scores @ written
     from_start = torch.ones_like(beta) if log_decay is None else log_decay.cumsum(-2).exp()
     erased, to_end = writes @ (from_start * k), k.mT * decays[..., -1:, :]
-    state, states, corrected = written.new_zeros(*written.shape[:-3], k.shape[-1], values.shape[-1]), [], []
-    for u, w, keys, total in zip(
-        *(t.unbind(-3) for t in (written, erased, to_end, from_start[..., -1:, :])), strict=True
-    ):
-        states.append(state)
-        corrected.append(u - w @ state)
-        state = torch.addcmul(keys @ corrected[-1], total, state)
-    return scores @ torch.stack(corrected, -3) + (from_start * q) @ torch.stack(states, -3)
+    identity = torch.eye(k.shape[-1], dtype=k.dtype, device=k.device)
+    states = states_through(from_start[..., -1:, :] * identity - to_end @ erased, to_end @ written)
+    return scores @ (written - erased @ states) + (from_start * q) @ states

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from seqbench_baselines.operators.base import StateSpace, cut, full_precision, one_head, widened
 from seqbench_baselines.operators.recurrence import Recurrence
-from seqbench_baselines.operators.scan import chunk_factors, chunks, power_of_two
+from seqbench_baselines.operators.scan import chunk_factors, chunks, power_of_two, states_through
 
 _CHUNK = 32
 
@@ -84,11 +84,8 @@ def _scan(q: Tensor, k: Tensor, u: Tensor, log_decay: Tensor, a: Tensor, b: Tens
     a_from_start = torch.cat([a[..., :1, :], queries[1, 0][..., :-1, :]], -2)
     identity = torch.eye(q.shape[-2], dtype=q.dtype, device=q.device)
     inverse = torch.linalg.solve_triangular(-a_on_b, identity, upper=False, unitriangular=True)
-    by_chunk = (inverse @ (a_on_k @ u), inverse @ a_from_start, keys[0].mT @ u, keys[1].mT, totals.mT.exp())
-    state, states, reads = torch.zeros_like(by_chunk[2][..., 0, :, :]), [], []
-    for from_values, from_state, written, b_to_end, decay in zip(*(t.unbind(-3) for t in by_chunk), strict=True):
-        states.append(state)
-        reads.append(from_values + from_state @ state)
-        state = torch.addcmul(written + b_to_end @ reads[-1], decay, state)
-    y: Tensor = q_on_k @ u + q_on_b @ torch.stack(reads, -3) + queries[0, 0] @ torch.stack(states, -3)
+    from_values, from_state, (k_to_end, b_to_end) = inverse @ (a_on_k @ u), inverse @ a_from_start, keys.mT
+    transitions = totals.squeeze(-2).exp().diag_embed() + b_to_end @ from_state
+    states = states_through(transitions, k_to_end @ u + b_to_end @ from_values)
+    y: Tensor = q_on_k @ u + q_on_b @ (from_values + from_state @ states) + queries[0, 0] @ states
     return y

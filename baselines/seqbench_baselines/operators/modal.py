@@ -12,14 +12,15 @@ from seqbench_baselines.operators.base import StateSpace, exact, full_precision,
 from seqbench_baselines.operators.convolution import Convolution
 
 _SMALL_TABLE = 2**13  # One table of up to this many entries takes less time than the operations that would split it.
-_SLAB = 2**21  # Table entries made at once.
+_SLAB, _GPU_SLAB = 2**21, 2**26  # Table entries made at once: what suits a cache, and what keeps a GPU busy.
 _KEPT = 2**25  # With more entries than this in all, the backward pass remakes each slab.
 
 
 class Modal(Convolution):
     """kernel[c,k] = Re Σ_n weights[c,n] · exp(log_poles[n] · k): a recurrence with N complex states.
 
-    `weights` is complex [channels, N]. `log_poles` is complex128, [1, N] or [channels, N].
+    `weights` is complex [channels, N]. `log_poles` is complex128, [1, N] or [channels, N]. It is on the CPU if
+    the weights' device has no float64, and the kernel is then made there.
     """
 
     def __init__(self, weights: Tensor, log_poles: Tensor, length: int) -> None:
@@ -41,7 +42,7 @@ class Modal(Convolution):
     def step(self, value: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
         """The output at the last step, and the complex state [batch, channels, modes, 1] after it."""
         weights, log_poles = self.modes()
-        poles = log_poles.exp().to(weights.dtype)[..., None]
+        poles = log_poles.exp().to(weights.dtype).to(weights.device)[..., None]
         state = widened(value) * torch.ones_like(poles) if state is None else poles * state + widened(value)
         return (weights[:, None] @ state).real.to(value.dtype), state
 
@@ -55,7 +56,8 @@ class Modal(Convolution):
         return StateSpace(q / 2, torch.ones_like(q), log_poles.exp())
 
     def eigenvalues(self) -> Tensor:
-        return self.modes()[1].exp()
+        weights, log_poles = self.modes()
+        return log_poles.exp().to(weights.dtype).to(weights.device)
 
     def _make_kernel(self) -> Tensor:
         return modal_kernel(self.weights, self.log_poles, self.length)
@@ -72,6 +74,7 @@ class ModalProduct(Modal):
         size = self.weights.shape[1]
         m, n = torch.triu_indices(size, size, device=self.weights.device)
         weights = self.weights[:, m] * self.weights[:, n] * torch.where(m == n, 0.5, 1.0) * -1j
+        m, n = (index.to(self.log_poles.device) for index in (m, n))
         return weights, self.log_poles[:, m] + self.log_poles[:, n]
 
     def _make_kernel(self) -> Tensor:
@@ -86,6 +89,8 @@ def modal_kernel(weights: Tensor, log_poles: Tensor, length: int) -> Tensor:
 
     With k = a·width + b, λ^k = λ^(a·width) · λ^b: a real matrix product of two small tables.
     """
+    if weights.device != log_poles.device:
+        return modal_kernel(weights.to(log_poles.device), log_poles, length).to(weights.device)
     channels, tables = len(weights), len(log_poles)
     if tables == 1 and length * weights.shape[1] <= _SMALL_TABLE:
         steps = torch.arange(length, dtype=torch.float64, device=weights.device)
@@ -95,7 +100,7 @@ def modal_kernel(weights: Tensor, log_poles: Tensor, length: int) -> Tensor:
     width = min(length, max(1, math.isqrt(length * (7 * tables + channels) // (8 * tables))))
     height = -(-length // width)
     entries = channels * height + tables * width  # for each mode
-    slab = max(64, _SLAB // entries)
+    slab = max(64, (_SLAB if weights.is_cpu else _GPU_SLAB) // entries)
     remake = torch.is_grad_enabled() and entries * weights.shape[1] > _KEPT
     kernel = None
     with full_precision(weights.device):

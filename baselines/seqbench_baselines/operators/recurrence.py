@@ -8,8 +8,8 @@ from torch import Tensor
 from seqbench_baselines.backends import chosen
 from seqbench_baselines.kernels.fused import serves
 from seqbench_baselines.kernels.scan import SCAN
+from seqbench_baselines.operators import fla
 from seqbench_baselines.operators.base import Operator, StateSpace, cut, full_precision, one_head, widened
-from seqbench_baselines.operators.fla import fla_applies, fla_scan
 from seqbench_baselines.operators.scan import chunked_scan, decayed_scores
 
 
@@ -35,7 +35,7 @@ class Recurrence(Operator):
             log_decay = log_decay.reshape(sizes).expand(-1, -1, q.shape[2], -1)
         self.q, self.k, self.log_decay = q, k, log_decay
         self.batch, self.heads, self.length, self.order = q.shape
-        self.path = self._torch_path()
+        self.path = f"chunked-{self.kind}"
 
     def step(self, value: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
         """For an operator of length 1: its output, and the state [batch, heads, n, channels] after it."""
@@ -65,9 +65,6 @@ class Recurrence(Operator):
             for x in (self.q, self.k, self.log_decay, *self._terms())
         ]
 
-    def _torch_path(self) -> str:
-        return "fla" if self.kind == "scan" and fla_applies(self.q) else f"chunked-{self.kind}"
-
     def _largest_fused(self) -> int:
         """The size of head up to which the kernel beats the chunked scan, whose matrix products win in the end."""
         if self.kind != "scan":
@@ -80,9 +77,14 @@ class Recurrence(Operator):
         return chunked_scan(q, k, log_decay, u)
 
     def _apply(self, values: Tensor) -> Tensor:
-        self.path = self.compiled_path = self._torch_path()
-        if self.path == "fla":
-            return fla_scan(self.q, self.k, self.log_decay, values)
+        y: Tensor
+        if fla.wanted(values) and (
+            found := fla.scan(self._chunked, self.q, self.k, values, self.log_decay, *self._terms())
+        ):
+            name, y = found
+            self.path = self.compiled_path = f"fla.{name}"
+            return y
+        self.path = self.compiled_path = f"chunked-{self.kind}"
         u = widened(values)
         q, k, *rest = features = self._features(u.dtype)
         size = 2 * q.shape[3] * u.shape[3] / (q.shape[3] + u.shape[3])  # The harmonic mean of the state's sides.

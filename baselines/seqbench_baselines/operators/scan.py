@@ -72,14 +72,26 @@ def states_before(log_decay: Tensor, updates: Tensor) -> Tensor:
     return torch.stack([even, odd], -3).flatten(-4, -3)[..., :steps, :, :]
 
 
+def states_through(transitions: Tensor, updates: Tensor) -> Tensor:
+    """The same for s ← transition @ s + update."""
+    steps = updates.shape[-3]
+    if steps == 1:
+        return torch.zeros_like(updates)
+    if steps % 2:
+        transitions, updates = (F.pad(tensor, (0, 0, 0, 0, 0, 1)) for tensor in (transitions, updates))
+    (a0, a1), (u0, u1) = _pairs(transitions), _pairs(updates)
+    even = states_through(a1 @ a0, a1 @ u0 + u1)
+    return torch.stack([even, a0 @ even + u0], -3).flatten(-4, -3)[..., :steps, :, :]
+
+
 def head_decays(log_decay: Tensor) -> Tensor:
     """For one decay a head, [..., steps, 1]: exp(g[j+1] + … + g[i]) as [..., steps, steps], and 0 for j > i.
 
-    These are few enough to subtract running sums after all, in float64. What is below e^-60 counts as wiped.
+    These are few enough to give each j a running sum of its own. What is below e^-60 counts as wiped.
     """
-    sums = log_decay.double().clamp_min(2 * _WIPED).cumsum(-2)
-    exponents = (sums - sums.mT).to(log_decay.dtype)
-    kept = (exponents > _WIPED) * exponents.new_ones(exponents.shape[-2:]).tril()
+    ones = log_decay.new_ones(log_decay.shape[-2], log_decay.shape[-2])
+    exponents = (log_decay.clamp_min(2 * _WIPED).mT * ones.triu(1)).cumsum(-1).mT
+    kept = (exponents > _WIPED) * ones.tril()
     return exponents.masked_fill(kept == 0, 0).exp() * kept
 
 

@@ -2,12 +2,15 @@
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
-from seqbench_baselines.kernels.fused import fused, serves
+from seqbench_baselines.kernels.fused import fused, is_functional, serves
 from seqbench_baselines.kernels.selective import SELECTIVE_SCAN
 from seqbench_baselines.operators.base import Operator, exact, widened
 from seqbench_baselines.operators.recurrence import Recurrence
 from seqbench_baselines.operators.scan import states_before
+
+_SLAB = 2**27  # Numbers of state made at once. Each slab costs some hundred launches, and about 6 GB while it lasts.
 
 
 class Selective(Operator):
@@ -54,7 +57,15 @@ class Selective(Operator):
 
 @fused(SELECTIVE_SCAN)
 def _scan(delta: Tensor, rates: Tensor, b: Tensor, c: Tensor, u: Tensor) -> Tensor:
-    """`rates` is [n, channels] here."""
+    """`rates` is [n, channels] here. The states are made for a slab of channels at a time, and again backwards."""
+    if is_functional():
+        return _slab(delta, rates, u, b, c)
+    channels = max(1, _SLAB // b.numel())
+    slabs = zip(*(tensor.split(channels, -1) for tensor in (delta, rates, u)), strict=True)
+    return torch.cat([checkpoint(_slab, *s, b, c, use_reentrant=False, preserve_rng_state=False) for s in slabs], -1)
+
+
+def _slab(delta: Tensor, rates: Tensor, u: Tensor, b: Tensor, c: Tensor) -> Tensor:
     log_decay, updates = -rates.T * delta[..., None], u[..., None] * b[:, :, None]
     states = torch.addcmul(updates, log_decay.exp(), states_before(log_decay, updates))
     return (states * c[:, :, None]).sum(-1)
