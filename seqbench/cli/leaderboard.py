@@ -28,7 +28,7 @@ def _person(given: str | None, flag: str) -> str:
     name = given
     if name is None:
         with suppress(OSError):
-            name = subprocess.run(["git", "config", "user.name"], capture_output=True, text=True).stdout.strip()
+            name = subprocess.run(["git", "config", "user.name"], capture_output=True, encoding="utf-8").stdout.strip()
         with suppress(OSError, KeyError):
             name = name or getpass.getuser()
     if not name or not name.strip() or len(name) > 100:

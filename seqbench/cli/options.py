@@ -20,7 +20,7 @@ Seed = Annotated[int, typer.Option("--seed", min=0, max=2**63 - 1, metavar="S", 
 Workers = Annotated[
     int | None, typer.Option("--workers", min=1, max=1024, metavar="W", help="How many work side by side.")
 ]
-Device = Annotated[str, typer.Option("--device", metavar="D", help="auto, cpu, cuda or cuda:N.")]
+Device = Annotated[str, typer.Option("--device", metavar="D", help="auto, cpu, cuda, cuda:N or mps.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what seqbench wrote there before.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 ModelName = Annotated[

@@ -1,12 +1,14 @@
 """The device that a run uses, and a record of the machine around it."""
 
 import ctypes
+import logging
 import os
 import platform
 import random
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,9 @@ import torch
 from seqbench.core.errors import BadInput
 from seqbench.core.limits import machine_memory
 
+_DRIVER = Path("/dev/nvidiactl")
+_OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|not enough memory|bad_alloc|_ALLOC(ATION)?_FAILED")
+
 
 def under_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ.get("WORLD_SIZE", "1")) > 1
@@ -26,11 +31,13 @@ def pick_device(name: str) -> torch.device:
     """`auto` is CUDA when there is one. Under torchrun, `cuda` is this rank's card."""
     name = name.strip().lower()
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    if name == "cpu":
-        return torch.device("cpu")
+        name = _usual_device()
+    if name == "mps" and not torch.backends.mps.is_available():
+        raise BadInput("device 'mps' is not there, as torch sees no Apple GPU: use --device cpu")
+    if name in ("cpu", "mps"):
+        return torch.device(name)
     if not re.fullmatch(r"cuda(:\d+)?", name):
-        raise BadInput(f"unknown device {name!r}: choose auto, cpu, cuda or cuda:N")
+        raise BadInput(f"unknown device {name!r}: choose auto, cpu, cuda, cuda:N or mps")
     index = int(name.partition(":")[2] or (os.environ["LOCAL_RANK"] if under_torchrun() else 0))
     if index >= torch.cuda.device_count():
         raise BadInput(
@@ -39,9 +46,33 @@ def pick_device(name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
+@cache
+def _usual_device() -> str:
+    if torch.cuda.is_available():
+        return "cuda"
+    if torch.version.cuda and _DRIVER.exists() and "CUDA_VISIBLE_DEVICES" not in os.environ:
+        logging.getLogger("seqbench").warning(
+            "warning: using the CPU, as torch cannot use this machine's NVIDIA GPU. It was built for CUDA %s: update "
+            "the driver, or install a torch for the CUDA version that nvidia-smi shows",
+            torch.version.cuda,
+        )
+    return "cpu"
+
+
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
+    elif device.type == "mps":
+        torch.mps.synchronize()
+
+
+def is_usable(device: torch.device) -> bool:
+    """After some CUDA errors, such as an index out of range, every later call of the process fails too."""
+    try:
+        synchronize(device)
+    except RuntimeError:
+        return False
+    return True
 
 
 @contextmanager
@@ -78,10 +109,37 @@ def keep_freed_memory() -> None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
-        isinstance(error, RuntimeError)
-        and re.search("can't allocate memory|not enough memory|bad_alloc", str(error)) is not None
-    )
+    """CUDA's driver and its libraries each have their own words for it."""
+    said = isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error)) is not None
+    return said or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+def total_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    return int(torch.mps.recommended_max_memory()) if device.type == "mps" else machine_memory()
+
+
+def memory_in_use(device: torch.device) -> int:
+    """By this process: in tensors on CUDA, and in all elsewhere."""
+    if device.type == "cuda":
+        return torch.cuda.memory_allocated(device)
+    return int(torch.mps.driver_allocated_memory() if device.type == "mps" else psutil.Process().memory_info().rss)
+
+
+def free_memory(device: torch.device) -> int:
+    """Other processes count on a card. On a CPU they do not, so that a run repeats exactly whatever its neighbours."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    return total_memory(device) - memory_in_use(device)
+
+
+def release_memory(device: torch.device) -> None:
+    """Give back what the allocator has kept of freed tensors."""
+    if device.type != "cpu":
+        torch.get_device_module(device).empty_cache()
+    elif platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def reset_peak_memory(device: torch.device) -> None:
@@ -89,15 +147,15 @@ def reset_peak_memory(device: torch.device) -> None:
         torch.cuda.reset_peak_memory_stats(device)
     else:
         with suppress(OSError):
-            Path("/proc/self/clear_refs").write_text("5")
+            Path("/proc/self/clear_refs").write_bytes(b"5")
 
 
 def peak_memory(device: torch.device) -> int:
-    """Bytes in tensors on a GPU. On the CPU, the whole process: its peak on Linux, and its size now elsewhere."""
+    """The most `memory_in_use` since the reset, on CUDA and on Linux's CPUs. Elsewhere, what is in use now."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
-    peak = _proc_field("self/status", "VmHWM")
-    return int(peak.split()[0]) * 1024 if peak else int(psutil.Process().memory_info().rss)
+    peak = _proc_field("self/status", "VmHWM") if device.type == "cpu" else None
+    return int(peak.split()[0]) * 1024 if peak else memory_in_use(device)
 
 
 def describe_hardware(device: torch.device) -> dict[str, Any]:
@@ -122,6 +180,6 @@ def _processor() -> str:
 
 def _proc_field(file: str, key: str) -> str | None:
     with suppress(OSError):
-        found = re.search(rf"^{key}\s*:\s*(.+)$", Path("/proc", file).read_text(), re.MULTILINE)
+        found = re.search(rf"^{key}\s*:\s*(.+)$", Path("/proc", file).read_text("utf-8"), re.MULTILINE)
         return found[1] if found else None
     return None

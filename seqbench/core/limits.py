@@ -22,13 +22,17 @@ def usable_cores() -> int:
 
 
 def machine_memory() -> int:
-    """Physical memory, or the container's limit if that is lower."""
+    """Physical memory, or the limit of the container or the Slurm job if that is lower."""
     limits = [int(psutil.virtual_memory().total)]
+    if (megabytes := os.environ.get("SLURM_MEM_PER_NODE", "")).isdigit():
+        limits.append(2**20 * int(megabytes))
+    if (megabytes := os.environ.get("SLURM_MEM_PER_CPU", "")).isdigit():
+        limits.append(2**20 * int(megabytes) * int(os.environ.get("SLURM_CPUS_ON_NODE", "1")))
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         path = Path("/sys/fs/cgroup", name)
-        if path.is_file() and (text := path.read_text().strip()).isdigit():
+        if path.is_file() and (text := path.read_bytes().strip()).isdigit():
             limits.append(int(text))
-    return min(limits)
+    return min(filter(None, limits))  # To Slurm, 0 means the whole node.
 
 
 def require_memory(needed: float, what: str, advice: str, available: int | None = None) -> None:

@@ -138,5 +138,4 @@ def fast_paths(model: nn.Module, inputs: Tensor, compiled: bool) -> list[str]:
     applied: list[Operator] = []
     with listening(lambda op, _: applied.append(op)):
         model(inputs, torch.zeros(1, dtype=torch.long, device=inputs.device))
-    paths = {op.compiled_path or op.path if compiled else op.path for op in applied}
-    return [*sorted(paths), "torch.compile"] if compiled else sorted(paths)
+    return sorted({op.compiled_path or op.path if compiled else op.path for op in applied})

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from seqbench_baselines.mixers.base import Mixer
-from seqbench_baselines.operators.base import Operator, listening
+from seqbench_baselines.operators.base import Operator, doubled, float64_device, listening
 from seqbench_baselines.operators.dense import Dense
 
 Mix = Callable[[Tensor, Tensor], Tensor]
@@ -135,9 +135,9 @@ def _require_reproduces(layer: Any, declared: Operator, x: Tensor, y: Tensor) ->
 def probe(layer: nn.Module, x: Tensor) -> Reading:
     """T from the answers of `layer.mix(x, values)` to impulses, in float64 if the layer can."""
     try:
-        precise: Any = copy.deepcopy(layer).double()
-        precise.mix(x[:1].double(), x[:1].double())
-        mix, x = precise.mix, x.double()
+        precise: Any = copy.deepcopy(layer).to(float64_device(x.device)).double()
+        precise.mix(doubled(x[:1]), doubled(x[:1]))
+        mix, x = precise.mix, doubled(x)
     except (RuntimeError, TypeError):
         mix = getattr(layer, "mix")  # noqa: B009
     _, length, width = x.shape

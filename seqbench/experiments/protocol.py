@@ -46,8 +46,8 @@ def plan_suite(suite: Suite, model: ModelArgument, options: Settings, machines: 
         is_option = head == "model" and fold(name) not in map(fold, BackboneConfig.model_fields)
         if not is_option and not (head == "train" and name in (*MEASUREMENTS, "backend")):
             raise BadInput(
-                f"{key} is frozen in {suite.name}, where only a mixer's own options, the back end and what is "
-                "measured can be set: use `seqbench sweep`"
+                f"{key} is frozen in {suite.name}, where only a mixer's own options, the back end, the use of "
+                "the device and what is measured can be set: use `seqbench sweep`"
             )
     asked, trials = validate(TrainConfig, section(options, "train"), "train"), []
     options = {key: value for key, value in options.items() if key.removeprefix("train.") not in LENGTH_KEYS}
@@ -101,7 +101,7 @@ def run_suite(
     stored = RunFolders(out / "runs")
     for trial in trials:
         if not all(holds_finished(stored.of(spec), spec) for spec in trial.grid.values()):
-            preflight(trial.base, machines.local_device(), fit=not machines.slurm)
+            preflight(trial.base, machines.local_device(), here=not machines.slurm)
     first, model = [spec for trial in trials for spec in trial.grid.values()], trials[0].base.model
     with running(out, machines, first) as runner:
         results = runner.results

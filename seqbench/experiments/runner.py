@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from seqbench.core.devices import pick_device, under_torchrun
+from seqbench.core.devices import pick_device, total_memory, under_torchrun
 from seqbench.core.errors import BadInput, CheckFailed
 from seqbench.core.files import locked
 from seqbench.core.limits import machine_memory, usable_cores
@@ -21,6 +21,8 @@ from seqbench.runs.result import Result
 from seqbench.runs.spec import RunSpec
 
 _WORKER_BYTES = 2**29
+_CARD_WORKER_BYTES, _MOST_ON_A_CARD = 2**31, 4
+_UNDERESTIMATE = 16  # By this much `training_bytes` may miss our own scans on a GPU.
 
 
 class Machines(NamedTuple):
@@ -42,13 +44,19 @@ class Machines(NamedTuple):
         return torch.device(name) if self.slurm and re.fullmatch(r"cuda(:\d+)?", name) else pick_device(name)
 
     def slots(self, specs: Sequence[RunSpec]) -> list[str]:
-        """A device for each local worker: one to a GPU, or as many as the cores and the memory hold."""
-        device = self.local_device()
+        """A device for each local worker: as many as the cores and the memory hold. Small runs share a card."""
+        device, estimate = self.local_device(), max(training_bytes(spec, spec.task.load()) for spec in specs)
+        if device.type == "mps":
+            return ["mps"] * (self.workers or 1)
         if device.type == "cuda":
             cards = [str(device)] if ":" in self.device else [f"cuda:{i}" for i in range(torch.cuda.device_count())]
-            return [cards[i % len(cards)] for i in range(self.workers or len(cards))]
+            room = min(total_memory(torch.device(card)) for card in cards) // (
+                _CARD_WORKER_BYTES + _UNDERESTIMATE * estimate
+            )
+            each = max(1, min(_MOST_ON_A_CARD, room, usable_cores() // len(cards)))
+            return [cards[i % len(cards)] for i in range(self.workers or each * len(cards))]
         threads = max(spec.train.threads or usable_cores() for spec in specs)
-        largest = _WORKER_BYTES + 2 * max(training_bytes(spec, spec.task.load()) for spec in specs)
+        largest = _WORKER_BYTES + 2 * estimate
         return ["cpu"] * (self.workers or max(1, min(usable_cores() // threads, machine_memory() // largest)))
 
 

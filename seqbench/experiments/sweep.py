@@ -15,6 +15,7 @@ from seqbench.core.settings import SECTIONS, Settings, flatten, read_toml, secti
 from seqbench.experiments.runner import Machines
 from seqbench.harness.batches import training_batches
 from seqbench.harness.conditions import conditions
+from seqbench.harness.fitting import fit
 from seqbench.harness.learner import Learner
 from seqbench.harness.run import preflight
 from seqbench.models.build import build_model
@@ -98,7 +99,7 @@ def plan_sweep(grid: Mapping[str, list[Any]], machines: Machines) -> Sweep:
                 model, get_task(name, **section(settings, "task")), settings, point["seeds"], machines.training_device()
             )
             if (shape := (_shape(spec), spec.train.eval_lengths)) not in checked:
-                preflight(spec, machines.local_device(), fit=not machines.slurm)
+                preflight(spec, machines.local_device(), here=not machines.slurm)
                 checked.add(shape)
             if spec.id in runs:  # It differs only in what is measured.
                 shown, first = runs[spec.id]
@@ -135,13 +136,13 @@ def estimate_seconds(specs: list[RunSpec], machines: Machines) -> list[float]:
     """Each run's time on this machine, from a few timed steps on a few rows of each different shape."""
     device, per_row = machines.local_device(), {}
     for shape, spec in {_shape(spec): spec for spec in specs}.items():
-        task, config = spec.task.load(), spec.train.model_copy(update={"compile": False})
-        rows = max(
-            1, min(config.batch_size // config.accumulation, (2**20 if device.type == "cuda" else 2**13) // task.length)
-        )
-        pieces = [piece.to(device) for piece in training_batches(task, *task.take("train", np.arange(rows)))]
+        task, tokens = spec.task.load(), 2**13 if device.type == "cpu" else 2**20
+        rows = max(1, min(spec.train.batch_size // spec.train.accumulation, tokens // task.length))
+        config = spec.train.model_copy(update={"compile": False, "batch_size": rows, "accumulation": 1})
         with conditions(spec, device):
-            learner = Learner(build_model(spec.model, task), task, config, device)
+            cut = fit(spec.model_copy(update={"train": config}), task, task.take, device)
+            pieces = [p.to(device) for p in training_batches(task, *task.take("train", np.arange(rows)), cut.pieces)]
+            learner = Learner(build_model(spec.model, task), task, config, device, cut=cut)
             taken: list[float] = []
             while len(taken) < 2 or (len(taken) < 4 and sum(taken) < 1):
                 started = time.perf_counter()

@@ -1,4 +1,4 @@
-"""Runs side by side on this machine: one long-lived process for each core or GPU."""
+"""Runs side by side on this machine: long-lived processes, each on a core or a GPU."""
 
 import multiprocessing
 import os
@@ -13,7 +13,9 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import NamedTuple
 
-from seqbench.core.devices import keep_freed_memory, pick_device
+import torch
+
+from seqbench.core.devices import is_usable, keep_freed_memory, pick_device, release_memory
 from seqbench.core.errors import BadInput, CheckFailed, explain_error
 from seqbench.harness.run import run
 from seqbench.models.classes import relocated
@@ -59,12 +61,20 @@ def _serve(pipe: Connection, device: str) -> None:
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then ends its workers.
     os.dup2(sys.stderr.fileno(), 1)  # What a user's mixer prints stays out of the results.
+    sys.stdout = sys.stderr
     threading.Thread(target=die_with_parent, daemon=True).start()
-    try:
-        while True:
-            pipe.send(perform(pipe.recv(), device))
-    except (EOFError, BrokenPipeError):
-        return
+    with suppress(EOFError, BrokenPipeError):
+        _work(pipe, device)
+
+
+def _work(pipe: Connection, device: str) -> None:
+    """Answer each job with its outcome, and whether this process can take another."""
+    usable = True
+    while usable:
+        outcome = perform(pipe.recv(), device)
+        if usable := is_usable(torch.device(device)):
+            release_memory(torch.device(device))  # An idle worker must not crowd out its neighbours.
+        pipe.send((outcome, usable))
 
 
 class _Worker:
@@ -75,24 +85,30 @@ class _Worker:
         self.process.start()
         theirs.close()
 
+    def stop(self) -> None:
+        self.process.kill()  # Safe at any moment: every file appears whole or not at all.
+        self.process.join()
+
 
 class LocalPool(AbstractContextManager["LocalPool"]):
     """Workers start only when there is work for them, and stay for the next stage."""
 
     def __init__(self, devices: list[str]) -> None:
-        self.unstarted = list(devices)
+        self.unstarted, self.shared = list(devices), len(set(devices)) < len(devices)
         self.idle: list[_Worker] = []
         self.busy: dict[_Worker, Job] = {}
 
     def perform(self, jobs: list[Job]) -> Iterator[tuple[Job, Outcome]]:
-        """A timing has the machine to itself. So has a second try after a kill, which a neighbour may have caused."""
-        killed = []
+        """A timing has the machine to itself. So has a second try of a job that a neighbour may have starved."""
+        again = []
         for job, outcome in self._perform(jobs, alone=any(job.timed for job in jobs)):
-            if outcome == _KILLED:
-                killed.append(job)
+            if outcome == _KILLED or (
+                self.shared and isinstance(outcome, Result) and outcome.status == "out-of-memory"
+            ):
+                again.append(job)
             else:
                 yield job, outcome
-        yield from self._perform(killed, alone=True)
+        yield from self._perform(again, alone=True)
 
     def _perform(self, jobs: list[Job], alone: bool) -> Iterator[tuple[Job, Outcome]]:
         waiting = deque(jobs)
@@ -107,17 +123,20 @@ class LocalPool(AbstractContextManager["LocalPool"]):
             yield self.busy.pop(worker), self._collect(worker)
 
     def _collect(self, worker: _Worker) -> Outcome:
+        outcome: Outcome
         try:
-            outcome: Outcome = worker.pipe.recv()
+            outcome, usable = worker.pipe.recv()
         except (EOFError, ConnectionError):
             worker.process.join()
+            code, usable = worker.process.exitcode, False
+            outcome = _KILLED if code in (-9, -15) else Crash(f"its worker died with exit code {code}")
+        if usable:
+            self.idle.append(worker)
+        else:
+            worker.stop()
             self.unstarted.append(worker.device)
-            code = worker.process.exitcode
-            return _KILLED if code in (-9, -15) else Crash(f"its worker died with exit code {code}")
-        self.idle.append(worker)
         return outcome
 
     def __exit__(self, *_: object) -> None:
         for worker in (*self.idle, *self.busy):
-            worker.process.kill()  # Safe at any moment: every file appears whole or not at all.
-            worker.process.join()
+            worker.stop()

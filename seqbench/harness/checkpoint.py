@@ -32,6 +32,7 @@ class Progress(BaseModel):
     best_step: int = 0
     best_score: float | None = None
     diverged: bool = False
+    captured: bool = False
     curves: list[Point] = []
     train_seconds: float = 0.0
     first_step_seconds: float = 0.0

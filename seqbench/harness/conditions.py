@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 
 from seqbench.core import devices
+from seqbench.harness.compiling import own_cache
 from seqbench.runs.spec import RunSpec
 from seqbench_baselines.backends import use_backend
 
@@ -29,5 +30,9 @@ def usual_threads(spec: RunSpec) -> int:
 @contextmanager
 def conditions(spec: RunSpec, device: torch.device) -> Iterator[None]:
     threads = spec.train.threads or (usual_threads(spec) if device.type == "cpu" else None)
-    with devices.using(device, threads), use_backend(spec.train.backend):
+    with (
+        devices.using(device, threads),
+        use_backend(spec.train.backend),
+        own_cache() if spec.train.compile else nullcontext(),
+    ):
         yield

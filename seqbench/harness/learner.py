@@ -2,22 +2,44 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from seqbench.harness.batches import Batch, Source, make_batches
 from seqbench.harness.optimizer import make_optimizer, take_step
 from seqbench.harness.penalty import decay_terms
 from seqbench.runs.spec import TrainConfig
+from seqbench_baselines.operators.base import with_same_listeners
 from seqbench_generators.scoring import Metrics
 from seqbench_generators.task import Task
 
 
+class Cut(NamedTuple):
+    """How one rank takes its share of a batch."""
+
+    pieces: int
+    recompute: bool = False
+    """Whether each block keeps only its input, and runs again in the backward pass."""
+
+
 class Learner:
-    def __init__(self, model: nn.Module, task: Task, config: TrainConfig, device: torch.device, ranks: int = 1) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        task: Task,
+        config: TrainConfig,
+        device: torch.device,
+        ranks: int = 1,
+        cut: Cut | None = None,
+    ) -> None:
+        self.cut = cut or Cut(config.accumulation)
+        if self.cut.recompute:
+            _recompute_blocks(model)
         self.model, self.config, self.device, self.ranks = model.to(device), config, device, ranks
         self.optimizer = make_optimizer(model, config)
         self.loss = task.scoring.loss
@@ -26,33 +48,37 @@ class Learner:
         compiled: Callable[..., Any] = torch.compile if config.compile else lambda module: module
         self.training_forward, self.forward = compiled(self.ddp or model), compiled(model)
 
-    def train_step(self, pieces: list[Batch], lr: float) -> Tensor:
+    def train_step(self, pieces: list[Batch], lr: float | Tensor) -> Tensor:
         """One update from this rank's pieces of a batch. The loss stays on the device: nothing here waits for it."""
         total = torch.zeros((), device=self.device)
         for batch in pieces:
             with self.ddp.no_sync() if self.ddp and batch is not pieces[-1] else nullcontext():
-                with self._autocast(), decay_terms(self.model, self.config) as penalties:
-                    outputs = self.training_forward(batch.inputs, batch.scored)
-                loss = self.loss(outputs.float(), batch.targets) @ batch.weights
-                for penalty in penalties:
-                    loss = loss + penalty * (len(batch.inputs) / self.config.batch_size)
-                if self.ddp:  # It averages over ranks, and the weights need a sum.
-                    loss = loss * self.ranks
-                loss.backward()
-            total += loss.detach()
+                total += self.backward(batch)
         take_step(self.model, self.optimizer, lr, self.config.clip)
         return total
 
+    def backward(self, batch: Batch) -> Tensor:
+        """Add one piece's gradients, and return its part of the loss."""
+        with self.autocast(), decay_terms(self.model, self.config) as penalties:
+            outputs = self.training_forward(batch.inputs, batch.scored)
+        loss: Tensor = self.loss(outputs.float(), batch.targets) @ batch.weights
+        for penalty in penalties:
+            loss = loss + penalty * (len(batch.inputs) / self.config.batch_size)
+        if self.ddp:  # It averages over ranks, and the weights need a sum.
+            loss = loss * self.ranks
+        loss.backward()
+        return loss.detach()
+
     @torch.no_grad()
     def predict(self, batch: Batch) -> Tensor:
-        with self._autocast():
+        with self.autocast():
             outputs: Tensor = self.forward(batch.inputs, batch.scored)
         return outputs.float()
 
     @property
     def eval_rows(self) -> int:
         """Rows in an evaluation batch: by default as many as one piece of a training batch has."""
-        return self.config.eval_batch_size or max(1, self.config.batch_size // (self.config.accumulation * self.ranks))
+        return self.config.eval_batch_size or max(1, self.config.batch_size // (self.cut.pieces * self.ranks))
 
     def score(self, task: Task, source: Source, split: str, rows: int) -> Metrics | None:
         """The metrics on the split's first `rows`; None if an output is not finite."""
@@ -67,5 +93,18 @@ class Learner:
             scoring.add(inputs, targets, scoring.from_outputs(outputs, targets))
         return scoring.metrics()
 
-    def _autocast(self) -> AbstractContextManager[Any]:
+    def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, torch.bfloat16) if self.config.precision == "bf16" else nullcontext()
+
+
+def _recompute_blocks(module: nn.Module) -> None:
+    """The blocks are the items of the outermost ModuleLists, in a backbone and in a user's whole model alike."""
+    for child in module.children():
+        if not isinstance(module, nn.ModuleList):
+            _recompute_blocks(child)
+        elif "forward" not in vars(child):
+            child.forward = partial(_recomputed, child.forward)
+
+
+def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return checkpoint(with_same_listeners(forward), *args, use_reentrant=False, **kwargs)

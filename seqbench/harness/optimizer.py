@@ -35,7 +35,7 @@ def make_optimizer(model: nn.Module, config: TrainConfig) -> torch.optim.AdamW:
     return torch.optim.AdamW(groups, fused=all(p.is_floating_point() for p in trained))
 
 
-def take_step(model: nn.Module, optimizer: torch.optim.Optimizer, lr: float, clip: float) -> None:
+def take_step(model: nn.Module, optimizer: torch.optim.Optimizer, lr: float | torch.Tensor, clip: float) -> None:
     """Clip the gradients, take a step and clear them."""
     for group in optimizer.param_groups:
         group["lr"] = lr

@@ -31,10 +31,10 @@ class Ranks(NamedTuple):
         if self.leader:
             try:
                 box[0] = work()
-            except (BadInput, CheckFailed) as refusal:
+            except (BadInput, CheckFailed, MemoryError) as refusal:
                 box[0] = refusal
         dist.broadcast_object_list(box)
-        if isinstance(box[0], BadInput | CheckFailed):
+        if isinstance(box[0], BadInput | CheckFailed | MemoryError):
             raise box[0]
         result: Value = box[0]
         return result

@@ -11,13 +11,15 @@ from typing import Any
 import torch
 
 from seqbench.core import devices
-from seqbench.core.errors import BadInput, Leak
+from seqbench.core.errors import BadInput, Leak, optional
 from seqbench.core.files import locked, write_json
 from seqbench.ess.model import fast_paths
-from seqbench.harness.batches import model_inputs, open_source
-from seqbench.harness.checkpoint import save_weights, snapshot
+from seqbench.harness.batches import Source, model_inputs, open_source
+from seqbench.harness.checkpoint import Progress, save_weights, snapshot
+from seqbench.harness.compiling import compiled_path
 from seqbench.harness.conditions import conditions
-from seqbench.harness.learner import Learner
+from seqbench.harness.fitting import fit
+from seqbench.harness.learner import Cut, Learner
 from seqbench.harness.measure import measure, require_causal
 from seqbench.harness.memory import ess_inputs
 from seqbench.harness.penalty import require_decays
@@ -31,17 +33,23 @@ from seqbench.runs.provenance import versions
 from seqbench.runs.result import Memory, ModelRecord, Result, Status
 from seqbench.runs.spec import RunSpec
 from seqbench.tasks.lookup import warn_of_overlap
+from seqbench_generators.task import Task
+
+_LESS_MEMORY = "Repeating the command resumes it, in smaller pieces if you lower train.memory_gb"
 
 log = logging.getLogger("seqbench")
 
 
-def preflight(spec: RunSpec, device: torch.device, ranks: Ranks = ALONE, fit: bool = True) -> None:
-    """Refuse, before anything is written, a run that cannot fit, cannot be built or sees the future."""
+def preflight(spec: RunSpec, device: torch.device, ranks: Ranks = ALONE, here: bool = True) -> None:
+    """Refuse, before anything is written, a run that cannot fit, cannot be built or sees the future.
+
+    Unless it is to train `here`, this machine's memory says nothing.
+    """
     task, config = spec.task.load(), spec.train
     if config.batch_size < (pieces := config.accumulation * ranks.size):
         raise BadInput(f"train.batch_size={config.batch_size} must be at least ranks × train.accumulation = {pieces}")
-    if fit:
-        require_fit(spec, task, device, ranks.size)
+    if here:
+        require_fit(spec, task, device)
     with conditions(spec, device):
         require_sound(spec, task, device)
         if config.decay_penalty:
@@ -77,7 +85,7 @@ def run(
             if not devices.is_out_of_memory(error) or ranks.size > 1:
                 raise
             cause = str(error).partition("\n")[0][:200] or "MemoryError"
-            result = _unscored(spec, device, "out-of-memory", f"{cause}. Repeating the command resumes it")
+            result = _unscored(spec, device, "out-of-memory", f"{cause}. {_LESS_MEMORY}")
         if folder and ranks.leader:
             _save(result, folder)
         return result
@@ -85,14 +93,16 @@ def run(
 
 def _train_and_score(spec: RunSpec, folder: Path | None, device: torch.device, ranks: Ranks, alone: bool) -> Result:
     started, task = time.perf_counter(), spec.task.load()
+    source = open_source(spec, task)
+    cut = ranks.from_leader(partial(fit, spec, task, source, device, ranks.size))
+    fit_seconds = time.perf_counter() - started
     devices.seed_all(spec.seed)
-    model, source = build_model(spec.model, task), open_source(spec, task)
-    learner = Learner(model, task, spec.train, device, ranks.size)
+    model = build_model(spec.model, task)
+    learner = Learner(model, task, spec.train, device, ranks.size, cut)
     progress = train(spec, task, source, learner, folder, ranks, show=alone)
     count = sum(parameter.numel() for parameter in model.parameters())
     if ranks.size > 1:  # Rank 0 goes on by itself, in pieces of the same size.
-        config = spec.train.model_copy(update={"accumulation": spec.train.accumulation * ranks.size})
-        learner = Learner(model, task, config, device)
+        learner = Learner(model, task, spec.train, device, cut=cut._replace(pieces=cut.pieces * ranks.size))
 
     def conclude() -> Result:
         metrics = None
@@ -116,8 +126,9 @@ def _train_and_score(spec: RunSpec, folder: Path | None, device: torch.device, r
             curves=progress.curves,
             tested_for_leaks=True,
             memory=Memory(),
-            paths=fast_paths(model, ess_inputs(spec, task, source, 1).to(device), spec.train.compile),
-            seconds={"train": progress.train_seconds, "first_step": progress.first_step_seconds},
+            paths=_paths(spec, task, source, learner, progress),
+            pieces=cut.pieces,
+            seconds={"train": progress.train_seconds, "first_step": fit_seconds + progress.first_step_seconds},
         )
         result = measure(result, spec, source, learner, alone)
         result.seconds["total"] = max(progress.train_seconds, time.perf_counter() - started)
@@ -132,6 +143,14 @@ def _train_and_score(spec: RunSpec, folder: Path | None, device: torch.device, r
     return ranks.from_leader(unless_it_leaks)
 
 
+def _paths(spec: RunSpec, task: Task, source: Source, learner: Learner, progress: Progress) -> list[str]:
+    with learner.autocast():
+        paths = fast_paths(learner.model, ess_inputs(spec, task, source, 1).to(learner.device), spec.train.compile)
+    paths += ["recomputed"] if learner.cut.recompute else []
+    paths += ["cuda-graph"] if progress.captured else []
+    return [*paths, compiled_path()] if spec.train.compile else paths
+
+
 def _measure_again(result: Result, spec: RunSpec, folder: Path, device: torch.device, alone: bool) -> Result:
     """Add what `spec` asks for and the finished run lacks."""
     if not result.lacks(spec.train) and not (alone and result.needs_timing(spec.train)):
@@ -140,8 +159,11 @@ def _measure_again(result: Result, spec: RunSpec, folder: Path, device: torch.de
         log.warning("warning: %s is gone, so nothing more can be measured", folder / WEIGHTS_NAME)
     else:
         model, source = stored_model(folder, spec)
+        task, cut = spec.task.load(), Cut(spec.train.accumulation)
+        with optional(f"{spec.model.name} could not be fitted to {device}"):
+            cut = fit(spec, task, source, device)
         try:
-            result = measure(result, spec, source, Learner(model, spec.task.load(), spec.train, device), alone)
+            result = measure(result, spec, source, Learner(model, task, spec.train, device, cut=cut), alone)
         except Leak as leak:
             failure = _unscored(spec, device, "leaked", str(leak), result.model.parameter_count)
             result = failure.model_copy(update={"id": result.id})

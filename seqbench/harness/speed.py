@@ -11,6 +11,7 @@ import torch
 from seqbench.core import devices
 from seqbench.core.errors import optional
 from seqbench.harness.batches import training_batches
+from seqbench.harness.fitting import fit
 from seqbench.harness.learner import Learner
 from seqbench.models.build import build_model
 from seqbench.runs.provenance import versions
@@ -25,7 +26,8 @@ _OTHERS_CORES = 0.5  # Other processes that use more than this many cores, or a 
 def measure_throughput(spec: RunSpec, task: Task, learner: Learner, first_step_seconds: float) -> Throughput:
     """Time `learner`, whose weights stay as they are, and a new model at each of `train.speed_lengths`.
 
-    Compile time is what the first step of training took beyond a usual one.
+    Compile time is what the first step of training, with the measuring of its memory, took beyond a usual one. No step
+    is timed as a CUDA graph, which not every layer allows.
     """
     device, started, others = learner.device, time.perf_counter(), _others_cpu_seconds()
     speed = _speed(task, learner, spec.train.batch_size)
@@ -34,8 +36,11 @@ def measure_throughput(spec: RunSpec, task: Task, learner: Learner, first_step_s
         resized = task.at_length(length)
         rows = max(spec.train.accumulation, spec.train.batch_size * task.length // resized.length)  # as many tokens
         with optional(f"{spec.model.name} has no speed at length {length}"):
-            model = build_model(spec.model.at_length(resized.length), resized)
-            by_length.append(_speed(resized, Learner(model, resized, spec.train, device), rows))
+            config = spec.train.model_copy(update={"batch_size": rows, "rows": None})
+            other = spec.model_copy(update={"model": spec.model.at_length(resized.length), "train": config})
+            cut = fit(other, resized, resized.take, device)
+            model = build_model(other.model, resized)
+            by_length.append(_speed(resized, Learner(model, resized, config, device, cut=cut), rows))
     busy_cores = (_others_cpu_seconds() - others) / (time.perf_counter() - started)
     step_seconds = speed.batch_size * speed.length / speed.train_tokens_per_s
     return Throughput(
@@ -50,7 +55,7 @@ def measure_throughput(spec: RunSpec, task: Task, learner: Learner, first_step_s
 
 def _speed(task: Task, learner: Learner, rows: int) -> Speed:
     device = learner.device
-    pieces = training_batches(task, *task.take("train", np.arange(rows)), learner.config.accumulation)
+    pieces = training_batches(task, *task.take("train", np.arange(rows)), learner.cut.pieces)
     pieces = [piece.to(device) for piece in pieces]
     devices.reset_peak_memory(device)
     learner.model.train()
@@ -67,7 +72,7 @@ def _speed(task: Task, learner: Learner, rows: int) -> Speed:
 
 
 def _median_seconds(work: Callable[[], object], device: torch.device) -> float:
-    repeats = 8 if device.type == "cuda" else 1  # As in training, a GPU's queue stays full between waits.
+    repeats = 1 if device.type == "cpu" else 8  # As in training, a GPU's queue stays full between waits.
 
     def timings(seconds: float, least: int) -> list[float]:
         taken: list[float] = []

@@ -10,6 +10,7 @@ import torch
 from seqbench.core.devices import seed_all, synchronize
 from seqbench.core.progress import progress as progress_bar
 from seqbench.harness.batches import Batch, Source, prefetched, training_batches, training_rows
+from seqbench.harness.capture import CapturedStep
 from seqbench.harness.checkpoint import Progress, restore, restore_checkpoint, save_checkpoint, snapshot
 from seqbench.harness.learner import Learner
 from seqbench.harness.memory import curve_memory, on_curve
@@ -27,10 +28,12 @@ def train(
     """Train from the folder's checkpoint, if any, and leave the weights that did best on validation in the model."""
     config, device = spec.train, learner.device
     progress, best = restore_checkpoint(folder, learner)
+    captured = CapturedStep(learner) if config.graph else None
+    train_step = captured or learner.train_step
 
     def load(step: int) -> list[Batch]:
         # Every rank makes the whole batch, which is cheap, so that the loss is weighted as in one process.
-        pieces = training_batches(task, *source("train", training_rows(spec, step)), config.accumulation * ranks.size)
+        pieces = training_batches(task, *source("train", training_rows(spec, step)), learner.cut.pieces * ranks.size)
         return [piece.to(device) for piece in pieces[ranks.rank :: ranks.size]]
 
     stops = sorted({math.ceil(config.steps * k / config.evaluations) for k in range(config.evaluations + 1)})
@@ -44,13 +47,13 @@ def train(
             seed_all(seed_of([spec.seed, progress.step, ranks.rank]))  # A resumed run draws the same dropout.
             learner.model.train()
             for step, pieces in zip(steps, (prefetched if device.type == "cuda" else map)(load, steps), strict=True):
-                total += learner.train_step(pieces, learning_rate(config, step))
+                total += train_step(pieces, learning_rate(config, step))
                 if step == 0:
                     synchronize(device)
                     progress.first_step_seconds = time.perf_counter() - started
                 bar.update()
             loss = ranks.mean(total) / len(steps) if steps else None
-            progress.step = stop
+            progress.step, progress.captured = stop, progress.captured or bool(captured and captured.replay)
             progress.train_seconds += time.perf_counter() - started
 
             point = ranks.from_leader(partial(_validate, spec, task, source, learner, progress, loss))

@@ -29,7 +29,7 @@ class Strict(BaseModel):
 
 
 class Hardware(Strict):
-    device: Literal["cpu", "cuda"]
+    device: Literal["cpu", "cuda", "mps"]
     name: Text
     threads: int = Field(ge=1, le=1024)
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from seqbench.core.devices import total_memory
 from seqbench.core.errors import BadInput, Forbidden
 from seqbench.core.limits import require_memory
 from seqbench.models.classes import checked_options, load, locate
@@ -44,26 +45,27 @@ def build_model(spec: ModelSpec, task: Task) -> Backbone | WholeModel:
     return Backbone(mixers, Interface(task.tokens, task.channels, task.outputs, task.bottleneck, task.pooled), config)
 
 
-def training_bytes(spec: RunSpec, task: Task, ranks: int = 1) -> int:
-    """An estimate that errs low: a run that it admits may still run out of memory."""
+def training_bytes(spec: RunSpec, task: Task, least: bool = False) -> int:
+    """An estimate that errs low, made without building anything. The `least` is for one row and one block at a time."""
     train, config = spec.train, spec.model.backbone
-    rows = math.ceil(train.batch_size / (train.accumulation * ranks))
+    rows = 1 if least else math.ceil(train.batch_size / train.accumulation)
     weights, kept = 0, 1
     if config:
         layers = config.layers * (1 + config.bidirectional)
         state = max(0 if part.location else part.options.get("state") or 0 for part in spec.model.parts)
         weights = config.width * (layers * (4 * config.width + 2 * state) + (task.tokens or 0))
-        kept = _KEPT_PER_LAYER * config.width * layers
+        kept = _KEPT_PER_LAYER * config.width * (1 if least else layers)
     logits = 3 * task.outputs * (task.demand or 1)
     # float32 weights come with gradients, two moments and the best checkpoint's copy.
     return 20 * weights + 4 * rows * (task.length * kept + logits) + train.batch_size * task.row_bytes
 
 
-def require_fit(spec: RunSpec, task: Task, device: torch.device, ranks: int = 1) -> None:
-    train, config, needed = spec.train, spec.model.backbone, training_bytes(spec, task, ranks)
-    available = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
-    advice = "raise train.accumulation, or lower train.batch_size, task.seq_len or the model's size"
-    require_memory(needed, f"training {spec.model.name} on {task.label}", advice, available)
+def require_fit(spec: RunSpec, task: Task, device: torch.device) -> None:
+    """Refuse what no cut of the batch could save. What passes is measured when it runs."""
+    train, config, available = spec.train, spec.model.backbone, total_memory(device)
+    advice = "lower train.batch_size, task.seq_len or the model's size, or use a larger device"
+    what = f"training {spec.model.name} on {task.label}, even one row at a time,"
+    require_memory(training_bytes(spec, task, least=True), what, advice, available)
     if train.eval_batch_size:
         rows = min(train.eval_batch_size, max(train.validation_rows or 1, train.test_rows or 1))
         needed = rows * (task.row_bytes + 16 * task.length * (config.width if config else 1))

@@ -137,6 +137,8 @@ class Result(Record):
     memory: Memory
     throughput: Throughput | None = None
     paths: list[str] = []
+    pieces: int | None = None
+    """How many each rank cut its share of a batch into, when training ended."""
     curves: list[Point] = []
     seconds: dict[str, float] = {}
     hardware: dict[str, Any]

@@ -18,8 +18,8 @@ TRAINER_VERSION = 1
 The pinned loss curves will tell. A faster way to the same numbers is no new version."""
 
 ESS_KEYS, LENGTH_KEYS = ("ess_budget", "ess_samples", "ess_tolerances"), ("eval_lengths", "speed_lengths")
-MEASUREMENTS = (*ESS_KEYS, *LENGTH_KEYS, "eval_batch_size", "tensorboard")
-"""The `train.*` keys that do not reach the weights. They are no part of a run's id."""
+MEASUREMENTS = (*ESS_KEYS, *LENGTH_KEYS, "eval_batch_size", "tensorboard", "memory_gb", "graph")
+"""The `train.*` keys that reach the weights through rounding at most. They are no part of a run's id."""
 
 
 class Frozen(BaseModel):
@@ -64,6 +64,8 @@ class TrainConfig(Frozen):
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     backend: Backend = "auto"
     compile: bool = False
+    graph: bool = False
+    memory_gb: PositiveFloat | None = None
     threads: int | None = Field(default=None, ge=1, le=1024)
     tensorboard: bool = False
 

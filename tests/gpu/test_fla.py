@@ -1,0 +1,91 @@
+"""Which of FLA's kernels is used when, with FLA's plain torch recurrence in their place. On a card, the real ones."""
+
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from seqbench import use_backend
+from seqbench_baselines.operators import fla
+from tests.baselines import oracles
+from tests.gpu.recurrences import FORMS, assert_matches
+
+
+def naive(q, k, v, g, scale):
+    return oracles.fla_naive_gla()(q * scale * q.shape[-1] ** 0.5, k, v, g)
+
+
+@pytest.fixture
+def ops(monkeypatch, tmp_path):
+    """In the place of fla.ops, on the CPU."""
+    ops = SimpleNamespace(chunk_gla=naive)
+    monkeypatch.setitem(sys.modules, "fla.ops", ops)
+    monkeypatch.setattr(fla, "_on_card", lambda _: True)
+    monkeypatch.setattr(fla, "_tuning_lock", lambda _: fla.FileLock(tmp_path / "lock"))
+    fla.works.cache_clear()
+    yield ops
+    fla.works.cache_clear()
+
+
+def path(form="key decay", dtype=torch.bfloat16, length=10, **sizes):
+    return assert_matches(form, dtype, "cpu", 3e-2, length, **sizes)
+
+
+@pytest.mark.parametrize(
+    ("backend", "dtype", "used"),
+    [
+        ("auto", torch.bfloat16, True),
+        ("auto", torch.float32, False),
+        ("fused", torch.float32, True),
+        ("fused", torch.float64, False),
+        ("chunked", torch.bfloat16, False),
+    ],
+)
+def test_the_back_end_and_the_type_decide(ops, backend, dtype, used):
+    with use_backend(backend):
+        assert (path(dtype=dtype) == "fla.chunk_gla") == used
+
+
+@pytest.mark.parametrize(("n", "channels"), [(16, 8), (8, 16), (17, 16), (258, 16)])
+def test_a_size_that_it_refuses_gets_our_scan_without_a_trial(ops, n, channels, caplog):
+    assert not path(n=n, channels=channels).startswith("fla")
+    assert "FLA" not in caplog.text
+
+
+def test_one_trial_is_announced_and_is_in_the_type_and_the_sizes_of_the_call(ops, caplog):
+    calls = []
+
+    def noting(q, k, v, g, scale):
+        calls.append((v.dtype, q.shape[2:], v.shape[2:]))
+        return naive(q, k, v, g, scale)
+
+    ops.chunk_gla = noting
+    assert path(gate="wiping") == path(batch=3) == "fla.chunk_gla"
+    assert calls == [(torch.bfloat16, (2, 16), (2, 32))] * 3
+    assert caplog.text.count("Triton tunes it") == 1
+
+
+def wrong_gradient(q, k, v, g, scale):
+    return naive(q, k, v, 2 * g.detach() - g, scale)
+
+
+@pytest.mark.parametrize("broken", [None, lambda q, k, v, g, scale: naive(q, k, v, g, 1.1), wrong_gradient])
+def test_a_kernel_that_fails_its_trial_is_not_used(ops, broken, caplog):
+    ops.chunk_gla = broken
+    assert not path().startswith("fla")
+    assert "not using FLA's chunk_gla" in caplog.text
+
+
+def test_a_trial_may_fall_inside_activation_checkpointing(ops):
+    given = fla.example(fla.GLA, 1, (1, 16, 16, 16), torch.bfloat16, "cpu")
+    op = FORMS["key decay"].operator(*given[:2], given[3], None)
+    torch.utils.checkpoint.checkpoint(op.apply, given[2], use_reentrant=False).sum().backward()
+    assert (op.path, given[2].grad.shape) == ("fla.chunk_gla", given[2].shape)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", FORMS)
+def test_the_real_kernels_on_a_card(form):
+    pytest.importorskip("fla.ops")
+    assert assert_matches(form, torch.bfloat16, "cuda", 5e-2, 300, n=32, channels=32).startswith("fla.")
