@@ -1,10 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+PIP := $(BIN)/pip install --no-compile --constraint constraints.txt
+
+# Triton is kept apart, so that it neither replaces the one that torch chose nor slows the other tests.
+TRITON := .venv/triton
+WITH_TRITON := PYTHONPATH=$(TRITON) $(BIN)/pytest
 
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench fla fla-all fits cluster gpu
 
 demo: $(READY)
 	$(BIN)/seqbench eval --model gla --task mqar
@@ -21,10 +26,36 @@ lint: $(READY)
 bench: $(READY)
 	for name in generators kernels peers layers ess harness leaderboard; do $(BIN)/python -m tests.benchmarks.$$name || exit; done
 
+# docs/gpus.md explains these four.
+fla: $(TRITON)/.ready
+	$(WITH_TRITON) tests/gpu/fla_interpreted.py -k half_precision
+	$(WITH_TRITON) tests/gpu/fla_compiled.py -k 'suite or grid or (smallest and key)'
+
+fla-all: $(TRITON)/.ready
+	$(WITH_TRITON) tests/gpu/fla_interpreted.py
+	$(WITH_TRITON) tests/gpu/fla_compiled.py
+
+fits: $(READY)
+	$(BIN)/python -m tests.gpu.published
+
+# It installs nothing, so that it works offline: it takes .venv if that is there, and otherwise $(PYTHON) as it is.
+gpu:
+	$(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON)) -m tests.gpu.stages $(STAGES)
+
+cluster: $(READY)
+	$(BIN)/pytest tests/cluster/real.py
+
 # mambapy and fla-core are oracles in the tests, which need none of their dependencies.
 # Few of the installed modules are ever imported, so Python compiles them as it goes.
 $(READY): pyproject.toml constraints.txt
+	@echo "Installing torch and the other packages into .venv."
+	$(if $(CPU_ONLY),,@echo "On Linux, torch brings several GB of CUDA libraries. Without an NVIDIA GPU, add CPU_ONLY=1 to spare them.")
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev,lm,slurm,tensorboard]'
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --no-deps mambapy fla-core
+	$(if $(CPU_ONLY),$(PIP) --no-deps --index-url https://download.pytorch.org/whl/cpu torch)
+	$(PIP) --editable '.[dev,lm,slurm,tensorboard]'
+	$(PIP) --no-deps mambapy fla-core
+	touch $@
+
+$(TRITON)/.ready: | $(READY)
+	$(BIN)/pip install --no-compile --no-deps --upgrade --target $(TRITON) triton==3.6.0
 	touch $@

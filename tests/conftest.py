@@ -51,3 +51,12 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs CUDA")
+
+
+@pytest.fixture(autouse=True)
+def _fla_only_where_it_is_tested(request):
+    """Triton would tune its kernels for minutes at each of the other tests' sizes."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.node.get_closest_marker("gpu") and request.path.name != "test_fla.py":
+            patch.setattr("seqbench_baselines.operators.fla._INSTALLED", False)
+        yield

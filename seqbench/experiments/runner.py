@@ -13,7 +13,8 @@ from seqbench.core.errors import BadInput, CheckFailed
 from seqbench.core.files import locked
 from seqbench.core.limits import machine_memory, usable_cores
 from seqbench.core.progress import progress
-from seqbench.experiments.slurm import SlurmPool, asks_for_gpus
+from seqbench.experiments.slurm.pool import SlurmPool
+from seqbench.experiments.slurm.settings import asks_for_gpus
 from seqbench.experiments.workers import Crash, Job, LocalPool
 from seqbench.models.build import training_bytes
 from seqbench.runs.folder import RunFolders, final_result

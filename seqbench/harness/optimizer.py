@@ -42,6 +42,6 @@ def take_step(model: nn.Module, optimizer: torch.optim.Optimizer, lr: float | to
     if fused_step(optimizer, clip):
         return
     if clip:
-        nn.utils.clip_grad_norm_(model.parameters(), clip, foreach=optimizer.defaults["fused"] or None)
+        nn.utils.clip_grad_norm_(model.parameters(), clip)
     optimizer.step()
     optimizer.zero_grad()

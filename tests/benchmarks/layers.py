@@ -6,16 +6,14 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from seqbench import Attention, Recurrence, get_mixer, get_task
+from seqbench import get_mixer, get_task
 from seqbench.core.devices import keep_freed_memory, synchronize
 from seqbench.harness.batches import make_batches
 from seqbench.harness.learner import Learner
 from seqbench.harness.optimizer import take_step
 from seqbench.models.build import build_model
 from seqbench.models.resolve import resolve
-from seqbench_baselines.operators.fla import fla_scan, fla_works
 from seqbench_baselines.operators.modal import Modal
-from seqbench_baselines.operators.scan import chunked_scan
 from seqbench_baselines.operators.selective import Selective
 from tests.baselines import oracles
 from tests.benchmarks.timing import once, peak_gb, show
@@ -53,31 +51,6 @@ def compared(name, against, device, works, target=None):
     """The first of `works` is ours, and the fastest of the rest is theirs."""
     ours, *theirs = timed(works, device)
     return [name, against, ours, min(theirs), min(theirs) / ours, target]
-
-
-def gla_inputs(batch, length, strength, device):
-    q, k, v, g = torch.randn(4, batch, 4, length, 32, device=device)
-    return [q, k, F.logsigmoid(g) * strength, v]
-
-
-def scan(q, k, g, v):
-    return Recurrence(q, k, g).apply(v)
-
-
-def gla(device):
-    """On the CPU, see `kernels` and `peers`."""
-    if device == "cpu":
-        return
-    naive, inputs = oracles.fla_naive_gla(), gla_inputs(8, 512, 1 / 16, device)
-    theirs = both_passes(lambda q, k, g, v: naive(q, k, v, g)[0], [x.transpose(1, 2).contiguous() for x in inputs])
-    yield compared("GLA scan", "FLA's naive recurrence", device, [both_passes(scan, inputs), theirs], 15)
-    strong = both_passes(scan, gla_inputs(8, 512, 100, device))
-    yield compared("GLA scan, gates that wipe the state", "FLA's naive recurrence", device, [strong, theirs], 15)
-    ours = both_passes(chunked_scan, inputs)
-    sdpa = both_passes(lambda q, k, g, v: Attention(q, k).apply(v), inputs)
-    yield compared("Our own scan", "SDPA", device, [ours, sdpa])
-    if fla_works(torch.device("cuda", 0)):
-        yield compared("Our own scan", "FLA's chunk kernel", device, [ours, both_passes(fla_scan, inputs)])
 
 
 def s6(device):
@@ -132,7 +105,7 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     keep_freed_memory()
     for device in ["cpu"] + ["cuda"] * torch.cuda.is_available():
-        rows = (row for group in (gla, s6, kernels, scored_head) for row in group(device))
+        rows = (row for group in (s6, kernels, scored_head) for row in group(device))
         show(f"Layers on {device}", ["What", "Against", "Ours, ms", "Theirs, ms", "Ratio", "Target"], rows)
     (seconds,), peak = peak_gb(LONG_SHIFT)
     print(

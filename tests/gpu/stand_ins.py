@@ -45,7 +45,6 @@ def fused_optimizer():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sys.modules["torch.optim.adam"], "_device_dtype_check_for_fused", lambda _: None)
         patch.setattr("torch.nn.utils.clip_grad._has_foreach_support", lambda *_: True)
-        patch.setattr("torch.nn.utils.clip_grad._device_has_foreach_support", lambda *_: True)
         yield patch
 
 

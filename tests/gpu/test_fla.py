@@ -9,7 +9,8 @@ import torch
 from seqbench import use_backend
 from seqbench_baselines.operators import fla
 from tests.baselines import oracles
-from tests.gpu.recurrences import FORMS, assert_matches
+from tests.gpu import speed
+from tests.gpu.recurrences import FORMS, assert_matches, features
 
 
 def naive(q, k, v, g, scale):
@@ -22,7 +23,7 @@ def ops(monkeypatch, tmp_path):
     ops = SimpleNamespace(chunk_gla=naive)
     monkeypatch.setitem(sys.modules, "fla.ops", ops)
     monkeypatch.setattr(fla, "_on_card", lambda _: True)
-    monkeypatch.setattr(fla, "_tuning_lock", lambda _: fla.FileLock(tmp_path / "lock"))
+    monkeypatch.setattr(fla, "_tuning_lock", lambda *_: fla.FileLock(tmp_path / "lock"))
     fla.works.cache_clear()
     yield ops
     fla.works.cache_clear()
@@ -82,6 +83,13 @@ def test_a_trial_may_fall_inside_activation_checkpointing(ops):
     op = FORMS["key decay"].operator(*given[:2], given[3], None)
     torch.utils.checkpoint.checkpoint(op.apply, given[2], use_reentrant=False).sum().backward()
     assert (op.path, given[2].grad.shape) == ("fla.chunk_gla", given[2].shape)
+
+
+def test_the_benchmark_s_direct_call_does_the_operator_s_work(ops):
+    *given, u = features(10)
+    path, (operator, direct, *_) = speed.ways("key decay", [*given, u.bfloat16()])
+    assert path == "fla.chunk_gla"
+    assert torch.equal(operator()[0], direct()[2].transpose(1, 2))
 
 
 @pytest.mark.gpu

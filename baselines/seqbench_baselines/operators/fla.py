@@ -88,23 +88,26 @@ def scan(ours: Scan, *features: Any) -> tuple[str, Tensor] | None:
 
 
 def call(kernel: Kernel, *features: Any) -> Tensor:
-    """The kernel as a `Scan`. FLA puts the length before the heads, and keeps decays in float32."""
-    q, k, u, log_decay, a, b, beta = features
-
-    def laid_out(x: Tensor, size: int, dtype: torch.dtype = u.dtype) -> Tensor:
-        return x.to(dtype).expand(*u.shape[:3], size).transpose(1, 2).contiguous()
-
-    def argument(name: str) -> Tensor:
-        if name == "beta":
-            return laid_out(beta, 1).squeeze(3)
-        if name in ("a", "b"):
-            return laid_out(a if name == "a" else b, n)
-        gate = u.new_zeros(1) if log_decay is None else log_decay.clamp_min(_WIPE)
-        return laid_out(gate, n, torch.float32) if name == "key decay" else laid_out(gate, 1, torch.float32).squeeze(3)
-
-    n, function = q.shape[3], getattr(import_module("fla.ops"), kernel.name)
-    y: Tensor = function(laid_out(q, n), laid_out(k, n), laid_out(u, -1), *map(argument, kernel.takes), scale=1.0)[0]
+    """The kernel as a `Scan`."""
+    y: Tensor = getattr(import_module("fla.ops"), kernel.name)(*arguments(kernel, *features), scale=1.0)[0]
     return y.transpose(1, 2)
+
+
+def arguments(kernel: Kernel, *features: Any) -> list[Tensor]:
+    """FLA puts the length before the heads, and keeps decays in float32."""
+    q, k, u, log_decay, a, b, beta = features
+    tensors, n = {"q": q, "k": k, "u": u, "a": a, "b": b, "beta": beta}, q.shape[3]
+
+    def laid_out(name: str) -> Tensor:
+        x: Tensor
+        if name in tensors:
+            x = tensors[name].to(u.dtype)
+        else:
+            x = u.new_zeros(1, dtype=torch.float32) if log_decay is None else log_decay.float().clamp_min(_WIPE)
+        x = x.expand(*u.shape[:3], n if name == "key decay" else -1).transpose(1, 2).contiguous()
+        return x.squeeze(3) if name in ("head decay", "beta") else x
+
+    return [laid_out(name) for name in ("q", "k", "u", *kernel.takes)]
 
 
 @cache
@@ -112,7 +115,7 @@ def works(kernel: Kernel, ours: Scan, shape: tuple[int, ...], dtype: torch.dtype
     """`shape` is the heads, the length, n and the channels."""
     what = f"FLA's {kernel.name} for {shape[0]} heads of {shape[2]}×{shape[3]}"
     try:
-        with _tuning_lock(kernel):
+        with _tuning_lock(kernel, shape):
             log.warning("preparing %s: the first time on a machine, Triton tunes it for some minutes", what)
             if _error(kernel, ours, shape, dtype, device) <= _TOLERANCE:
                 return True
@@ -123,9 +126,11 @@ def works(kernel: Kernel, ours: Scan, shape: tuple[int, ...], dtype: torch.dtype
     return False
 
 
-def _tuning_lock(kernel: Kernel) -> FileLock:
-    """Workers that tune at once spoil each other's timings. One tunes, and the others read Triton's cache."""
-    return FileLock(Path(import_module("triton").knobs.cache.dir, f"seqbench-{kernel.name}.lock"))
+def _tuning_lock(kernel: Kernel, shape: tuple[int, ...]) -> FileLock:
+    """Of the workers that want the same kernel, one tunes it, and the others read Triton's cache."""
+    return FileLock(
+        Path(import_module("triton").knobs.cache.dir, f"seqbench-{kernel.name}-{'-'.join(map(str, shape))}.lock")
+    )
 
 
 def example(kernel: Kernel, batch: int, shape: tuple[int, ...], dtype: torch.dtype, device: Any) -> list[Any]:

@@ -16,10 +16,10 @@ from seqbench.core.errors import BadInput, optional
 from seqbench.core.files import write_json
 from seqbench.core.settings import gather
 from seqbench.experiments.runner import Machines, Runner
-from seqbench.experiments.slurm import SlurmPool
-from seqbench.experiments.slurm_queue import Queue
-from seqbench.experiments.slurm_settings import read_settings
-from seqbench.experiments.slurm_submit import submit
+from seqbench.experiments.slurm.pool import SlurmPool
+from seqbench.experiments.slurm.queue import Queue
+from seqbench.experiments.slurm.settings import read_settings
+from seqbench.experiments.slurm.submit import submit
 from seqbench.experiments.sweep import as_grid, plan_sweep
 from seqbench.experiments.workers import Crash, Job, perform
 from seqbench.runs.result import Result
@@ -53,9 +53,9 @@ def slurm(tmp_path_factory, tmp_path, monkeypatch):
         mock.update_queue()
         return handles
 
-    monkeypatch.setattr("seqbench.experiments.slurm.submit", submit_and_list)
+    monkeypatch.setattr("seqbench.experiments.slurm.pool.submit", submit_and_list)
     monkeypatch.setenv("PATH", f"{mock.folder}{os.pathsep}{os.environ['PATH']}")
-    monkeypatch.setattr("seqbench.experiments.slurm.time", SimpleNamespace(sleep=mock.sleep))
+    monkeypatch.setattr("seqbench.experiments.slurm.pool.time", SimpleNamespace(sleep=mock.sleep))
     monkeypatch.chdir(tmp_path)
     return mock
 
@@ -70,7 +70,7 @@ def one_run(tmp_path_factory):
 @pytest.fixture
 def node(monkeypatch):
     """Replace what a job does, by a function of the job."""
-    return lambda work: monkeypatch.setattr("seqbench.experiments.slurm_node.perform", lambda job, _: work(job))
+    return lambda work: monkeypatch.setattr("seqbench.experiments.slurm.node.perform", lambda job, _: work(job))
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from types import FrameType
 from typing import Any
 
 from seqbench.core.files import json_hash, read_json
-from seqbench.experiments.slurm_record import Receipt, write_receipt
+from seqbench.experiments.slurm.record import Receipt, write_receipt
 from seqbench.experiments.workers import Crash, Job, perform
 from seqbench.runs.folder import RESULT_NAME
 

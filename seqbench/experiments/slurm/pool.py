@@ -14,15 +14,13 @@ from tqdm import tqdm
 from seqbench.core.errors import BadInput, CheckFailed
 from seqbench.core.files import json_hash, read_json
 from seqbench.core.names import counted
-from seqbench.experiments.slurm_queue import Listing, NoAnswer, Queue, Status
-from seqbench.experiments.slurm_record import Ticket, read_receipt, read_tickets, request_of, write_tickets
-from seqbench.experiments.slurm_settings import asks_for_gpus, read_settings
-from seqbench.experiments.slurm_submit import Refused, find_log, require_usable, submit, tells_of_memory_kill
+from seqbench.experiments.slurm.queue import Listing, NoAnswer, Queue, Status
+from seqbench.experiments.slurm.record import Ticket, read_receipt, read_tickets, request_of, write_tickets
+from seqbench.experiments.slurm.settings import read_settings
+from seqbench.experiments.slurm.submit import Refused, find_log, require_usable, submit, tells_of_memory_kill
 from seqbench.experiments.workers import Crash, Job, Outcome
 from seqbench.runs.folder import RESULT_NAME
 from seqbench.runs.result import Result, read_stored
-
-__all__ = ["SlurmPool", "asks_for_gpus"]
 
 _PAUSE_SECONDS = {"slurm": 10.0, "local": 0.1}
 _POLLS_FOR_REQUEUE = 2

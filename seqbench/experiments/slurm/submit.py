@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from seqbench.core.errors import BadInput
-from seqbench.experiments.slurm_node import OnNode
-from seqbench.experiments.slurm_queue import one_line
+from seqbench.experiments.slurm.node import OnNode
+from seqbench.experiments.slurm.queue import one_line
 from seqbench.experiments.workers import Job
 
 _REQUEUES = 50

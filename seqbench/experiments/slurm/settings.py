@@ -54,7 +54,7 @@ class SlurmSettings(NamedTuple):
 
     def parameters(self, after: list[str]) -> dict[str, Any]:
         """For submitit's AutoExecutor. The jobs start when the jobs `after` have ended."""
-        values = {"name": "seqbench", "timeout_min": 240} | self.values
+        values: dict[str, Any] = {"name": "seqbench", "timeout_min": 240} | self.values
         if self.cluster == "slurm":
             minutes = values.get("time", values["timeout_min"])
             # Some clusters allow requeueing only to jobs that ask. A short job must not be warned as it starts.
