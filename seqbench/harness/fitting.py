@@ -46,8 +46,8 @@ def fit(spec: RunSpec, task: Task, source: Source, device: torch.device, ranks: 
 def choose_cut(measure: Callable[[int, bool], float], rows: int, least: int, budget: float) -> Cut | None:
     """The fewest pieces, but at least `least`, that `measure(rows, recompute)` shows to be within the budget.
 
-    Memory grows at most in proportion to the rows. So each measurement vouches for a larger piece, and none but the
-    first can pass the budget. A small model takes one measurement, of one row.
+    Memory grows about in proportion to the rows, or less. So each measurement names the next size to try, and none but
+    the first can be far past the budget. A small model takes one measurement, of one row.
     """
     recompute = False
     if (used := measure(1, recompute)) > budget:
@@ -56,10 +56,11 @@ def choose_cut(measure: Callable[[int, bool], float], rows: int, least: int, bud
             return None if used == math.inf else Cut(rows, recompute)
     pieces, size = rows, 1
     while (fewer := max(least, math.ceil(rows / (size * budget // max(1, used))))) < pieces:
+        if fewer == least:
+            return Cut(least, recompute)
         size = math.ceil(rows / fewer)
-        if fewer > least and (used := measure(size, recompute)) > budget:
-            break
-        pieces = fewer
+        if (used := min(2 * budget, measure(size, recompute))) <= budget:
+            pieces = fewer
     return Cut(pieces, recompute)
 
 

@@ -54,6 +54,7 @@ def preflight(spec: RunSpec, device: torch.device, ranks: Ranks = ALONE, here: b
         require_sound(spec, task, device)
         if config.decay_penalty:
             require_decays(build_model(spec.model, task), config, model_inputs(task, task.batch("train")[0]))
+    devices.release_memory(device)  # The run may be another process's.
     warn_of_overlap(task, min(config.steps * config.batch_size, config.rows or 2**62))
 
 

@@ -96,15 +96,14 @@ def call(kernel: Kernel, *features: Any) -> Tensor:
 def arguments(kernel: Kernel, *features: Any) -> list[Tensor]:
     """FLA puts the length before the heads, and keeps decays in float32."""
     q, k, u, log_decay, a, b, beta = features
-    tensors, n = {"q": q, "k": k, "u": u, "a": a, "b": b, "beta": beta}, q.shape[3]
+    tensors: dict[str, Tensor] = {"q": q, "k": k, "u": u, "a": a, "b": b, "beta": beta}
 
     def laid_out(name: str) -> Tensor:
-        x: Tensor
         if name in tensors:
             x = tensors[name].to(u.dtype)
         else:
             x = u.new_zeros(1, dtype=torch.float32) if log_decay is None else log_decay.float().clamp_min(_WIPE)
-        x = x.expand(*u.shape[:3], n if name == "key decay" else -1).transpose(1, 2).contiguous()
+        x = x.expand(*u.shape[:3], q.shape[3] if name == "key decay" else -1).transpose(1, 2).contiguous()
         return x.squeeze(3) if name in ("head decay", "beta") else x
 
     return [laid_out(name) for name in ("q", "k", "u", *kernel.takes)]

@@ -55,6 +55,13 @@ def test_activations_are_recomputed_only_if_one_row_is_too_much(kept, recomputed
     assert choose_cut(lambda rows, again: rows * (recomputed if again else kept), 8, 1, 100) == cut
 
 
+@pytest.mark.parametrize("six_rows", [210, math.inf])
+def test_a_piece_that_turns_out_too_large_gives_way_to_a_smaller_one(six_rows):
+    """One row alone spares some copies."""
+    needs = {1: 15, 6: six_rows}
+    assert choose_cut(lambda rows, _: needs.get(rows, 35 * rows), 18, 1, 100) == Cut(9)
+
+
 def test_a_user_s_own_layer_is_what_is_measured(layer_file):
     task = get_task("cumsum")
     spec = resolve(layer_file(GREEDY), task, {"model.layers": 1, "train.batch_size": 8, "train.memory_gb": 0.6}, 0, CPU)
