@@ -1,3 +1,4 @@
+import gc
 import os
 from typing import NamedTuple
 
@@ -43,6 +44,10 @@ def cli(capsys, tmp_path, monkeypatch):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would otherwise walk all that torch and the tests' modules hold.
 
 
 def pytest_runtest_setup(item):

@@ -63,18 +63,18 @@ def _serve(pipe: Connection, device: str) -> None:
     os.dup2(sys.stderr.fileno(), 1)  # What a user's mixer prints stays out of the results.
     sys.stdout = sys.stderr
     threading.Thread(target=die_with_parent, daemon=True).start()
-    with suppress(EOFError, BrokenPipeError):
-        _work(pipe, device)
+    _work(pipe, device)
 
 
 def _work(pipe: Connection, device: str) -> None:
     """Answer each job with its outcome, and whether this process can take another."""
     usable = True
-    while usable:
-        outcome = perform(pipe.recv(), device)
-        if usable := is_usable(torch.device(device)):
-            release_memory(torch.device(device))  # An idle worker must not crowd out its neighbours.
-        pipe.send((outcome, usable))
+    with suppress(EOFError, BrokenPipeError):
+        while usable:
+            outcome = perform(pipe.recv(), device)
+            if usable := is_usable(torch.device(device)):
+                release_memory(torch.device(device))  # An idle worker must not crowd out its neighbours.
+            pipe.send((outcome, usable))
 
 
 class _Worker:
