@@ -20,8 +20,9 @@ from seqbench.models.build import build_model
 from seqbench.runs.spec import RunSpec
 from seqbench_generators.task import Task
 
-SHARE = 0.8
-"""Of the free memory. The rest is for fragmentation, and for rows with more targets than those that were measured."""
+SHARE, _CPU_SHARE = 0.8, 0.5
+"""Of the free memory. The rest is for fragmentation, and for rows with more targets than those that were measured.
+A CPU's heap fragments more, and its process is killed without a second chance."""
 
 log = logging.getLogger("seqbench")
 
@@ -31,7 +32,7 @@ def fit(spec: RunSpec, task: Task, source: Source, device: torch.device, ranks: 
     config, rows = spec.train, spec.train.batch_size // ranks
     devices.release_memory(device)
     free = devices.free_memory(device)
-    budget = 1e9 * config.memory_gb if config.memory_gb else SHARE * free
+    budget = 1e9 * config.memory_gb if config.memory_gb else free * (_CPU_SHARE if device.type == "cpu" else SHARE)
     with devices.using(device, None):
         cut = choose_cut(partial(step_bytes, spec, task, source, device, free), rows, config.accumulation, budget)
     devices.release_memory(device)
