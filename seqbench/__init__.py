@@ -17,7 +17,10 @@ if TYPE_CHECKING:
     from seqbench.tasks.lookup import get_task as get_task
     from seqbench.tasks.own import OwnTask as OwnTask
     from seqbench_baselines.backends import use_backend as use_backend
+    from seqbench_baselines.functional import head_norm as head_norm
+    from seqbench_baselines.functional import rotary as rotary
     from seqbench_baselines.mixers.base import Mixer as Mixer
+    from seqbench_baselines.mixers.base import ProjectedMixer as ProjectedMixer
     from seqbench_baselines.operators.attention import Attention as Attention
     from seqbench_baselines.operators.convolution import Convolution as Convolution
     from seqbench_baselines.operators.delta import DeltaRule as DeltaRule
@@ -33,12 +36,15 @@ _MODULES = {
     "LowRankRecurrence": "seqbench_baselines.operators.low_rank",
     "Mixer": "seqbench_baselines.mixers.base",
     "OwnTask": "seqbench.tasks.own",
+    "ProjectedMixer": "seqbench_baselines.mixers.base",
     "Recurrence": "seqbench_baselines.operators.recurrence",
     "evaluate": "seqbench.api",
     "get_mixer": "seqbench.models.build",
     "get_task": "seqbench.tasks.lookup",
+    "head_norm": "seqbench_baselines.functional",
     "measure_ess": "seqbench.ess.measure",
     "minimal_recurrence": "seqbench.ess.realization",
+    "rotary": "seqbench_baselines.functional",
     "torch_dataset": "seqbench.data.loaders",
     "use_backend": "seqbench_baselines.backends",
 }

@@ -65,7 +65,7 @@ def causal_convolution(x: Tensor, taps: Tensor) -> Tensor:
     return y
 
 
-def rotary(x: Tensor, start: int) -> Tensor:
+def rotary(x: Tensor, start: int = 0) -> Tensor:
     """RoPE on [batch, heads, length, features]: turn the pair (m, m + half) by position · 10000^(-m/half).
 
     Positions count from `start`. An odd last feature stays.

@@ -74,7 +74,7 @@ class ProjectedMixer(Mixer):
     Recall then leaves the plateau of guessing sooner, and on more seeds.
     """
 
-    def __init__(self, width: int, heads: int) -> None:
+    def __init__(self, width: int, heads: int = 1) -> None:
         super().__init__(width, heads)
         self.to_values = nn.Linear(width, width, bias=False)
         self.to_output = nn.Linear(width, width, bias=False)
