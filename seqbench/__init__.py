@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from seqbench.data.loaders import torch_dataset as torch_dataset
     from seqbench.ess.measure import measure_ess as measure_ess
     from seqbench.ess.realization import minimal_recurrence as minimal_recurrence
+    from seqbench.ess.state import measure_state as measure_state
     from seqbench.models.build import get_mixer as get_mixer
     from seqbench.tasks.lookup import get_task as get_task
     from seqbench.tasks.own import OwnTask as OwnTask
@@ -43,6 +44,7 @@ _MODULES = {
     "get_task": "seqbench.tasks.lookup",
     "head_norm": "seqbench_baselines.functional",
     "measure_ess": "seqbench.ess.measure",
+    "measure_state": "seqbench.ess.state",
     "minimal_recurrence": "seqbench.ess.realization",
     "rotary": "seqbench_baselines.functional",
     "torch_dataset": "seqbench.data.loaders",

@@ -27,7 +27,7 @@ def evaluate(
 ) -> Result:
     """Train `model` on `task` and return what result.json holds. With `out`, the run is saved and can resume.
 
-    `model` is a baseline's name, a class built as `Class(width, **options)`, or a list of them for a hybrid.
+    `model` is a baseline's name, a class or function that builds a layer from a width, or a list for a hybrid.
     `settings` has the keys of `--set`, such as {"train.lr": 1e-3}.
     """
     flat, chosen_device = flatten(settings or {}), pick_device(str(device))

@@ -1,6 +1,6 @@
 """The surroundings in which mixers are compared: an encoder, a stack of blocks and a head."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,11 @@ from seqbench_baselines.kernels.blocks import FEED_FORWARD, NORMED_CONVOLUTION
 from seqbench_baselines.kernels.fused import fused, is_stock
 from seqbench_baselines.mixers.attention import SoftmaxAttention
 from seqbench_baselines.mixers.bidirectional import Bidirectional
+from seqbench_baselines.outputs import output_of
+from seqbench_baselines.stepping import Step
+
+Mix = Callable[[Tensor], Tensor]
+"""What takes the mixer's place during a step."""
 
 
 class Interface(NamedTuple):
@@ -54,7 +59,20 @@ class Block(nn.Module):
         super().__init__()
         self.norm = LayerNorm(config.width)
         self.short_conv = ShortConv(config.width, config.short_conv) if config.short_conv else nn.Identity()
-        self.mixer = mixer
+        self.mixer, self.looks_back = mixer, max(0, config.short_conv - 1)
+
+    def step(self, x: Tensor, earlier: Tensor, mixer_step: Step, state: Any) -> tuple[Tensor, Tensor, Any]:
+        """One position: its output, the inputs that the short convolution will still need, and the mixer's state."""
+
+        def mix(u: Tensor) -> Tensor:
+            nonlocal state
+            y, state = mixer_step(u[:, -1], state)
+            return y[:, None].expand_as(u)
+
+        recent = torch.cat([earlier, x[:, None]], 1)
+        rows, steps, _ = recent.shape
+        y = self(recent, torch.arange(steps - 1, rows * steps, steps, device=x.device), mix)
+        return y, recent[:, max(0, steps - self.looks_back) :], state
 
 
 class StandardBlock(Block):
@@ -65,8 +83,9 @@ class StandardBlock(Block):
         width, hidden = config.width, config.mlp_ratio * config.width
         self.mlp = nn.Sequential(LayerNorm(width), _mlp(width, hidden, width)) if hidden else None
 
-    def forward(self, x: Tensor, scored: Tensor | None = None) -> Tensor:
-        x = at(x + self.mixer(_before_mixer(x, self.norm, self.short_conv)), scored)
+    def forward(self, x: Tensor, scored: Tensor | None = None, mix: Mix | None = None) -> Tensor:
+        u = _before_mixer(x, self.norm, self.short_conv)
+        x = at(x + (mix(u) if mix else output_of(self.mixer(u))), scored)
         return x if self.mlp is None else _after_mixer(x, self.mlp)
 
 
@@ -107,9 +126,9 @@ class DLRBlock(Block):
         self.linear = nn.Sequential(nn.Linear(width, 2 * width), nn.GLU()) if config.glu else nn.Linear(width, width)
         self.inner_skip = isinstance(mixer.forwards if isinstance(mixer, Bidirectional) else mixer, SoftmaxAttention)
 
-    def forward(self, x: Tensor, scored: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, scored: Tensor | None = None, mix: Mix | None = None) -> Tensor:
         u = self.norm(x) if self.prenorm else x
-        y = gelu(at(self.mixer(self.short_conv(u)), scored))
+        y = gelu(at(mix(self.short_conv(u)) if mix else output_of(self.mixer(self.short_conv(u))), scored))
         x = at(x, scored) + self.linear(at(u, scored) + y if self.inner_skip else y)
         out: Tensor = x if self.prenorm else self.norm(x)
         return out
@@ -146,6 +165,9 @@ class Backbone(nn.Module):
             x = at(x[:, -1:] + _sinusoids(x), scored)
         elif self.pooled:
             x = at(x.mean(1, keepdim=True).expand_as(x), scored)
+        return self.predict(x)
+
+    def predict(self, x: Tensor) -> Tensor:
         return F.linear(x, self.encoder.weight) if self.head is None else self.head(x)
 
 
@@ -157,7 +179,7 @@ class WholeModel(nn.Module):
         self.model = model
 
     def forward(self, inputs: Tensor, scored: Tensor | None = None) -> Tensor:
-        return at(self.model(inputs), scored)
+        return at(output_of(self.model(inputs)), scored)
 
 
 def _mlp(width: int, hidden: int, outputs: int) -> nn.Module:

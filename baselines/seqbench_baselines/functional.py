@@ -11,7 +11,7 @@ from seqbench_baselines.kernels.convolution import CONVOLUTION
 from seqbench_baselines.kernels.fused import fused, serves
 from seqbench_baselines.kernels.norms import LAYER_NORM, NORMALIZE
 from seqbench_baselines.kernels.rotation import TURN
-from seqbench_baselines.operators.base import float64_device, widened
+from seqbench_baselines.operators.base import first_position, float64_device, widened
 
 
 @fused(activations.GELU)
@@ -41,6 +41,8 @@ def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, *, eps: float) -> Tensor
 
 def head_norm(x: Tensor) -> Tensor:
     """Each vector of [batch, heads, length, features], scaled to a root mean square of 1."""
+    if x.ndim != 4:
+        return head_norm(x.reshape(1, 1, -1, x.shape[-1])).view(x.shape)
     return _normalize(widened(x), share=1 / x.shape[-1], eps=1e-5, least=0.0).to(x.dtype)
 
 
@@ -68,12 +70,14 @@ def causal_convolution(x: Tensor, taps: Tensor) -> Tensor:
 def rotary(x: Tensor, start: int = 0) -> Tensor:
     """RoPE on [batch, heads, length, features]: turn the pair (m, m + half) by position · 10000^(-m/half).
 
-    Positions count from `start`. An odd last feature stays.
+    Positions count from `start`, and on from there while a layer is decoded. An odd last feature stays.
     """
+    if x.ndim != 4:
+        raise ValueError(f"x must be [batch, heads, length, features], not {list(x.shape)}")
     _, _, length, size = x.shape
     if size % 2:
         return torch.cat([rotary(x[..., :-1], start), x[..., -1:]], -1) if size > 1 else x
-    cos, sin = (_kept_angles if serves(x) else _angles)(start, length, size // 2, x.dtype, x.device)
+    cos, sin = (_kept_angles if serves(x) else _angles)(start + first_position(), length, size // 2, x.dtype, x.device)
     return _turn(x, cos=cos, sin=sin)
 
 

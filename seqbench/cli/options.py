@@ -25,7 +25,7 @@ Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what seqbe
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 ModelName = Annotated[
     str,
-    typer.Option("--model", metavar="MODEL", help="A baseline, file.py:Class or module:Class; a,b for a hybrid."),
+    typer.Option("--model", metavar="MODEL", help="A baseline, file.py:NAME or module:NAME; a,b for a hybrid."),
 ]
 OwnModel = Annotated[
     str | None, typer.Option("--model", metavar="MODEL", help="Where your own class is, if the run is of one.")

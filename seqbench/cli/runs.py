@@ -33,7 +33,7 @@ def check(
     assignments: Assignments = None,
     config: Config = None,
 ) -> None:
-    """Check a mixer's shapes, gradients, causality and operator."""
+    """Check a mixer's shapes, gradients, causality and operator, and measure its state."""
     from seqbench.tasks.lookup import get_task
 
     settings = gather(config, assignments)

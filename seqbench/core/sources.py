@@ -117,18 +117,27 @@ def module_code(module: ModuleType | None) -> Code:
     return Code(texts, libraries | ({OTHER_FILES: text_hash(map(read, others))[:16]} if others else {}))
 
 
-def class_code(kind: type) -> Code:
-    """For a class that was passed from Python. A script's or a function's also has the variables that it reads."""
-    module = sys.modules.get(kind.__module__)
-    if getattr(module, kind.__qualname__, None) is kind and kind.__module__ != "__main__":
+def builder_code(builder: Any) -> Code:
+    """For a class or a function that was passed from Python.
+
+    One that a script or another function made also has the variables that it reads, and a partial its arguments.
+    """
+    if isinstance(builder, partial):
+        texts, libraries = builder_code(builder.func)
+        return Code(texts, libraries | {"partial": _variables_hash(builder)})
+    module, name = sys.modules.get(builder.__module__), getattr(builder, "__qualname__", None)
+    if name is None:  # An object that can be called.
+        texts, libraries = builder_code(type(builder))
+        return Code(texts, libraries | {"object": text_hash([str(_describe(vars(builder), [])).encode()])[:16]})
+    if getattr(module, name, None) is builder and builder.__module__ != "__main__":
         return module_code(module)
-    reloaded = kind.__module__ != "__main__" and isinstance(getattr(module, kind.__qualname__, None), type)
+    reloaded = builder.__module__ != "__main__" and callable(getattr(module, name, None))
     texts, libraries = module_code(None if reloaded else module)
-    return Code(texts, libraries | {kind.__qualname__: _variables_hash(kind)})
+    return Code(texts, libraries | {name: _variables_hash(builder)})
 
 
 @cache
-def _variables_hash(kind: type) -> str:
+def _variables_hash(kind: Any) -> str:
     """As they are when the class is first used, since its own methods may go on to change them."""
     return text_hash([str(_describe(kind, [])).encode()])[:16]
 

@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import sys
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -22,8 +23,8 @@ def names_code(text: str) -> bool:
     return ":" in text or text.strip().lower().endswith(".py")
 
 
-def find_class(text: str, base: type) -> tuple[str, Any, Code]:
-    """The class's location in full, the class, and the code that it came from."""
+def find_class(text: str, base: type, or_function: bool = False) -> tuple[str, Any, Code]:
+    """The class's location in full, the class, and the code that it came from. A function may stand for it."""
     place, _, name = text.strip().rpartition(":")
     if name.lower().endswith(".py"):
         raise BadInput(f"{text!r} names no class: write {text}:ClassName")
@@ -31,7 +32,17 @@ def find_class(text: str, base: type) -> tuple[str, Any, Code]:
         place = str(Path(place).expanduser().resolve())
     module = _run_file(Path(place)) if place.lower().endswith(".py") else _import(place)
     classes = {k: v for k, v in vars(module).items() if isinstance(v, type) and issubclass(v, base)}
-    name = name if name in classes else choose(name, classes, f"{base.__name__} class in {Path(place).name}:")
+    if or_function:
+        if isinstance(vars(module).get(name), base):
+            raise BadInput(
+                f"{name} is one layer, and a model needs several: name its class, or a function of the width"
+            )
+        functions = {k: v for k, v in vars(module).items() if callable(v) and not isinstance(v, (type, base))}
+        for key, function in functions.items():  # Imported ones can be named, but are not suggested.
+            if key == name or isinstance(function, partial) or getattr(function, "__module__", "") == module.__name__:
+                classes[key] = function
+    what = f"{base.__name__} class{' or function' if or_function else ''} in {Path(place).name}:"
+    name = name if name in classes else choose(name, classes, what)
     return f"{place}:{name}", classes[name], module_code(module)
 
 

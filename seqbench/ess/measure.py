@@ -62,7 +62,7 @@ def measure_ess(
     for sample in chosen.samples:
         for head in chosen.heads:
             for values in spectra(op.head(sample, head), chosen.positions, chosen.method, causal):
-                entropy.append(_entropy_ess(values))
+                entropy.append(entropy_ess(values))
                 counts.append((values > limits[..., None, None]).sum(-1))
     shape = (len(chosen.samples), len(chosen.heads), len(chosen.positions))
     return ESS(
@@ -141,7 +141,7 @@ def _block_spectra(head: Operator, positions: list[int]) -> Iterator[Tensor]:
         yield F.pad(torch.nn.utils.rnn.pad_sequence(values, batch_first=True), (0, 1))
 
 
-def _entropy_ess(values: Tensor) -> Tensor:
+def entropy_ess(values: Tensor) -> Tensor:
     total = values.sum(-1, keepdim=True)
     entropy: Tensor = torch.special.entr(values / total.clamp_min(math.ulp(0.0))).sum(-1)
     return torch.minimum(entropy.exp(), (values > 0).sum(-1))

@@ -27,7 +27,7 @@ class Layer(NamedTuple):
     operator: Operator | None = None
 
 
-def _mixers(model: nn.Module, inputs: Tensor) -> Iterator[tuple[int, Direction, nn.Module, Tensor]]:
+def mixer_inputs(model: nn.Module, inputs: Tensor) -> Iterator[tuple[int, Direction, nn.Module, Tensor]]:
     """Each mixer with its layer, its direction and its input."""
     if not isinstance(model, Backbone):
         yield 0, "forward", model.get_submodule("model"), inputs
@@ -53,7 +53,7 @@ def measure_model(
 ) -> list[Layer]:
     """Every operator that `model` applies to `inputs`. They share the budget equally."""
     model.eval()
-    layers, mixers = [], list(_mixers(model, inputs))
+    layers, mixers = [], list(mixer_inputs(model, inputs))
     for index, direction, mixer, x in mixers:
         record = LayerMemory(layer=index, direction=direction, mixer=type(mixer).__name__)
         try:

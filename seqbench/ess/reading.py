@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from seqbench.runs.result import NO_OPERATOR
 from seqbench_baselines.mixers.base import Mixer
 from seqbench_baselines.operators.base import Operator, doubled, float64_device, listening
 from seqbench_baselines.operators.dense import Dense
+from seqbench_baselines.outputs import output_of
 
 Mix = Callable[[Tensor, Tensor], Tensor]
 
@@ -67,7 +69,7 @@ def read_operators(layer: Any, x: Tensor) -> list[Reading]:
 def _read(layer: Any, x: Tensor) -> list[Reading]:
     applied: list[tuple[Operator, Tensor]] = []
     with listening(lambda op, values: applied.append((op, values))):
-        y = layer(x.clone())
+        y = output_of(layer(x.clone()))
     declared = layer.operator(x) if has_method(layer, "operator", 1) else None
     if declared is not None and not isinstance(declared, Operator):
         raise Unreadable(f"operator(x) must return a seqbench operator, not a {type(declared).__name__}")
@@ -78,13 +80,10 @@ def _read(layer: Any, x: Tensor) -> list[Reading]:
             raise Unreadable("operator(x) differs from the operator that forward applies")
         return [Reading(op, values.shape[1] * values.shape[3] // op.heads) for op, values in applied]
     if declared is None and not has_method(layer, "mix", 2):
-        raise Undeclared("it applies no seqbench operator, and has neither operator(x) nor mix(x, values)")
+        raise Undeclared(NO_OPERATOR)
     if declared is None:
-        _require_used(layer, x, y)
-        return [probe(layer, x)]
-    _require_reproduces(layer, declared, x, y)
-    width = layer.values(x)[0, :, 0].numel() if _has_both_ends(layer) else x.shape[-1]
-    return [Reading(declared, width // declared.heads)]
+        return [probe(layer, *call) for call in _calls_of_mix(layer, x, y)]
+    return [Reading(declared, channels // declared.heads) for channels in _reproduced(layer, declared, x, y)]
 
 
 def _same(first: Operator, second: Operator, values: Tensor) -> bool:
@@ -94,70 +93,89 @@ def _same(first: Operator, second: Operator, values: Tensor) -> bool:
     return False
 
 
-def _require_used(layer: Any, x: Tensor, y: Tensor) -> None:
-    """A `mix` that forward does not go through says nothing about the layer."""
-    real = layer.mix
-    layer.mix = lambda *args, **kwargs: real(*args, **kwargs).flip(1) + 1
+def _calls_of_mix(layer: Any, x: Tensor, y: Tensor) -> list[tuple[Tensor, int]]:
+    """What forward gives `mix`: its x, and the channels of its values, which may be more than the layer's width."""
+    real, calls = layer.mix, []
+
+    def spoilt(*args: Any, **kwargs: Any) -> Any:
+        return real(*args, **kwargs).flip(1) + 1
+
+    def noted(*args: Any, **kwargs: Any) -> Any:
+        calls.append(list(inspect.signature(real).bind(*args, **kwargs).arguments.values()))
+        return real(*args, **kwargs)
+
     try:
-        unmoved = close(layer(x.clone()), y)
+        layer.mix = spoilt
+        unmoved = close(output_of(layer(x.clone())), y)
+        layer.mix = noted
+        layer(x.clone())
     finally:
         del layer.mix
-    if unmoved:
+    if unmoved:  # A `mix` that forward does not go through says nothing about the layer.
         raise Unreadable("forward does not use mix(x, values)")
+    for given, values, *_ in calls:
+        if values.ndim != 3 or given.ndim != 3 or not values.shape[:2] == given.shape[:2] == x.shape[:2]:
+            shapes = f"{list(given.shape)} and {list(values.shape)}"
+            raise Unreadable(f"mix(x, values) must be given two of [batch, length, channels], not {shapes}")
+    return [(given, values.shape[2]) for given, values, *_ in calls]
 
 
-def _require_reproduces(layer: Any, declared: Operator, x: Tensor, y: Tensor) -> None:
-    """For a layer that mixes with code of its own."""
+def _reproduced(layer: Any, declared: Operator, x: Tensor, y: Tensor) -> list[int]:
+    """For a layer that mixes with code of its own: the channels of each mixing, which `declared` must reproduce."""
 
     def applied_to(values: Tensor) -> Tensor:
         heads = values.unflatten(-1, (declared.heads, -1)).transpose(1, 2)
         return declared.apply(heads).transpose(1, 2).flatten(2)
 
-    if x.shape[-1] % declared.heads or declared.length != x.shape[1]:
+    calls = _calls_of_mix(layer, x, y) if has_method(layer, "mix", 2) else []
+    width = layer.values(x)[0, :, 0].numel() if _has_both_ends(layer) else x.shape[-1]
+    channels = [count for _, count in calls] or [width]
+    if any(count % declared.heads for count in channels) or declared.length != x.shape[1]:
         raise Unreadable(
             f"operator(x) has {declared.heads} heads of length {declared.length}, and x is {list(x.shape)}"
         )
-    if has_method(layer, "mix", 2):
-        _require_used(layer, x, y)
-        noise = torch.randn_like(x)
-        if not close(applied_to(noise), layer.mix(x, noise)):
+    for given, count in calls:
+        noise = torch.randn(*x.shape[:2], count).to(given)
+        if not close(applied_to(noise), layer.mix(given, noise)):
             raise Unreadable("operator(x) does not reproduce mix(x, values)")
-    elif _has_both_ends(layer):
+    if not calls and _has_both_ends(layer):
         if not close(layer.output(declared.apply(layer.values(x)), x), y):
             raise Unreadable("output(operator(x).apply(values(x)), x) does not reproduce forward(x)")
-    elif not close(applied_to(x), y):
+    elif not calls and not close(applied_to(x), y):
         raise Unreadable(
             "operator(x) applied to x does not reproduce forward(x). "
             "If forward does more than mix, put the mixing alone in a method mix(x, values)"
         )
+    return channels
 
 
-def probe(layer: nn.Module, x: Tensor) -> Reading:
+def probe(layer: nn.Module, x: Tensor, channels: int | None = None) -> Reading:
     """T from the answers of `layer.mix(x, values)` to impulses, in float64 if the layer can."""
+    length, width = x.shape[1], channels or x.shape[2]
     try:
         precise: Any = copy.deepcopy(layer).to(float64_device(x.device)).double()
-        precise.mix(doubled(x[:1]), doubled(x[:1]))
+        precise.mix(doubled(x[:1]), doubled(x.new_ones(1, length, width)))
         mix, x = precise.mix, doubled(x)
     except (RuntimeError, TypeError):
         mix = getattr(layer, "mix")  # noqa: B009
-    _, length, width = x.shape
     state_size = getattr(layer, "state_size", None)
+    state_size = None if callable(state_size) else state_size  # A method gives the whole layer's, not a channel's.
     if state_size is not None and not isinstance(state_size, int):
         raise Unreadable(f"state_size must be a whole number, not a {type(state_size).__name__}")
-    u, v = torch.randn(2, *x.shape, dtype=x.dtype, device=x.device)
-    if (shape := mix(x, u).shape) != x.shape:
-        raise Unreadable(f"mix(x, values) must return the shape of x, {list(x.shape)}, not {list(shape)}")
+    u, v = torch.randn(2, len(x), length, width, dtype=x.dtype, device=x.device)
+    if (shape := mix(x, u).shape) != u.shape:
+        raise Unreadable(f"mix(x, values) must return the shape of values, {list(u.shape)}, not {list(shape)}")
     if not all(close(mix(x, scale * (u - 3 * v)), scale * (mix(x, u) - 3 * mix(x, v))) for scale in (0.1, 10)):
         raise Unreadable("mix(x, values) is not linear in its values")
 
     only_even = torch.arange(width, device=x.device) % 2 == 0
     some = torch.rand(width, device=x.device) < 0.5
     if all(close(mix(x, u * mask), mix(x, u) * mask) for mask in (only_even, some)):  # Channels stay apart.
-        matrices = _responses(mix, x, 1).permute(0, 3, 2, 1)  # [samples, channels, i, j]
+        matrices = _responses(mix, x, width, 1).permute(0, 3, 2, 1)  # [samples, channels, i, j]
         shared = next(size for size in range(width, 0, -1) if width % size == 0 and _alike(matrices, size))
         op, heads = Dense(_without_noise(matrices[:, ::shared], 1), state_size=state_size), width // shared
     else:
-        matrix = _responses(mix, x, width).flatten(2).mT[:, None]  # [samples, 1, i·d, j·d]
+        matrix = _responses(mix, x, width, width).flatten(2).mT[:, None]  # [samples, 1, i·d, j·d]
         op, heads = Dense(_without_noise(matrix, width), width, state_size), 1
     values = u[: op.batch].unflatten(-1, (heads, -1)).transpose(1, 2)
     if not close(op.apply(values).transpose(1, 2).flatten(2), mix(x, u)[: op.batch]):
@@ -165,9 +183,9 @@ def probe(layer: nn.Module, x: Tensor) -> Reading:
     return Reading(op, width // heads)
 
 
-def _responses(mix: Mix, x: Tensor, impulses: int) -> Tensor:
+def _responses(mix: Mix, x: Tensor, width: int, impulses: int) -> Tensor:
     """[samples, length · impulses, length, width]: at each step, one impulse on all channels or one on each."""
-    _, length, width = x.shape
+    length = x.shape[1]
     entries = length * impulses * length * width
     if entries > _MAX_PROBED:
         raise Unreadable(
@@ -176,11 +194,11 @@ def _responses(mix: Mix, x: Tensor, impulses: int) -> Tensor:
     answers = []
     for sample in x[: max(1, _MAX_PROBED // 32 // entries)]:
         for chosen in torch.arange(length * impulses, device=x.device).split(
-            max(1, _NUMBERS_AT_ONCE // sample.numel())
+            max(1, _NUMBERS_AT_ONCE // (length * width))
         ):
             values = torch.nn.functional.one_hot(chosen, length * impulses).to(x.dtype).view(-1, length, impulses)
             values = values.expand(-1, -1, width).contiguous()
-            answers.append(mix(sample.expand_as(values).contiguous(), values))
+            answers.append(mix(sample.expand(len(values), -1, -1).contiguous(), values))
     return torch.cat(answers).view(-1, length * impulses, length, width)
 
 

@@ -23,12 +23,14 @@ from seqbench.harness.conditions import conditions
 from seqbench.harness.learner import Learner
 from seqbench.harness.optimizer import learning_rate, make_optimizer, take_step
 from seqbench.harness.stored import stored_model, stored_run
+from seqbench.models.arguments import checked_options
 from seqbench.models.build import build_mixer
-from seqbench.models.classes import checked_options, load, relocated
+from seqbench.models.classes import load, relocated
 from seqbench.runs.result import Record, read_stored
 from seqbench.runs.spec import Frozen, RunSpec, TrainConfig
 from seqbench_baselines.backbones import Backbone
 from seqbench_baselines.operators.base import Operator, listening
+from seqbench_baselines.outputs import output_of
 
 RECORD_NAME, STUDENT_NAME = "distill.json", "student.safetensors"
 _MEASURED_ROWS = 8
@@ -88,7 +90,7 @@ def operator_loss(student: nn.Module, teacher: nn.Module, x: Tensor) -> Tensor:
 
 
 def output_loss(student: nn.Module, teacher: nn.Module, x: Tensor) -> Tensor:
-    return _relative(student(x), teacher(x))
+    return _relative(output_of(student(x)), output_of(teacher(x)))
 
 
 class _Distiller:
@@ -106,7 +108,7 @@ class _Distiller:
         self.teacher = model.blocks[layer].get_submodule("mixer")
         part = spec.model.parts[layer % len(spec.model.parts)]
         self.options = checked_options(load(part), part.options | given)
-        self.student = build_mixer(part.model_copy(update={"options": self.options}), backbone.width).to(device)
+        self.student = build_mixer(part.model_copy(update={"options": self.options}), backbone.width, layer).to(device)
         theirs, own = self.teacher.state_dict(), self.student.state_dict()
         self.student.load_state_dict(own | {k: t for k, t in theirs.items() if k in own and own[k].shape == t.shape})
 

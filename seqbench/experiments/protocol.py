@@ -14,14 +14,16 @@ from seqbench.core.sources import text_hash
 from seqbench.experiments.runner import Machines, running
 from seqbench.experiments.suites import Suite, SuiteTask
 from seqbench.harness.run import preflight
-from seqbench.models.classes import ModelArgument, is_whole_model, load, locate_parts
-from seqbench.models.resolve import require_length, resolve
+from seqbench.models.classes import ModelArgument, locate_parts
+from seqbench.models.resolve import has_whole_model, require_length, resolve
 from seqbench.runs.folder import RunFolders, holds_finished
 from seqbench.runs.result import Result, read_stored
 from seqbench.runs.spec import LENGTH_KEYS, MEASUREMENTS, ModelSpec, RunSpec, TrainConfig
 from seqbench.runs.verdict import VERDICT_PATTERN, Verdict, best_rate, judge
 from seqbench_baselines.config import BackboneConfig
 from seqbench_generators.task import Task
+
+_BOTTLENECK = "a whole model cannot be held to its bottleneck"
 
 log = logging.getLogger("seqbench")
 
@@ -51,11 +53,11 @@ def plan_suite(suite: Suite, model: ModelArgument, options: Settings, machines: 
             )
     asked, trials = validate(TrainConfig, section(options, "train"), "train"), []
     options = {key: value for key, value in options.items() if key.removeprefix("train.") not in LENGTH_KEYS}
-    whole = any(is_whole_model(load(part)) for part in locate_parts(model))
+    whole = has_whole_model(locate_parts(model))
     for entry in suite.tasks:
         task = entry.load()
         if whole and task.bottleneck and len(suite.tasks) > 1:
-            log.warning("warning: %s is left out, as a whole model cannot be held to its bottleneck", task.label)
+            log.warning("warning: %s is left out, as %s", task.label, _BOTTLENECK)
             continue
         base = resolve(model, task, suite.settings(entry) | options, suite.seeds[0], machines.training_device())
         lengths = {key: tuple(n for n in getattr(asked, key) if _has_length(task, n)) for key in LENGTH_KEYS}
@@ -117,6 +119,7 @@ def run_suite(
             folders = [runner.folders.of(spec).name for spec in (*trial.grid.values(), *repeats)]
             by_rate = {rate: results[spec.id] for rate, spec in trial.grid.items()}
             tasks.append(judge(trial.entry.group, by_rate, [results[spec.id] for spec in repeats], folders))
+        planned = [trial.entry for trial in trials]
         leaked = any(result.status == "leaked" for result in results.values())
         verdict = Verdict(
             suite=suite.name,
@@ -125,8 +128,9 @@ def run_suite(
             options={key: _resolved(model, key) for key in section(options, "model")},
             source_hash=model.source_hash,
             tasks=tasks,
+            left_out={entry.load().label: _BOTTLENECK for entry in suite.tasks if entry not in planned},
         )
         content = text_hash(spec.id.encode() for spec in first)[:10]
         path = _earlier_file(out, verdict) or out / f"{suite.name}-{model.file_name}-{content}.verdict.json"
-        write_json(path, verdict.model_dump(mode="json"))
+        write_json(path, verdict.model_dump(mode="json", exclude=None if verdict.left_out else {"left_out"}))
     return verdict, {result.id: result for result in results.values()}

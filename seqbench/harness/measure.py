@@ -1,4 +1,4 @@
-"""What is measured on trained weights: other test lengths, ESS and speed. Each can be added or redone at any time."""
+"""What is measured on trained weights: other test lengths, ESS, state and speed. Each can be added or redone."""
 
 from seqbench.core.devices import seed_all
 from seqbench.core.errors import optional
@@ -6,6 +6,7 @@ from seqbench.harness.batches import Source
 from seqbench.harness.learner import Learner
 from seqbench.harness.memory import ess_inputs, final_memory
 from seqbench.harness.speed import measure_throughput
+from seqbench.harness.state import measure_states
 from seqbench.models.check import require_no_leak
 from seqbench.runs.result import Result
 from seqbench.runs.spec import ESS_KEYS, RunSpec, TrainConfig
@@ -39,8 +40,15 @@ def measure(earlier: Result, spec: RunSpec, source: Source, learner: Learner, ti
     if earlier.needs_ess(asked):
         seed_all(spec.seed)
         result.memory = final_memory(spec, task, source, learner, result.validation or 0.0)
+        result.memory.state, result.memory.model_state = earlier.memory.state, earlier.memory.model_state
     else:
         result.train |= {key: earlier.train[key] for key in ESS_KEYS}
+    if earlier.needs_state(asked):
+        with optional(f"{spec.model.name} has no measured state"):
+            inputs = ess_inputs(spec, task, source, min(8, max(2, 128 // task.length))).to(learner.device)
+            result.memory.state, result.memory.model_state = measure_states(spec, learner.model, inputs)
+    else:
+        result.train["state_budget"] = earlier.train.get("state_budget")
 
     if timed and earlier.needs_timing(asked):  # Last, as its training steps move running statistics.
         with optional(f"{spec.model.name} has no speed"):

@@ -7,7 +7,7 @@ from seqbench.core.errors import optional
 from seqbench.ess.model import measure_model, summarize
 from seqbench.harness.batches import Source, model_inputs
 from seqbench.harness.learner import Learner
-from seqbench.runs.result import ESS_FAILED, Memory
+from seqbench.runs.result import MEASURING_FAILED, Memory
 from seqbench.runs.spec import RunSpec
 from seqbench_generators.scoring import normalized
 from seqbench_generators.task import Task
@@ -29,7 +29,7 @@ def _measure(spec: RunSpec, task: Task, source: Source, learner: Learner, sample
     inputs = ess_inputs(spec, task, source, samples).to(learner.device)
     with optional(f"{spec.model.name} has no ESS"):
         return summarize(measure_model(learner.model, inputs, spec.train.ess_tolerances, budget), task.demand)
-    return Memory(reason=ESS_FAILED)
+    return Memory(reason=MEASURING_FAILED)
 
 
 def curve_points(spec: RunSpec, task: Task) -> int:
@@ -51,8 +51,7 @@ def curve_memory(spec: RunSpec, task: Task, source: Source, learner: Learner) ->
 
 def final_memory(spec: RunSpec, task: Task, source: Source, learner: Learner, validation: float) -> Memory:
     memory = _measure(spec, task, source, learner, spec.train.ess_samples, spec.train.ess_budget * (1 - _CURVE_SHARE))
-    if backbone := spec.model.backbone:
-        memory.short_conv_state = max(0, backbone.short_conv - 1) * backbone.width * backbone.layers
+    memory.short_conv_state = spec.model.short_conv_state
     memory.diagnosis = diagnose(memory, validation, task.floor())
     return memory
 
@@ -65,6 +64,8 @@ def diagnose(memory: Memory, score: float, floor: float) -> str | None:
         return f"solved: with {memory.utilization:.0%} of the state in use"
     if alive <= COLLAPSED:
         return f"collapsed: the task is unsolved and only {alive:.0%} of the usable state carries a signal"
+    if (memory.tss or 0) <= 1:
+        return "unsolved: a state of one number a channel always counts as fully used, which says nothing of its size"
     if memory.utilization >= SATURATED:
         return f"saturated: the task is unsolved with {memory.utilization:.0%} of the state in use; try a larger state"
     return f"unsolved: neither saturated nor collapsed, with {memory.utilization:.0%} of the state in use"

@@ -55,7 +55,7 @@ def require_decays(model: nn.Module, config: TrainConfig, inputs: Tensor) -> Non
     """Refuse a penalty that would silently do nothing."""
     for layers in [[index] for index in config.decay_penalty_layers] or [[]]:
         with decay_terms(model, config.model_copy(update={"decay_penalty_layers": layers})) as terms:
-            model(inputs, torch.zeros(1, dtype=torch.long))
+            model(inputs, inputs.new_zeros(1, dtype=torch.long))
         if not terms:
             where = f"layer {layers[0]} applies none" if layers else "no layer applies one"
             raise Forbidden(f"train.decay_penalty acts on the decay of a recurrence, and {where}")

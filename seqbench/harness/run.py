@@ -3,6 +3,7 @@
 import logging
 import shutil
 import time
+import warnings
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -26,6 +27,7 @@ from seqbench.harness.penalty import require_decays
 from seqbench.harness.ranks import ALONE, Ranks, joined
 from seqbench.harness.stored import stored_model
 from seqbench.harness.train import train
+from seqbench.models.advice import NeedsGPU
 from seqbench.models.build import build_model, require_fit
 from seqbench.models.check import require_sound
 from seqbench.runs.folder import RESULT_NAME, TENSORBOARD_NAME, WEIGHTS_NAME, claim, holds_finished, remove_checkpoint
@@ -51,9 +53,15 @@ def preflight(spec: RunSpec, device: torch.device, ranks: Ranks = ALONE, here: b
     if here:
         require_fit(spec, task, device)
     with conditions(spec, device):
-        require_sound(spec, task, device)
-        if config.decay_penalty:
-            require_decays(build_model(spec.model, task), config, model_inputs(task, task.batch("train")[0]))
+        try:
+            require_sound(spec, task, device)
+            if config.decay_penalty:
+                inputs = model_inputs(task, task.batch("train")[0]).to(device)
+                require_decays(build_model(spec.model, task).to(device), config, inputs)
+        except NeedsGPU:
+            if here or spec.device != "cuda":
+                raise
+            warnings.warn(f"{spec.model.name} needs a GPU, so it is first checked on the cluster", stacklevel=2)
     devices.release_memory(device)  # The run may be another process's.
     warn_of_overlap(task, min(config.steps * config.batch_size, config.rows or 2**62))
 

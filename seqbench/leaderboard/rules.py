@@ -12,9 +12,10 @@ from seqbench.core.settings import section
 from seqbench.experiments.suites import Suite, SuiteTask
 from seqbench.leaderboard.schema import Entry, ModelSource, RunRecord, Submission, TaskRuns, TaskSummary
 from seqbench.leaderboard.scoring import TaskScores
-from seqbench.models.classes import load, option_fields
+from seqbench.models.arguments import arguments_of
+from seqbench.models.classes import load
 from seqbench.models.recipes import recipe_settings
-from seqbench.models.resolve import backbone_config, train_config
+from seqbench.models.resolve import backbone_config, lengths_for, train_config
 from seqbench.runs.format1 import format1_id
 from seqbench.runs.spec import ModelSpec, Part, RunSpec, TaskSpec, TrainConfig
 from seqbench.runs.verdict import best_rate, mean_and_spread
@@ -49,12 +50,17 @@ class TaskRules:
     def floor(self) -> float:
         return self.task.floor()
 
+    @cached_property
+    def told_lengths(self) -> dict[str, int]:
+        tested = TrainConfig(**section(self.suite.settings(self.entry), "train")).eval_lengths
+        return lengths_for(self.task, tested)
+
     def scores(self, seeds: list[float | None]) -> TaskScores:
         return TaskScores(self.group, self.floor, seeds)
 
     def usual_options(self, baseline: str) -> dict[str, Any]:
         if baseline not in self._usual:
-            fields = option_fields(load(Part(name=baseline, options={})))
+            fields = arguments_of(load(Part(name=baseline, options={}))).options
             defaults = {key: default for key, (_, default) in fields.items()}
             self._usual[baseline] = defaults | section(recipe_settings(self.task, baseline), "model")
         return self._usual[baseline]
@@ -177,7 +183,9 @@ def option_faults(rules: Mapping[str, TaskRules], entry: Entry) -> Iterator[tupl
     for task, record in entry.tasks.items():
         for index, (mixer, options) in enumerate(zip(model.mixers, record.options, strict=True)):
             usual = rules[task].usual_options(mixer.name) if not mixer.file and mixer.name in MIXERS else {}
-            usual = usual | {"seq_len": rules[task].task.length}
+            told = rules[task].told_lengths
+            # The first release told a layer the length only as seq_len, and left its other names at their defaults.
+            usual = usual | {key: n for key, n in told.items() if key == "seq_len" or options.get(key) == n}
             for key, value in options.items():
                 given = [declared[name] for name in map(fold, (f"{mixer.name}.{key}", key)) if name in declared]
                 wanted = given[0] if given else usual[key] if key in usual else seen.setdefault((index, key), value)

@@ -29,6 +29,8 @@ class Scatter(NamedTuple):
     dots: list[Dot]
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
+    missing: list[tuple[str, str]]
+    """The name of each entry that has no dot, and why."""
 
 
 def scatter(rows: list[Row]) -> Scatter:
@@ -53,7 +55,12 @@ def scatter(rows: list[Row]) -> Scatter:
     ]
     decades = range(low, high + 1, math.ceil((high - low) / 6))
     x_ticks = [(x_of(None), "0"), *((x_of(p), f"{10**p:,}" if 0 <= p < 8 else f"1e{p}") for p in decades)]
-    return Scatter(dots, x_ticks, [(y_of(k / 5), f"{k / 5:.1f}") for k in range(6)])
+    missing = [
+        (row.name, "it shows no operator, so it has no TSS" if row.standing else "it lacks some of the suite's tasks")
+        for row in rows
+        if not row.standing or row.total_tss is None
+    ]
+    return Scatter(dots, x_ticks, [(y_of(k / 5), f"{k / 5:.1f}") for k in range(6)], missing)
 
 
 def _label(name: str, x: float, y: float, taken: list[tuple[float, float, float]]) -> Label | None:

@@ -2,6 +2,7 @@
 
 import math
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import nn
@@ -9,24 +10,51 @@ from torch import nn
 from seqbench.core.devices import total_memory
 from seqbench.core.errors import BadInput, Forbidden
 from seqbench.core.limits import require_memory
-from seqbench.models.classes import checked_options, load, locate
+from seqbench.models.advice import saying_if_it_needs_a_gpu, stopping_a_giant
+from seqbench.models.arguments import arguments_of, call_of, checked_options, unwrapped
+from seqbench.models.classes import load, locate
 from seqbench.runs.spec import ModelSpec, Part, RunSpec
 from seqbench_baselines.backbones import Backbone, Interface, WholeModel
 from seqbench_baselines.mixers.bidirectional import Bidirectional
 from seqbench_generators.task import Task
 
 _KEPT_PER_LAYER = 16  # About how many [batch, length, width] tensors a block keeps for its backward pass.
+_built: WeakSet[nn.Module] = WeakSet()
 
 
-def build_mixer(part: Part, width: int, bidirectional: bool = False) -> nn.Module:
-    kind = load(part)
+def _construct(part: Part, first: int | Task, layer: int = 0) -> nn.Module:
+    builder = load(part)
+    positional, named = call_of(builder, first, layer, part.options)
+    if part.location is None:
+        try:
+            module = builder(*positional, **named)
+        except ValueError as error:
+            raise Forbidden(f"{part.name}: {error}") from None
+        assert isinstance(module, nn.Module)
+        return module
     try:
-        mixer = kind(width, **part.options)
-    except ValueError as error:
-        if part.location is not None:
-            raise
-        raise Forbidden(f"{part.name}: {error}") from None
-    return Bidirectional(mixer, build_mixer(part, width)) if bidirectional and getattr(kind, "causal", True) else mixer
+        with saying_if_it_needs_a_gpu(part.name, torch.cuda.is_available()), stopping_a_giant(part.name):
+            module = builder(*positional, **named)
+    except (AttributeError, TypeError) as error:
+        if arguments_of(builder).first.name in ("config", "cfg", "args"):
+            example = f"def build(width, layer_idx): return {part.name}(Config(hidden_size=width, ...), layer_idx)"
+            raise BadInput(f"{part.name} takes a config, so name a function that builds it:\n  {example}") from None
+        if unknown := next((key for key in part.options if f"unexpected keyword argument {key!r}" in str(error)), None):
+            raise BadInput(f"{part.name} passes model.{unknown} on to code that has no such option: {error}") from None
+        raise
+    if not isinstance(module, nn.Module):
+        raise BadInput(f"{part.name} must return an nn.Module, not {module!r:.60}")
+    if module in _built:
+        raise BadInput(f"{part.name} returns the same module each time: have it build a new one")
+    _built.add(module)
+    return module
+
+
+def build_mixer(part: Part, width: int, layer: int = 0, bidirectional: bool = False) -> nn.Module:
+    """A class says whether it is `causal`. For a function, the module that it built does."""
+    mixer, builder = _construct(part, width, layer), unwrapped(load(part))
+    causal = getattr(builder if isinstance(builder, type) else mixer, "causal", True)
+    return Bidirectional(mixer, _construct(part, width, layer)) if bidirectional and causal else mixer
 
 
 def get_mixer(name: str, /, width: int, bidirectional: bool = False, **options: Any) -> nn.Module:
@@ -34,14 +62,15 @@ def get_mixer(name: str, /, width: int, bidirectional: bool = False, **options: 
     if not isinstance(width, int) or width < 1:
         raise BadInput(f"width={width!r} must be a whole number, at least 1")
     part = locate(name)
-    return build_mixer(part.model_copy(update={"options": checked_options(load(part), options)}), width, bidirectional)
+    part = part.model_copy(update={"options": checked_options(load(part), options)})
+    return build_mixer(part, width, bidirectional=bidirectional)
 
 
 def build_model(spec: ModelSpec, task: Task) -> Backbone | WholeModel:
     config, parts = spec.backbone, spec.parts
     if config is None:
-        return WholeModel(load(parts[0])(task, **parts[0].options))
-    mixers = [build_mixer(parts[i % len(parts)], config.width, config.bidirectional) for i in range(config.layers)]
+        return WholeModel(_construct(parts[0], task))
+    mixers = [build_mixer(parts[i % len(parts)], config.width, i, config.bidirectional) for i in range(config.layers)]
     return Backbone(mixers, Interface(task.tokens, task.channels, task.outputs, task.bottleneck, task.pooled), config)
 
 

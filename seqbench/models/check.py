@@ -1,9 +1,9 @@
 """Whether a mixer or a whole model keeps the rules that make its scores mean something."""
 
-import inspect
 import traceback
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Literal, NamedTuple
 
 import torch
@@ -11,20 +11,26 @@ from torch import Tensor, nn
 
 from seqbench.core.errors import BadInput, CheckFailed, Leak, explain_error, optional
 from seqbench.ess.reading import Undeclared, Unreadable, close, read_operators
+from seqbench.ess.state import Measurement, observing
+from seqbench.models.advice import NeedsGPU, saying_if_it_needs_a_gpu, warn_if_giant
 from seqbench.models.build import build_mixer, build_model
+from seqbench.models.decoding import WrongStep, find_stepper
 from seqbench.models.leaks import ROUNDING, find_leak, repeatable
 from seqbench.runs.spec import RunSpec
 from seqbench_baselines.backbones import Backbone
+from seqbench_baselines.outputs import output_of
+from seqbench_baselines.stepping import NoSteps, checked_state
 from seqbench_generators.task import Task
 
 _TRAINED_TOKENS, _QUICK_TOKENS, _FULL_TOKENS = 2**12, 2**15, 2**19
 _ODD_LENGTHS = (1, 2, 3, 7, 33, 67, 131)
+_STATE_SECONDS, _DECODED_STEPS = 12.0, 128
 
 
 class Finding(NamedTuple):
     subject: str
     check: str
-    outcome: Literal["ok", "failed", "skipped"]
+    outcome: Literal["ok", "warning", "failed", "skipped"]
     detail: str
 
 
@@ -32,18 +38,23 @@ class Skipped(Exception):
     """The check does not apply."""
 
 
+class Doubt(Exception):
+    """Something to put right, which does not spoil the scores."""
+
+
 class Subject:
     """A mixer under test, or without a `width` a whole model."""
 
-    def __init__(self, name: str, module: nn.Module, task: Task, width: int | None, device: torch.device) -> None:
+    def __init__(
+        self, name: str, module: nn.Module, task: Task, width: int | None, device: torch.device, told: int | None = None
+    ) -> None:
         self.name, self.module, self.task, self.width, self.device = name, module.to(device), task, width, device
+        self.longest = told or (None if width else task.length)  # A layer need not take more than it was told of.
         self.random = torch.Generator().manual_seed(0)
 
     def jolt(self) -> None:
         """Move the weights as training would, because their start can hide a leak: a zero, or a causal pattern."""
         weights = [p for p in self.module.parameters() if p.requires_grad]
-        if any(map(nn.parameter.is_lazy, self.module.parameters())):
-            raise BadInput(f"{self.name} has lazy parameters, which cannot be counted or saved: give them their sizes")
         for p in weights:
             if not (p != p.flatten()[:1]).any():
                 p.detach().add_(0.1 * torch.randn(p.shape, generator=self.random).to(p))
@@ -63,8 +74,8 @@ class Subject:
         return torch.randn(rows, length, self.width or self.task.channels, generator=self.random).to(self.device)
 
     def __call__(self, x: Tensor) -> Tensor:
-        with repeatable(self.module):
-            y = self.module(x.clone())
+        with repeatable(self.module), saying_if_it_needs_a_gpu(self.name, self.device.type == "cuda"):
+            y = output_of(self.module(x.clone()))
         wanted = (*x.shape[:2], self.width or self.task.outputs)
         if not isinstance(y, Tensor) or y.shape != wanted or not y.is_floating_point():
             found = f"{y.dtype} {list(y.shape)}" if isinstance(y, Tensor) else f"a {type(y).__name__}"
@@ -95,9 +106,7 @@ def odd_lengths(subject: Subject) -> str:
 
 
 def _other_lengths(subject: Subject) -> list[int]:
-    """A layer that is told the sequence length need not take longer ones."""
-    told = "seq_len" in inspect.signature(type(subject.module).__init__).parameters or subject.width is None
-    return [length for length in _ODD_LENGTHS if not told or length <= subject.task.length]
+    return [length for length in _ODD_LENGTHS if length <= (subject.longest or length)]
 
 
 def gradients(subject: Subject) -> str:
@@ -125,7 +134,9 @@ def independent_rows(subject: Subject) -> str:
             others[row] = x[row]
             y = subject(x)[row]
             if (subject(others)[row] - y).abs().max() > ROUNDING * y.abs().max():
-                raise CheckFailed(f"in {mode} mode, row {row} of a batch changes when the other rows do")
+                time_first = any(getattr(part, "batch_first", None) is False for part in subject.module.modules())
+                hint = ": build it with batch_first=True" if time_first else ""
+                raise CheckFailed(f"in {mode} mode, row {row} of a batch changes when the other rows do{hint}")
     return "in training and evaluation mode"
 
 
@@ -145,7 +156,7 @@ def operator(subject: Subject) -> str:
     try:
         readings = read_operators(subject.module, subject.draw(2, min(subject.task.length, 256)))
     except Undeclared as error:
-        raise Skipped(f"{error}, so it gets scores and throughput but no ESS") from None
+        raise Skipped(f"{error}, so it gets no ESS or TSS") from None
     except Unreadable as error:
         raise CheckFailed(str(error)) from None
     for op, channels in readings:
@@ -155,6 +166,36 @@ def operator(subject: Subject) -> str:
         if not close(op.apply(values), plain.view(values.shape)):
             raise CheckFailed(f"{type(op).__name__}.apply(u) differs from its matrix() @ u")
     return ", ".join(f"{type(op).__name__} with {op.heads} heads" for op, _ in readings) + ": it has ESS and TSS"
+
+
+def state(subject: Subject, budget: float) -> str:
+    if not budget:
+        raise Skipped("train.state_budget is 0")
+    try:
+        with observing(subject.module, subject.device):
+            found = Measurement.of(subject.module, subject.draw(8, subject.task.length)).state(budget)
+    except Exception as error:
+        raise Skipped(str(error) if isinstance(error, BadInput) else f"measuring it raised {error!r:.200}") from None
+    text = f"{found}{f' ({found.reason})' if found.reason else ''}"
+    if found.above_declared:
+        raise Doubt(text)
+    return text
+
+
+@torch.no_grad()
+def decoding(subject: Subject) -> str:
+    if not subject.task.causal or not getattr(subject.module, "causal", True):
+        raise Skipped("it may see the whole sequence")
+    x = subject.draw(2, subject.task.length)
+    try:
+        stepper = find_stepper(subject.module.eval(), x)
+        checked_state(stepper.step, x[:, :_DECODED_STEPS], subject(x)[:, :_DECODED_STEPS])
+    except WrongStep as fault:
+        raise Doubt(str(fault)) from None
+    except Exception as error:
+        reason = str(error) if isinstance(error, NoSteps) else f"a step raised {error!r:.200}"
+        raise Skipped(f"{reason}, so it gets no decoding speed") from None
+    return f"by {stepper.method}, which matches the parallel form"
 
 
 _CHECKS: dict[str, Callable[[Subject], str]] = {
@@ -173,18 +214,32 @@ def _subjects(spec: RunSpec, task: Task, device: torch.device) -> Iterable[tuple
     width = spec.model.width
     for part in {(part.name, part.location): part for part in spec.model.parts}.values():
         module = build_mixer(part, width) if width else build_model(spec.model, task).get_submodule("model")
-        yield Subject(part.name, module, task, width, device), bool(part.location)
+        subject = Subject(part.name, module, task, width, device, part.told_length)
+        if any(map(nn.parameter.is_lazy, module.parameters())):
+            raise BadInput(f"{part.name} has lazy parameters, which cannot be counted or saved: give them their sizes")
+        if part.location and width:
+            warn_if_giant(part.name, module, part.options, width, task.length)
+        yield subject, bool(part.location)
 
 
 def check_model(spec: RunSpec, task: Task, device: torch.device) -> list[Finding]:
-    findings = []
+    findings, budget = [], _STATE_SECONDS if spec.train.state_budget is None else spec.train.state_budget
+    checks: dict[str, Callable[[Subject], str]] = {
+        **_CHECKS,
+        "state": partial(state, budget=budget),
+        "decoding": decoding,
+    }
     for subject, _ in _subjects(spec, task, device):
         subject.jolt()
-        for name, check in _CHECKS.items():
+        for name, check in checks.items():
             try:
                 findings.append(Finding(subject.name, name, "ok", check(subject)))
             except Skipped as reason:
                 findings.append(Finding(subject.name, name, "skipped", str(reason)))
+            except Doubt as doubt:
+                findings.append(Finding(subject.name, name, "warning", str(doubt)))
+            except NeedsGPU:
+                raise
             except CheckFailed as fault:
                 findings.append(Finding(subject.name, name, "failed", str(fault)))
             except (Exception, SystemExit) as error:

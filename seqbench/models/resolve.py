@@ -1,7 +1,9 @@
 """From a model, a task and the user's settings to a RunSpec. Bad input stops here, before any work."""
 
+import difflib
 import importlib.util
 import math
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,17 +13,10 @@ from pydantic import ValidationError
 from seqbench.core.errors import BadInput, Forbidden
 from seqbench.core.names import choose, explain, fold, validate
 from seqbench.core.settings import Settings, section
-from seqbench.models.classes import (
-    ModelArgument,
-    checked_options,
-    is_whole_model,
-    load,
-    loaded_hash,
-    locate_parts,
-    option_fields,
-)
+from seqbench.models.arguments import arguments_of, checked_options, unwrapped
+from seqbench.models.classes import ModelArgument, load, loaded_hash, locate_parts
 from seqbench.models.recipes import recipe_epochs, recipe_settings
-from seqbench.runs.spec import TRAINER_VERSION, DataSpec, ModelSpec, Part, RunSpec, TaskSpec, TrainConfig
+from seqbench.runs.spec import TRAINER_VERSION, DataSpec, ModelSpec, Part, RunSpec, TaskSpec, TrainConfig, told_lengths
 from seqbench_baselines.config import BackboneConfig
 from seqbench_generators.task import Rows, Task
 
@@ -41,20 +36,30 @@ def resolve(
     """
     parts = locate_parts(model)
     for part in parts:
-        if task.causal and not any_direction and not getattr(load(part), "causal", True):
+        if task.causal and not any_direction and not getattr(unwrapped(load(part)), "causal", True):
             raise Forbidden(f"{part.name} sees the whole sequence and {task.name} is causal: run it on pathfinder only")
     recipes = [recipe_settings(task, None if part.location else part.name) for part in parts]
     train = train_config(task, section(recipes[0], "train"), section(settings, "train"), device, data and data[1])
-    spec = _model_spec(parts, task, [section(recipe, "model") for recipe in recipes], section(settings, "model"))
+    lengths = lengths_for(task, train.eval_lengths)
+    spec = _model_spec(
+        parts, task, lengths, [section(recipe, "model") for recipe in recipes], section(settings, "model")
+    )
     fields = {"task": TaskSpec.of(task), "model": spec, "train": train, "seed": seed, "data": data and data[0]}
     return validate(RunSpec, fields | {"device": device.type, "trainer": TRAINER_VERSION}, "run")
 
 
+def lengths_for(task: Task, eval_lengths: tuple[int, ...]) -> dict[str, int]:
+    return told_lengths(task.length, max([task.length, *(task.at_length(n).length for n in eval_lengths)]))
+
+
+def has_whole_model(parts: list[Part]) -> bool:
+    return any(arguments_of(load(part)).whole_model for part in parts)
+
+
 def model_keys(parts: list[Part]) -> list[str]:
     """The `model.*` keys. In a hybrid, `state` goes to every mixer that takes it, and `gla.state` to one."""
-    kinds = [load(part) for part in parts]
-    options = [(part.name, key) for part, kind in zip(parts, kinds, strict=True) for key in option_fields(kind)]
-    backbone = [] if any(map(is_whole_model, kinds)) else list(BackboneConfig.model_fields)
+    options = [(part.name, key) for part in parts for key in arguments_of(load(part)).options]
+    backbone = [] if has_whole_model(parts) else list(BackboneConfig.model_fields)
     return backbone + [key for _, key in options] + [f"{name}.{key}" for name, key in options if len(parts) > 1]
 
 
@@ -96,9 +101,23 @@ def _has_bf16(device: torch.device) -> bool:
     return device.type == "cuda" and (not torch.cuda.is_available() or torch.cuda.is_bf16_supported(False))
 
 
-def _model_spec(parts: list[Part], task: Task, recipes: list[Settings], given: Settings) -> ModelSpec:
-    kinds = [load(part) for part in parts]
-    whole = any(map(is_whole_model, kinds))
+def _through_kwargs(parts: list[Part], given: Settings) -> dict[str, Settings]:
+    """By key that no part names: what each part that has **kwargs gets of it."""
+    known, takers = model_keys(parts), [part.name for part in parts if arguments_of(load(part)).open]
+    found = {}
+    for key in (key for key in given if fold(key) not in map(fold, known)):
+        owner, _, name = key.rpartition(".")
+        if names := [taker for taker in takers if fold(owner) in ("", fold(taker))]:
+            found[key] = {f"{taker}.{name}": given[key] for taker in names}
+            for near in difflib.get_close_matches(key, known, n=1, cutoff=0.8):
+                warnings.warn(f"model.{key} goes to {names[0]}'s **kwargs. Did you mean model.{near}?", stacklevel=2)
+    return found
+
+
+def _model_spec(
+    parts: list[Part], task: Task, lengths: Settings, recipes: list[Settings], given: Settings
+) -> ModelSpec:
+    whole = has_whole_model(parts)
     if whole and len(parts) > 1:
         raise BadInput("a whole model cannot be one of a list of mixers")
     if whole and task.bottleneck:
@@ -107,13 +126,18 @@ def _model_spec(parts: list[Part], task: Task, recipes: list[Settings], given: S
             "that: run its mixer instead"
         )
     backbone_keys = [] if whole else list(BackboneConfig.model_fields)
-    given = {choose(key, model_keys(parts), "model key"): value for key, value in given.items()}
+    unnamed = _through_kwargs(parts, given)
+    extra = {key: value for settings in unnamed.values() for key, value in settings.items()}
+    given = {choose(key, model_keys(parts), "model key"): value for key, value in given.items() if key not in unnamed}
 
     resolved = []
-    for part, kind, recipe in zip(parts, kinds, recipes, strict=True):
-        offered = {"seq_len": task.length} | ({} if whole else recipe) | given | section(given, part.name)
-        options = {key: offered[key] for key in option_fields(kind) if key in offered and key not in backbone_keys}
-        options = {key: value for key, value in checked_options(kind, options).items() if key not in backbone_keys}
+    for part, recipe in zip(parts, recipes, strict=True):
+        arguments = arguments_of(load(part))
+        usual = lengths | ({} if whole else recipe)
+        offered = {k: v for k, v in usual.items() if k not in arguments.filled} | given | section(given, part.name)
+        options = {key: offered[key] for key in arguments.options if key in offered and key not in backbone_keys}
+        options = checked_options(load(part), options | section(extra, part.name))
+        options = {key: value for key, value in options.items() if key not in backbone_keys}
         resolved.append(part.model_copy(update={"options": options}))
 
     backbone = None if whole else backbone_config(task, len(parts), recipes[0], given)

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -9,12 +10,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from seqbench.core.names import counted
 from seqbench.report.figures import literal, log_axis, new_figure
 from seqbench.report.summary import metric_name
-from seqbench.runs.result import Result
+from seqbench.runs.result import NEVER_MEASURED, Memory, Result
 
 _COLUMNS = 4
 _MARKERS = "osD^v"
+_OPEN_ARROW = {"marker": ">", "fillstyle": "none", "markersize": 6}
 
 
 class Series(NamedTuple):
@@ -88,50 +91,149 @@ def _ess_curves(axes: Axes, runs: list[Series]) -> None:
     axes.set_ylim(bottom=0)
 
 
-def _against(runs: Sequence[Series], field: str, x_label: str) -> Figure | None:
-    def draw(axes: Axes, own: list[Series]) -> None:
-        for run in own:
-            axes.plot(getattr(run.result.memory, field), run.result.score or 0.0, linestyle="", **run.style)
-        _score_axis(axes, own)
+def _against(value: Callable[[Memory], float | None], is_bound: Callable[[Memory], bool] = lambda _: False) -> Draw:
+    def draw(axes: Axes, runs: list[Series]) -> None:
+        for run in runs:
+            style = run.style | (_OPEN_ARROW if is_bound(run.result.memory) else {})
+            axes.plot(value(run.result.memory) or 0, run.result.score or 0.0, linestyle="", **style)
+        _score_axis(axes, runs)
         log_axis(axes)
 
-    return _panels([run for run in runs if getattr(run.result.memory, field)], draw, x_label)
+    return draw
 
 
-def _speeds(axes: Axes, runs: list[Series]) -> None:
-    for run in runs:
-        if speed := run.result.throughput:
-            points = sorted((at.length, at.train_tokens_per_s) for at in (speed, *speed.by_length))
-            axes.plot(*zip(*points, strict=True), **run.style)
-    axes.set(ylabel="train tokens/s", ylim=(0, None))
-    log_axis(axes)
+def _speeds(figure: str) -> Draw:
+    def draw(axes: Axes, runs: list[Series]) -> None:
+        for run in runs:
+            if speed := run.result.throughput:
+                points = [(at.length, getattr(at, figure)) for at in (speed, *speed.by_length) if getattr(at, figure)]
+                axes.plot(*zip(*sorted(points), strict=True), **run.style)
+        axes.set(ylabel="tokens/s", ylim=(0, None))
+        log_axis(axes)
+
+    return draw
 
 
-def charts(labelled: Sequence[tuple[Result, str]]) -> Iterator[tuple[str, str, Figure]]:
-    """The title, the caption and the figure of each chart that has something to show."""
+def _lacks(value: float | None, reason: str | None) -> str | None:
+    return None if value else "it is 0, which a logarithmic axis lacks" if value == 0 else reason or NEVER_MEASURED
+
+
+def _lacks_bytes(result: Result) -> str | None:
+    whole = result.memory.model_state
+    return _lacks(whole.bytes, whole.reason) if whole else NEVER_MEASURED
+
+
+def _lacks_adjusted(result: Result) -> str | None:
+    return _lacks(result.memory.task_adjusted_ess, result.memory.reason or "the task states no demand")
+
+
+def _lacks_curve(result: Result) -> str | None:
+    values = [point.ess for point in result.curves if point.ess is not None]
+    return None if values else result.memory.reason or "it has no ESS from its training"
+
+
+def _lacks_speeds(result: Result) -> str | None:
+    if not (speed := result.throughput):
+        return "it was not timed, and a suite times one seed of each task"
+    return (
+        "it was timed beside other work" if not speed.alone else None if speed.by_length else "it has one length only"
+    )
+
+
+def _lacks_decoding(result: Result) -> str | None:
+    speed = result.throughput
+    return _lacks_speeds(result) or (speed and _lacks(speed.decode_tokens_per_s, speed.decode_reason)) or None
+
+
+class Kind(NamedTuple):
+    title: str
+    caption: str
+    draw: Draw
+    x_label: str
+    lacks: Callable[[Result], str | None] = lambda _: None
+    """Why a run that has a score cannot be shown."""
+    optional: bool = False
+    """Whether it is left out of a page on which no run could have it."""
+
+
+_KINDS = (
+    Kind(
+        "Scores against floors",
+        "A dot is a run's test score, a bar their mean, and the dashed line the floor.",
+        _scores,
+        "",
+    ),
+    Kind("Learning curves", "The validation score of each run.", _curves, "step"),
+    Kind(
+        "Score against state size",
+        "All that the whole model carries at the end of a row, in float32, with attention's keys and values in full. "
+        "An open arrow marks a lower bound.",
+        _against(lambda m: m.model_bytes, lambda m: bool(m.model_state and m.model_state.lower_bound)),
+        "state, bytes",
+        _lacks_bytes,
+    ),
+    Kind(
+        "Score against TSS",
+        "The operators' state alone, summed over channels and layers.",
+        _against(lambda memory: memory.total_tss),
+        "total TSS",
+        lambda result: _lacks(result.memory.total_tss, result.memory.reason),
+    ),
+    Kind(
+        "Score against task-adjusted ESS",
+        "Average ESS over the number of things that the task asks to be remembered.",
+        _against(lambda memory: memory.task_adjusted_ess),
+        "ESS / demand",
+        _lacks_adjusted,
+    ),
+    Kind(
+        "ESS through training",
+        "From a few samples and positions at each validation.",
+        _ess_curves,
+        "step",
+        _lacks_curve,
+    ),
+    Kind(
+        "Speed by length",
+        "Of training, with about the same number of tokens in each batch.",
+        _speeds("train_tokens_per_s"),
+        "length",
+        _lacks_speeds,
+        optional=True,
+    ),
+    Kind(
+        "Decoding by context length",
+        "One position at a time, with the same rows at each length.",
+        _speeds("decode_tokens_per_s"),
+        "context",
+        _lacks_decoding,
+        optional=True,
+    ),
+)
+
+
+class Chart(NamedTuple):
+    title: str
+    caption: str
+    figure: Figure | None
+    missing: list[str]
+    """The runs that it does not show, and why."""
+
+
+def charts(labelled: Sequence[tuple[Result, str]]) -> Iterator[Chart]:
     labels = list(dict.fromkeys(label for _, label in labelled))
-    runs = [Series(result, label, labels.index(label)) for result, label in labelled if result.status == "ok"]
-    stateful = [run for run in runs if any(point.ess for point in run.result.curves)]
-    timed = [run for run in runs if (speed := run.result.throughput) and speed.by_length and speed.alone]
-    for title, caption, figure in (
-        (
-            "Scores against floors",
-            "A dot is a run's test score, a bar their mean, and the dashed line the floor.",
-            _panels(runs, _scores, ""),
-        ),
-        ("Learning curves", "The validation score of each run.", _panels(runs, _curves, "step")),
-        ("Score against state size", "TSS summed over channels and layers.", _against(runs, "total_tss", "total TSS")),
-        (
-            "Score against task-adjusted ESS",
-            "Average ESS over the number of things that the task asks to be remembered.",
-            _against(runs, "task_adjusted_ess", "ESS / demand"),
-        ),
-        (
-            "ESS through training",
-            "From a few samples and positions at each validation.",
-            _panels(stateful, _ess_curves, "step"),
-        ),
-        ("Speed by length", "With about the same number of tokens in each batch.", _panels(timed, _speeds, "length")),
-    ):
-        if figure:
-            yield title, caption, figure
+    runs = [Series(result, label, labels.index(label)) for result, label in labelled]
+    by_length = any(run.result.throughput and run.result.throughput.by_length for run in runs)
+    for kind in (kind for kind in _KINDS if by_length or not kind.optional):
+        shown, tasks_by_reason = [], defaultdict[tuple[str, str], list[str]](list)
+        for run in runs:
+            status = run.result.status
+            if reason := kind.lacks(run.result) if status == "ok" else f"it ended as {status}":
+                tasks_by_reason[run.label, reason].append(run.result.task.label)
+            else:
+                shown.append(run)
+        missing = [
+            f"{label}, {counted(len(tasks), 'run')} on {', '.join(dict.fromkeys(tasks))}: {reason}"
+            for (label, reason), tasks in tasks_by_reason.items()
+        ]
+        yield Chart(kind.title, kind.caption, _panels(shown, kind.draw, kind.x_label), missing)

@@ -129,6 +129,7 @@ def view_run(folder: Path, spec: RunSpec, result: Result, request: Request) -> V
     layers = measure_model(model, ess_inputs(spec, task, source, spec.train.ess_samples), *request)
     memory = summarize(layers, task.demand)
     memory.short_conv_state = result.memory.short_conv_state
+    memory.state, memory.model_state = result.memory.state, result.memory.model_state
     if not request.causal and request.tolerances[0] == spec.train.ess_tolerances[0]:
         memory.diagnosis = diagnose(memory, result.validation or 0.0, result.metrics["floor"])
     return View(memory, layers)

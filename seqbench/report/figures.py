@@ -4,7 +4,7 @@ from pathlib import Path
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator, NullLocator, StrMethodFormatter
+from matplotlib.ticker import LogLocator, NullLocator
 
 from seqbench.core.errors import BadInput
 from seqbench.core.files import atomic, refuse_to_replace
@@ -22,7 +22,7 @@ def log_axis(axes: Axes, base: int = 2) -> None:
     low, high = axes.get_xlim()
     axes.set_xlim(low / 1.3, high * 1.3)
     axes.xaxis.set_major_locator(LogLocator(base=base, numticks=6))
-    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+    axes.xaxis.set_major_formatter(lambda x, _: f"{x:,.0f}" if x >= 1000 else f"{x:g}")
     axes.xaxis.set_minor_locator(NullLocator())
 
 

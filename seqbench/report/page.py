@@ -29,10 +29,8 @@ def render_page(found: Found) -> str:
         .from_string(template)
         .render(
             scores=score_tables(found),
-            figures=[
-                (title, caption, _data_url(figure), round(figure.get_figwidth() * 100))
-                for title, caption, figure in figures
-            ],
+            charts=figures,
+            data_url=_data_url,
             details=[("Breakdowns", breakdown_table(shown)), ("Speed", speed_table(shown))],
             count=len(found.results),
             number=number,

@@ -5,7 +5,7 @@ from typing import Any
 
 from seqbench.report.collect import Found, settings_of, varying_keys
 from seqbench.report.tables import Cell, Table, markdown_text, number
-from seqbench.runs.result import Result
+from seqbench.runs.result import NEVER_MEASURED, NO_OPERATOR, Result
 from seqbench.runs.verdict import Verdict, mean, mean_and_spread
 
 
@@ -20,6 +20,44 @@ def at_lengths(seeds: Sequence[Mapping[Any, float | None]], floor: float) -> lis
     return [f"{number(score)} at length {length}" for length, score in means.items()]
 
 
+_STATE_COLUMNS = ["measured state", "state bytes"]
+
+
+def _with_notes(header: list[str], rows: list[list[Cell]], notes: list[str]) -> Table:
+    if any(notes):
+        return Table([*header, "note"], [[*row, note] for row, note in zip(rows, notes, strict=True)])
+    return Table(header, rows)
+
+
+def _state_cells(runs: Sequence[Result]) -> list[Cell]:
+    """Means over the runs."""
+    sizes = mean(run.memory.measured_size for run in runs)
+    whole = mean(run.memory.model_bytes for run in runs)
+    return [None if value is None else round(value) for value in (sizes, whole)]
+
+
+def _state_notes(runs: Sequence[Result]) -> list[str]:
+    """Which of those are lower bounds, and why a figure is missing."""
+    notes = []
+    for memory in (run.memory for run in runs if run.status == "ok"):
+        state, whole = memory.state, memory.model_state
+        if memory.ess is None:
+            notes.append("no ESS: no operator" if NO_OPERATOR in str(memory.reason) else f"no ESS: {memory.reason}")
+        if not state or not whole or state.size is None:
+            notes.append(f"no state: {state.reason if state else NEVER_MEASURED}")
+        elif whole.lower_bound:
+            notes.append("both states are lower bounds")
+        elif state.lower_bound:
+            notes.append("measured state is a lower bound")
+    return list(dict.fromkeys(notes))
+
+
+def _speed_note(result: Result) -> list[str]:
+    if not (speed := result.throughput):
+        return ["not timed"] if result.status == "ok" else []
+    return ["speed out of date"] if speed.out_of_date else [] if speed.alone else ["timed beside other work"]
+
+
 def run_table(results: Sequence[Result]) -> Table:
     """A line for each run. A speed that was timed beside other work is left out."""
     keys = varying_keys(results)
@@ -29,11 +67,9 @@ def run_table(results: Sequence[Result]) -> Table:
         settings = [setting_text(settings_of(r).get(key)) for key in keys]
         speed = r.throughput.train_tokens_per_s if r.throughput and r.throughput.alone else None
         scores = [r.metric, r.score, r.metrics["floor"], r.memory.ess, r.memory.tss]
-        rows.append([r.model.name, r.task.label, *settings, str(r.seed), r.status, *scores, speed])
-    notes = ["speed out of date" if r.throughput and r.throughput.out_of_date else "" for r in results]
-    if any(notes):
-        return Table([*header, "note"], [[*row, note] for row, note in zip(rows, notes, strict=True)])
-    return Table(header, rows)
+        rows.append([r.model.name, r.task.label, *settings, str(r.seed), r.status, *scores, speed, *_state_cells([r])])
+    notes = [", ".join(_speed_note(r) + _state_notes([r])) for r in results]
+    return _with_notes([*header, *_STATE_COLUMNS], rows, notes)
 
 
 def model_label(verdict: Verdict, others: Sequence[Verdict] = ()) -> str:
@@ -57,11 +93,14 @@ def verdict_table(verdict: Verdict, results: Mapping[str, Result]) -> Table:
         notes = ["edge of grid"] if task.at_edge else []
         notes += [f"{task.scores.count(None)} failed"] if None in task.scores else []
         notes += at_lengths([run.score_at_length for run in runs], task.floor)
-        state = [mean(getattr(run.memory, key) for run in runs if run.status == "ok") for key in ("ess", "tss")]
-        rows.append(
-            [task.task, task.metric, task.mean, task.spread, task.floor, *state, f"{task.lr:g}", ", ".join(notes)]
-        )
-    return Table(["task", "metric", "score", "spread", "floor", "ess", "tss", "lr", "note"], rows)
+        notes += _state_notes(runs) if runs else ["its runs were not found"]
+        scored = [run for run in runs if run.status == "ok"]
+        operators = [mean(getattr(run.memory, key) for run in scored) for key in ("ess", "tss")]
+        scores: list[Cell] = [task.task, task.metric, task.mean, task.spread, task.floor]
+        rows.append([*scores, *operators, f"{task.lr:g}", *_state_cells(scored), ", ".join(notes)])
+    header = ["task", "metric", "score", "spread", "floor", "ess", "tss", "lr", *_STATE_COLUMNS, "note"]
+    rows += [[task, *[None] * (len(header) - 2), f"left out: {reason}"] for task, reason in verdict.left_out.items()]
+    return Table(header, rows)
 
 
 def edge_warnings(verdict: Verdict) -> Iterator[str]:
@@ -70,13 +109,21 @@ def edge_warnings(verdict: Verdict) -> Iterator[str]:
 
 
 def speed_table(results: Sequence[Result]) -> Table:
+    """A suite times one seed of each task, which stands for the others."""
     rows: list[list[Cell]] = []
+    notes, timed = [], {(r.model.name, r.task.label) for r in results if r.throughput}
     for result in results:
-        if speed := result.throughput:
-            run = [result.model.name, result.task.label]
-            for at in (speed, *speed.by_length):
-                rows.append([*run, at.length, at.train_tokens_per_s, at.eval_tokens_per_s, speed.place])
-    return Table(["model", "task", "length", "train tokens/s", "eval tokens/s", "measured on"], rows)
+        run, speed = (result.model.name, result.task.label), result.throughput
+        for at in (speed, *speed.by_length) if speed else ():
+            speeds = [at.train_tokens_per_s, at.eval_tokens_per_s, at.decode_tokens_per_s, at.decode_state_bytes]
+            rows.append([*run, at.length, *speeds, speed.place if speed else None])
+            notes.append("" if at.decode_tokens_per_s else f"no decoding: {at.decode_reason or NEVER_MEASURED}")
+        if run not in timed:
+            timed.add(run)
+            rows.append([*run, *[None] * 6])
+            notes.append("not timed" if result.status == "ok" else f"not timed: it ended as {result.status}")
+    figures = ["train tokens/s", "eval tokens/s", "decode tokens/s", "bytes carried"]
+    return _with_notes(["model", "task", "length", *figures, "measured on"], rows, notes)
 
 
 def breakdown_table(results: Sequence[Result]) -> Table:

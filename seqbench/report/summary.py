@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from seqbench.core.limits import size_text
 from seqbench.report.tables import Table, number
 from seqbench.runs.folder import RESULT_NAME
-from seqbench.runs.result import Memory, Result
+from seqbench.runs.result import Memory, Result, Speed
 
 if TYPE_CHECKING:
     from seqbench.experiments.distill import Distilled
@@ -35,7 +35,20 @@ def memory_rows(memory: Memory) -> list[tuple[str, str]]:
     rows += [
         ("TSS", "-" if memory.tss is None else f"{number(memory.tss)} a channel, {number(memory.total_tss)} in all")
     ]
-    return rows + ([("state", memory.diagnosis)] if memory.diagnosis else [])
+    rows += [("state", memory.diagnosis)] if memory.diagnosis else []
+    rows += [("measured state", str(memory.state))] if memory.state else []
+    if (whole := memory.model_state) and whole.bytes is not None:
+        least = "at least " if whole.lower_bound else ""
+        rows.append(
+            ("model's state", f"{least}{whole.numbers:,} numbers, {size_text(whole.bytes)}, at length {whole.length:,}")
+        )
+    return rows
+
+
+def decoding_text(speed: Speed) -> str:
+    if speed.decode_tokens_per_s is None:
+        return f"- ({speed.decode_reason or 'not timed'})"
+    return f"{speed.decode_tokens_per_s:,.0f} tokens/s, carrying {size_text(speed.decode_state_bytes or 0)} a row"
 
 
 def run_summary(result: Result, folder: Path) -> str:
@@ -50,6 +63,8 @@ def run_summary(result: Result, folder: Path) -> str:
         for at in (speed, *speed.by_length):
             name = "tokens/s" if at is speed else f"tokens/s at length {at.length}"
             rows.append((name, f"{at.train_tokens_per_s:,.0f} training, {at.eval_tokens_per_s:,.0f} evaluating"))
+        for at in (speed, *speed.by_length):
+            rows.append(("decoding" if at is speed else f"decoding at length {at.length}", decoding_text(at)))
         rows.append(("peak memory", size_text(speed.peak_memory_bytes)))
     rows.append(("saved in", str(folder / RESULT_NAME)))
     title = f"{model.name} on {result.task.label}, seed {result.seed}, {number(model.parameter_count)} parameters"

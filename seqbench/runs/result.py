@@ -15,7 +15,9 @@ from seqbench.runs.spec import ESS_KEYS, TaskSpec, TrainConfig
 Stored = TypeVar("Stored", bound=BaseModel)
 Status = Literal["ok", "diverged", "out-of-memory", "leaked"]
 
-ESS_FAILED = "measuring it raised an error or ran out of memory"
+MEASURING_FAILED = "measuring it raised an error or ran out of memory"
+NEVER_MEASURED = "it was not measured, which repeating its command does"
+NO_OPERATOR = "it applies no seqbench operator, and has neither operator(x) nor mix(x, values)"
 
 
 class Record(BaseModel):
@@ -55,12 +57,73 @@ class LayerMemory(StateUse):
     heads: list[int] | Literal["all"] = "all"
 
 
+class StateSize(Record):
+    """What a layer carries past a step, measured from its gradients. It is neither TSS nor ESS."""
+
+    size: int | None = None
+    grows: bool | None = None
+    """With the length. None if the measurement ended before that could be told."""
+    used: float | None = None
+    lower_bound: bool = False
+    reason: str | None = None
+    """Why there is no size, or why it is only a lower bound."""
+    window: int | None = None
+    """The steps on each side of the cut."""
+    declared: int | None = None
+    above_declared: bool = False
+
+    def __str__(self) -> str:
+        if self.size is None:
+            return f"- ({self.reason})"
+        growth = {True: "grows with the length", False: "fixed", None: "fixed or growing"}[self.grows]
+        text = f"{'at least ' if self.lower_bound else ''}{self.size:,} numbers, {growth}, {self.used:,.1f} used"
+        if self.declared is not None:
+            text += f"; it declares {self.declared:,}" + (", which is too few" if self.above_declared else "")
+        return text
+
+
+class LayerState(StateSize):
+    layer: int
+    mixer: str
+    direction: Literal["forward", "backward"] = "forward"
+    numbers: int | None = None
+    """Its part of the whole model's state."""
+    counted_from: Literal["decoding", "declaration", "operators", "measurement", "estimate"] | None = None
+
+
+class MeasuredState(StateSize):
+    """Summed over the model's mixers."""
+
+    layers: list[LayerState] = []
+
+
+class ModelState(Record):
+    """All that the model must keep to go on from the end of a row: its mixers' states and its short convolutions'."""
+
+    numbers: int | None = None
+    bytes: int | None = None
+    """In float32."""
+    length: int
+    lower_bound: bool = False
+    reason: str | None = None
+
+
 class Memory(StateUse):
+    state: MeasuredState | None = None
+    model_state: ModelState | None = None
     task_adjusted_ess: float | None = None
     task_adjusted_tss: float | None = None
     short_conv_state: int = 0
     diagnosis: str | None = None
     layers: list[LayerMemory] = []
+
+    @property
+    def measured_size(self) -> int | None:
+        return self.state.size if self.state else None
+
+    @property
+    def model_bytes(self) -> int | None:
+        return self.model_state.bytes if self.model_state else None
 
 
 class Speed(Record):
@@ -69,6 +132,14 @@ class Speed(Record):
     train_tokens_per_s: float
     eval_tokens_per_s: float
     peak_memory_bytes: int
+    decode_tokens_per_s: float | None = None
+    """One position at a time, at the end of rows of this length."""
+    decode_rows: int | None = None
+    decode_state_bytes: int | None = None
+    """What each row carries there."""
+    decode_method: str | None = None
+    decode_reason: str | None = None
+    """Why it does not decode."""
 
 
 def hardware_text(device: str, name: str, threads: int) -> str:
@@ -186,21 +257,37 @@ class Result(Record):
     def needs_ess(self, config: TrainConfig) -> bool:
         """A budget of 0 takes nothing away."""
         asked = config.model_dump(mode="json", include=set(ESS_KEYS))
-        redo = self.memory.reason == ESS_FAILED or any(self.train.get(key) != value for key, value in asked.items())
+        redo = self.memory.reason == MEASURING_FAILED or any(
+            self.train.get(key) != value for key, value in asked.items()
+        )
         return self.memory == Memory() or (redo and config.ess_budget > 0)
+
+    def needs_state(self, config: TrainConfig) -> bool:
+        """Neither a budget of 0 nor the usual one takes anything away."""
+        if (state := self.memory.state) is None or config.state_budget == 0:
+            return state is None
+        failed = any(layer.reason == MEASURING_FAILED for layer in state.layers)
+        had = self.train.get("state_budget")
+        return failed or had == 0 or config.state_budget not in (None, had)
 
     def lacks(self, config: TrainConfig) -> bool:
         """Whether `config` asks for something, other than speed, that this does not have."""
         logs = config.tensorboard and not self.train.get("tensorboard")
         wanted = logs or not self.tested_for_leaks or self.untested_lengths(config) or self.needs_ess(config)
-        return self.status == "ok" and bool(wanted)
+        return self.status == "ok" and bool(wanted or self.needs_state(config))
 
     def needs_timing(self, config: TrainConfig) -> bool:
         speed = self.throughput
         if self.status != "ok" or not speed:
             return self.status == "ok"
         lengths = {self.task.load().at_length(length).length for length in config.speed_lengths}
-        return not speed.alone or speed.out_of_date or not lengths <= {at.length for at in speed.by_length}
+        never_decoded = speed.decode_tokens_per_s is None and speed.decode_reason is None
+        return (
+            not speed.alone
+            or speed.out_of_date
+            or never_decoded
+            or not lengths <= {at.length for at in speed.by_length}
+        )
 
 
 def require_none_leaked(results: Sequence[Result]) -> None:

@@ -18,8 +18,14 @@ TRAINER_VERSION = 1
 The pinned loss curves will tell. A faster way to the same numbers is no new version."""
 
 ESS_KEYS, LENGTH_KEYS = ("ess_budget", "ess_samples", "ess_tolerances"), ("eval_lengths", "speed_lengths")
-MEASUREMENTS = (*ESS_KEYS, *LENGTH_KEYS, "eval_batch_size", "tensorboard", "memory_gb", "graph")
+MEASUREMENTS = (*ESS_KEYS, *LENGTH_KEYS, "state_budget", "eval_batch_size", "tensorboard", "memory_gb", "graph")
 """The `train.*` keys that reach the weights through rounding at most. They are no part of a run's id."""
+
+
+def told_lengths(length: int, longest: int) -> dict[str, int]:
+    """The usual names under which a layer asks for the task's length, or for the longest that it will be given."""
+    most = ("l_max", "max_length", "max_len", "max_seq_len", "max_seq_length", "max_position_embeddings", "n_ctx")
+    return dict.fromkeys(("seq_len", "seq_length", "sequence_length"), length) | dict.fromkeys(most, longest)
 
 
 class Frozen(BaseModel):
@@ -60,6 +66,7 @@ class TrainConfig(Frozen):
     ess_budget: float = Field(default=60.0, ge=0)
     ess_samples: int = Field(default=8, ge=1, le=1024)
     ess_tolerances: Annotated[tuple[PositiveFloat, ...], _ONE_OR_MORE, Field(min_length=1)] = (1e-3,)
+    state_budget: float | None = Field(default=None, ge=0)
 
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     backend: Backend = "auto"
@@ -104,7 +111,7 @@ class TaskSpec(Frozen):
 
 
 class Part(Frozen):
-    """One class of a model, and the options that it is built with."""
+    """One class or function of a model, and the options that it is built with."""
 
     name: str
     """A baseline's name, or the user's class's."""
@@ -115,6 +122,12 @@ class Part(Frozen):
     """A baseline's declared version."""
     libraries: dict[str, str] = {}
     """What a user's class is made of, beyond its own files."""
+
+    @property
+    def told_length(self) -> int | None:
+        """If it was told one, it need not take longer inputs."""
+        told = (self.options.get(name) for name in told_lengths(0, 0))
+        return min((length for length in told if type(length) is int), default=None)
 
 
 class ModelSpec(Frozen):
@@ -138,14 +151,20 @@ class ModelSpec(Frozen):
         return self.backbone.width if self.backbone else None
 
     @property
+    def short_conv_state(self) -> int:
+        config = self.backbone
+        return max(0, config.short_conv - 1) * config.width * config.layers if config else 0
+
+    @property
     def file_name(self) -> str:
         return "+".join(dict.fromkeys(part.name for part in self.parts))[:80]
 
     def at_length(self, length: int) -> Self:
         """The same model, for those of its parts that are told the sequence length."""
+        lengths = told_lengths(length, length)
         told = [
-            p.model_copy(update={"options": p.options | {"seq_len": length}}) if "seq_len" in p.options else p
-            for p in self.parts
+            part.model_copy(update={"options": {key: lengths.get(key, value) for key, value in part.options.items()}})
+            for part in self.parts
         ]
         return self.model_copy(update={"parts": tuple(told)})
 

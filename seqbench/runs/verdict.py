@@ -42,6 +42,8 @@ class Verdict(Record):
     options: dict[str, object]
     source_hash: str
     tasks: list[TaskVerdict] = Field(min_length=1)
+    left_out: dict[str, str] = {}
+    """The suite's tasks that the model may not run, and why."""
 
 
 def best_rate(validation: Mapping[float, float | None]) -> float:

@@ -8,7 +8,7 @@ from seqbench.experiments.workers import LocalPool, perform
 from tests.seqbench.tiny_suite import suite_folder
 
 TINY = ["model.width=8", "train.steps=6", "train.batch_size=4", "train.evaluations=3"]
-TINY += ["train.validation_rows=8", "train.test_rows=8", "train.ess_samples=2"]
+TINY += ["train.validation_rows=8", "train.test_rows=8", "train.ess_samples=2", "train.state_budget=0"]
 
 
 def sets(*assignments):
@@ -19,6 +19,7 @@ def sets(*assignments):
 def _brief_timing(monkeypatch):
     monkeypatch.setattr("seqbench.harness.speed._TIMED_SECONDS", 0)
     monkeypatch.setattr("seqbench.harness.speed._WARM_UP_SECONDS", 0)
+    monkeypatch.setattr("seqbench.harness.speed._CHECKED_STEPS", 16)
     monkeypatch.setattr("seqbench.harness.speed._OTHERS_CORES", 1e9)  # Other tests run beside this one.
 
 

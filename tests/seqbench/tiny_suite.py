@@ -10,7 +10,7 @@ ranked = true
 rates = [1e-3, 1e-2, 3e-2]
 seeds = [0, 1, 2]
 model = { width = 8, layers = 1 }
-train = { steps = 12, batch_size = 4, evaluations = 4, validation_rows = 16, test_rows = 16, ess_samples = 1, threads = 1 }
+train = { steps = 12, batch_size = 4, evaluations = 4, validation_rows = 16, test_rows = 16, ess_samples = 1, state_budget = 0, threads = 1 }
 tasks = [
     { name = "cumsum/mini", group = "fixed-kernel", task = { seq_len = 8 } },
     { name = "selective-copy/mini", group = "recall and memory", task = { seq_len = 24, copy_tokens = 4 } },

@@ -1,7 +1,5 @@
 """Softmax attention."""
 
-import torch
-import torch.nn.functional as F
 from pydantic import PositiveInt
 from torch import Tensor
 
@@ -21,12 +19,9 @@ class SoftmaxAttention(KeyedMixer):
         return Attention(*self.queries_keys(x), self.window)
 
     def advance(self, x: Tensor, value: Tensor, state: State) -> tuple[Tensor, State]:
-        q, k = self.queries_keys(x, state.position)
-        if state.memory is not None and state.extra is not None:
-            k, value = torch.cat([state.extra, k], -2), torch.cat([state.memory, value], -2)
-        kept = slice(-self.window if self.window else 0, None)
-        y = F.scaled_dot_product_attention(q, k, value)
-        return y, state._replace(memory=value[..., kept, :], extra=k[..., kept, :])
+        cache = None if state.memory is None or state.extra is None else (state.extra, state.memory)
+        y, (keys, values) = Attention(*self.queries_keys(x, state.position), self.window).step(value, cache)
+        return y, state._replace(memory=values, extra=keys)
 
 
 class LocalAttention(SoftmaxAttention):

@@ -1,7 +1,7 @@
 """What every mixer is: values, an operator that mixes them, and a way back to the model's width."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +11,7 @@ from seqbench_baselines.functional import rotary
 from seqbench_baselines.kernels.fused import is_stock
 from seqbench_baselines.operators.base import Operator
 from seqbench_baselines.operators.recurrence import Recurrence
+from seqbench_baselines.stepping import WIDEST, ByOperators, by_operators
 
 
 class State(NamedTuple):
@@ -50,8 +51,16 @@ class Mixer(nn.Module, ABC):
     def forward(self, x: Tensor) -> Tensor:
         return self.output(self.operator(x).apply(self.values(x)), x)
 
-    def step(self, x: Tensor, state: State | None = None) -> tuple[Tensor, State]:
-        """`forward`, one position at a time: x is [batch, width], and the first state is None."""
+    def step(self, x: Tensor, state: Any = None) -> tuple[Tensor, Any]:
+        """`forward`, one position at a time: x is [batch, width], and the first state is None.
+
+        Without an `advance`, its operator takes the step, once a trial has shown that its features allow that.
+        """
+        if type(self).advance is Mixer.advance:
+            if state is not None:
+                return ByOperators(self, state.window)(x, state)
+            trial = torch.randn(2, 2 * WIDEST, x.shape[1], generator=torch.Generator().manual_seed(0))
+            return by_operators(self, trial.to(x))(x, None)
         x, state = x[:, None], state or State()
         y, state = self.advance(x, self.values(x), state)
         return self.output(y, x)[:, 0], state._replace(position=state.position + 1)

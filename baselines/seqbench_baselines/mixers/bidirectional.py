@@ -2,6 +2,8 @@
 
 from torch import Tensor, nn
 
+from seqbench_baselines.outputs import output_of
+
 
 class Bidirectional(nn.Module):
     """The sum of two independent mixers, the second of which reads the sequence backwards."""
@@ -13,5 +15,4 @@ class Bidirectional(nn.Module):
         self.forwards, self.backwards = forwards, backwards
 
     def forward(self, x: Tensor) -> Tensor:
-        y: Tensor = self.forwards(x) + self.backwards(x.flip(1)).flip(1)
-        return y
+        return output_of(self.forwards(x)) + output_of(self.backwards(x.flip(1))).flip(1)

@@ -41,6 +41,5 @@ class S6(ProjectedMixer):
         return Recurrence(plain.q, hold * selective.b[:, None], plain.log_decay)
 
     def advance(self, x: Tensor, value: Tensor, state: State) -> tuple[Tensor, State]:
-        operator = self.operator(x)
-        y, memory = (operator.expanded() if isinstance(operator, Selective) else operator).step(value, state.memory)
+        y, memory = self.operator(x).step(value, state.memory)
         return y, state._replace(memory=memory)

@@ -23,6 +23,16 @@ class Attention(Operator):
         self.q, self.k, self.reach = q, k, window
         self.batch, self.heads, self.length = q.shape[:3]
 
+    def step(self, value: Tensor, state: tuple[Tensor, Tensor] | None) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        """The state is the keys and the values within reach."""
+        q, k = (tensor[:, :, -1:].to(value.dtype) for tensor in (self.q, self.k))
+        if state is not None:
+            k, value = torch.cat([state[0], k], -2), torch.cat([state[1], value], -2)
+        shared = (*value.shape[:2], -1, -1)
+        y = F.scaled_dot_product_attention(q.expand(shared), k.expand(shared), value)
+        kept = slice(-self.reach if self.reach else 0, None)
+        return y, (k[..., kept, :], value[..., kept, :])
+
     def head(self, sample: int, head: int) -> "Attention":
         return Attention(one_head(self.q, sample, head), one_head(self.k, sample, head), self.reach)
 

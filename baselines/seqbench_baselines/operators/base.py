@@ -12,6 +12,8 @@ from seqbench_baselines.backends import chosen
 
 Listener = Callable[["Operator", Tensor], None]
 _listeners: list[Listener] = []
+_stand_in: Callable[["Operator", Tensor], Tensor] | None = None
+_first_position = 0
 _AUTOCAST, _WITHOUT_FLOAT64 = ("cpu", "cuda", "mps"), ("mps",)
 
 
@@ -49,6 +51,8 @@ class Operator(ABC):
 
     def apply(self, values: Tensor) -> Tensor:
         """T u, for values of shape [batch, heads, length, channels]."""
+        if _stand_in:
+            return _stand_in(self, values)
         if (
             values.ndim != 4
             or values.shape[2] != self.length
@@ -65,6 +69,10 @@ class Operator(ABC):
             self.path = self.compiled_path = "reference"
             return self._reference(values).to(values.dtype)
         return self._apply(values).to(values.dtype)
+
+    def step(self, value: Tensor, state: Any) -> tuple[Tensor, Any]:
+        """The output at its last step, for a value of length 1, and the state after it. The first state is None."""
+        raise NotImplementedError(f"a {type(self).__name__} operator has no step-by-step form")
 
     def matrix(self) -> Tensor:
         """T, as [batch, heads, length, length]."""
@@ -124,6 +132,21 @@ def listening(listener: Listener) -> Iterator[None]:
         yield
     finally:
         _listeners.remove(listener)
+
+
+@contextmanager
+def standing_in(apply: Callable[[Operator, Tensor], Tensor], first_position: int) -> Iterator[None]:
+    """Inside the block, `apply` replaces every operator's own, and a layer's input starts at that position."""
+    global _stand_in, _first_position
+    before, _stand_in, _first_position = (_stand_in, _first_position), apply, first_position
+    try:
+        yield
+    finally:
+        _stand_in, _first_position = before
+
+
+def first_position() -> int:
+    return _first_position
 
 
 def with_same_listeners(function: Callable[..., Tensor]) -> Callable[..., Tensor]:

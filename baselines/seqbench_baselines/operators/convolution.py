@@ -67,6 +67,10 @@ class Gated(Operator):
         self.batch, self.heads, self.length = after.shape[:3]
         self.path, self.compiled_path, self.reach = inner.path, inner.compiled_path, inner.reach
 
+    def step(self, value: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
+        y, state = self.inner.step(self.before[:, :, -1:] * value, state)
+        return self.after[:, :, -1:] * y, state
+
     def head(self, sample: int, head: int) -> "Gated":
         after, before = one_head(self.after, sample, head), one_head(self.before, sample, head)
         return Gated(after, self.inner.head(sample, head), before)

@@ -72,6 +72,9 @@ class Identity(Operator):
         self.batch, self.heads, self.length = 1, 1, length
         self.dtype, self.device = dtype, device
 
+    def step(self, value: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
+        return value, value[..., :0, :]
+
     def head(self, sample: int, head: int) -> "Identity":
         return Identity(self.length, torch.float64, torch.device("cpu"))
 

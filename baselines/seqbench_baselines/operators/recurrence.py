@@ -38,9 +38,9 @@ class Recurrence(Operator):
         self.path = f"chunked-{self.kind}"
 
     def step(self, value: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
-        """For an operator of length 1: its output, and the state [batch, heads, n, channels] after it."""
+        """The state is [batch, heads, n, channels]."""
         u = widened(value)
-        q, k, log_decay, *terms = self._features(u.dtype)
+        q, k, log_decay, *terms = (x if x is None else x[:, :, -1:] for x in self._features(u.dtype))
         with full_precision(u.device):
             y, state = _step(state, q, k, u, log_decay, *terms)
         return y.to(value.dtype), state

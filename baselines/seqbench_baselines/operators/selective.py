@@ -33,6 +33,9 @@ class Selective(Operator):
         k = delta * self.b[:, None]
         return Recurrence(self.c[:, None].expand_as(k), k, -self.rates[:, None] * delta)
 
+    def step(self, value: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
+        return self.expanded().step(value, state)
+
     def head(self, sample: int, head: int) -> Recurrence:
         factors = (self.delta[sample, :, head, None], self.b[sample], self.c[sample])
         delta, b, c = (exact(factor)[None] for factor in factors)

@@ -220,4 +220,7 @@ def test_a_whole_model_cannot_pass_a_bottleneck(cli, layer_file, tiny_suite, inl
     file = tiny_suite / "tiny-v1.toml"
     file.write_text(file.read_text().replace("cumsum", "compression").replace("model = { width = 8, layers = 1 }", ""))
     code, out, err = cli("eval", "--model", model, "--suite", "tiny-v1", "--out", "s")
-    assert (code, "compression" in out, "compression/mini is left out" in caplog.text) == (0, False, True), err
+    assert (code, "(unranked)" in out, "compression/mini is left out" in caplog.text) == (0, True, True), err
+    (line,) = [line for line in cli("report", "s").out.splitlines() if "compression" in line]
+    assert line.endswith("left out: a whole model cannot be held to its bottleneck")
+    assert not list(Path("s/runs").glob("*compression*"))

@@ -12,6 +12,8 @@ import torch
 import seqbench
 from seqbench.core.settings import gather
 from seqbench.core.user_code import find_class
+from seqbench.harness.memory import diagnose
+from seqbench.runs.result import Memory
 from seqbench_baselines.registry import MIXERS
 from tests.seqbench.conftest import TINY, sets
 
@@ -26,9 +28,10 @@ def outcomes(table):
 
 @pytest.mark.parametrize("name", MIXERS)
 def test_every_baseline_passes(cli, name):
-    code, out, err = cli("check", "--model", name, "--set", "model.width=8", "--set", "task.seq_len=32")
+    code, out, err = cli("check", "--model", name, *sets("model.width=8", "task.seq_len=32", "train.state_budget=0.1"))
     assert code == 0, out + err
-    assert [check for check, outcome in outcomes(out).items() if outcome != "ok"] == ["causality"] * (name == "lara")
+    not_ok = [check for check, outcome in outcomes(out).items() if outcome != "ok"]
+    assert not_ok == (["causality", "state", "decoding"] if name == "lara" else [])
 
 
 @pytest.mark.parametrize(
@@ -46,7 +49,7 @@ def test_every_baseline_passes(cli, name):
 )
 def test_a_leak_is_found_and_refused(cli, layer_file, body, setup):
     model = layer_file(f"def forward(self, x): return {body}", setup)
-    code, out, _ = cli("check", "--model", model)
+    code, out, _ = cli("check", "--model", model, *sets("train.state_budget=0"))
     assert (code, outcomes(out)["causality"]) == (1, "failed")
     code, _, err = cli("eval", "--model", model, "--task", "mqar", "--out", "run")
     assert (code, "sees the future" in err, Path("run").exists()) == (1, True, False)
@@ -60,7 +63,7 @@ def test_a_leak_is_fine_on_a_bidirectional_task(tiny_eval, layer_file):
     ("methods", "check"),
     [
         ("def forward(self, x): return x[..., 1:]", "shapes"),
-        ("def forward(self, x): return x, None", "shapes"),
+        ("def forward(self, x): return None, x", "shapes"),
         ("def forward(self, x): return x.unflatten(1, (-1, 8)).cumsum(2).flatten(1, 2)", "odd lengths"),
         ("def forward(self, x): return x + (x * 0).sqrt()", "gradients"),
         ("def forward(self, x): return x.detach()", "gradients"),
@@ -85,7 +88,7 @@ def test_a_leak_is_fine_on_a_bidirectional_task(tiny_eval, layer_file):
     ],
 )
 def test_each_check_can_fail(cli, layer_file, methods, check):
-    code, out, _ = cli("check", "--model", layer_file(methods))
+    code, out, _ = cli("check", "--model", layer_file(methods), *sets("train.state_budget=0"))
     assert (code, outcomes(out)[check]) == (1, "failed")
 
 
@@ -125,6 +128,31 @@ def test_each_way_to_expose_an_operator(tiny_eval, layer_file, methods, ess, tss
     assert memory["total_ess"] == pytest.approx(ess and 2 * 8 * ess)
     assert (memory["reason"] is None) == (ess is not None)
     assert result["throughput"]["train_tokens_per_s"] > 0
+
+
+WIDE = "def forward(self, x): return self.mix(x, x.repeat(1, 1, 2))[..., 4:-4]\ndef mix(self, x, u): return u.cumsum(1)"
+
+
+@pytest.mark.parametrize(
+    ("methods", "channels"),
+    [
+        (WIDE, 16),
+        (f"{WIDE}\ndef operator(self, x): return seqbench.Dense(torch.ones(x.shape[1], x.shape[1]).tril())", 16),
+        (WIDE.replace("[..., 4:-4]", "[..., 4:-4] + self.mix(x, u=x)"), 24),
+        (WIDE.replace("x.repeat(1, 1, 2))[..., 4:-4]", "x[..., :2]).repeat(1, 1, 4)"), 2),
+        (WIDE.replace("x.repeat(1, 1, 2))[..., 4:-4]", "x[..., None])[..., 0]"), None),
+    ],
+)
+def test_totals_count_the_channels_that_mix_is_given(tiny_eval, layer_file, methods, channels):
+    memory = tiny_eval(layer_file(methods), "cumsum", "task.seq_len=8")["memory"]
+    assert memory["total_ess"] == pytest.approx(channels and 2 * channels)
+    assert channels or "[batch, length, channels]" in memory["reason"]
+
+
+@pytest.mark.parametrize(("tss", "verdict"), [(1, "unsolved"), (4, "saturated")])
+def test_one_number_a_channel_is_not_saturated_for_being_in_use(tss, verdict):
+    memory = Memory(ess=tss, tss=tss, utilization=1, tolerance_ess=tss, max_ess=tss)
+    assert diagnose(memory, 0.2, 0.1).partition(":")[0] == verdict
 
 
 def test_probing_finds_the_operator_of_attention():

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.seqbench.conftest import TINY, sets
+
 NASTY = "=1+1 <script>$x^$ | *a*"
 
 
@@ -82,3 +84,25 @@ def test_what_cannot_be_read_costs_a_warning_and_no_other_run(cli, runs):
     Path("r/cut.verdict.json").write_text("{")
     code, out, err = cli("report", "r")
     assert (code, out, err.count("warning: left out")) == (0, wanted, len(spoilt) + 1)
+
+
+def test_no_figure_drops_a_run_without_saying_why(cli, tiny_eval):
+    short = ("task.seq_len=8", "train.speed_lengths=16")
+    gru = tiny_eval("torch.nn:GRU", "cumsum", *short, "train.state_budget=1", out="r/gru")
+    tiny_eval("none", "cumsum", *short, out="r/none")
+    assert cli("eval", "--model", "la", "--task", "cumsum", "--out", "r/la", *sets(*TINY, "train.lr=1e30")).code == 1
+    sections = dict(re.findall(r"<h2>(.*?)</h2>(.*?)(?=<h2>|$)", cli("report", "r", "--format", "html").out, re.DOTALL))
+
+    def missing(title):
+        return dict(re.findall(r"Not shown: (\w+), 1 run on cumsum/mini: (.*)\.</p>", sections[title]))
+
+    failed = {"la": "it ended as diverged"}
+    assert missing("Learning curves") == missing("Decoding by context length") == failed
+    assert missing("Score against state size") == failed | {"none": "train.state_budget is 0"}
+    assert "<img" in sections["Score against state size"]
+    assert missing("Score against TSS").keys() == {"la", "none", "GRU"}
+    assert "not timed: it ended as diverged" in sections["Speed"]
+    rows = {row["model"]: row for row in csv.DictReader(io.StringIO(cli("report", "r", "--format", "csv").out))}
+    assert (rows["GRU"]["measured state"], rows["GRU"]["note"]) == ("16", "no ESS: no operator")
+    assert int(rows["GRU"]["state bytes"]) == gru["memory"]["model_state"]["bytes"]
+    assert rows["none"]["note"] == "no state: train.state_budget is 0"

@@ -1,0 +1,89 @@
+"""What one pass over a long row shows of a layer's memory, beyond the window in which its state is measured."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from seqbench_baselines.operators.attention import Attention
+from seqbench_baselines.operators.base import Operator, listening
+from seqbench_baselines.outputs import output_of
+
+
+class Signs(NamedTuple):
+    length: int
+    operators: list[tuple[Operator, int]]
+    """Each that it applied, with the channels that it mixed."""
+    attends: bool
+    """Whether it took a softmax over positions by its own code."""
+    convolves: bool
+    """Whether it took an FFT, or a convolution with a long kernel, by its own code."""
+    reach: int
+    """How many steps back the last output has a gradient."""
+    remembers: bool
+    """Whether the last output changes with the earlier inputs, with a gradient or without."""
+    outputs: int
+
+    @property
+    def reaches_the_start(self) -> bool:
+        return self.reach >= 0.75 * (self.length - 1)
+
+    @property
+    def caches_all(self) -> bool:
+        """Whether it is attention without a window."""
+        applied = any(isinstance(op, Attention) and op.reach is None for op, _ in self.operators)
+        return applied or (self.attends and self.reaches_the_start)
+
+    @property
+    def keeps_all(self) -> bool:
+        """Whether it has a kernel or a matrix as long as the row."""
+        plain = [op for op, _ in self.operators if op.order is None and not isinstance(op, Attention)]
+        return any(op.state_size(op.length - 1) >= op.length - 1 for op in plain) or (
+            self.convolves and self.reaches_the_start
+        )
+
+    def operator_numbers(self, length: int) -> int:
+        """What its operators carry after so many steps. Attention keeps its keys as well as its values."""
+        total = 0
+        for op, channels in self.operators:
+            steps = op.order or min(length, length if op.reach is None or op.reach >= op.length - 1 else op.reach)
+            total += steps * (channels + (op.heads * op.k.shape[-1] if isinstance(op, Attention) else 0))
+        return total
+
+
+class _Watch(TorchFunctionMode):
+    def __init__(self, length: int) -> None:
+        self.length, self.attends, self.convolves = length, False, False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, shapes = getattr(func, "__name__", ""), [arg.shape for arg in args if isinstance(arg, Tensor)]
+        square = bool(shapes) and shapes[0].count(self.length) > 1
+        self.attends |= "attention" in name or ("softmax" in name and square)
+        self.convolves |= "fft" in name or (name == "conv1d" and len(shapes) > 1 and shapes[1][-1] > self.length // 2)
+        return func(*args, **kwargs or {})
+
+
+def read_signs(layer: nn.Module, row: Tensor) -> Signs:
+    """`row` is [1, length, width]."""
+    x, applied, watch = row.clone().requires_grad_(), [], _Watch(row.shape[1])
+    with listening(lambda op, values: applied.append((op, values.shape[1] * values.shape[3]))), watch:
+        y = output_of(layer(x.clone()))
+    if y.shape[:2] != x.shape[:2] or y.ndim != 3:
+        raise ValueError(f"an input of shape {list(x.shape)} gave an output of shape {list(y.shape)}")
+    last = y[0, -1]
+    (grad,) = (
+        torch.autograd.grad(last, x, torch.randn_like(last), materialize_grads=True) if y.requires_grad else [0 * x]
+    )
+    reached = grad[0].ne(0).any(-1).cpu().nonzero()
+    with torch.no_grad():
+        other = output_of(layer(torch.cat([torch.randn_like(row[:, :-1]), row[:, -1:]], 1)))[0, -1]
+    return Signs(
+        length=row.shape[1],
+        operators=applied,
+        attends=watch.attends and not any(isinstance(op, Attention) for op, _ in applied),
+        convolves=watch.convolves and not applied,
+        reach=row.shape[1] - 1 - int(reached[0]) if len(reached) else -1,
+        remembers=bool((other - last).norm() > 1e-4 * last.norm()),
+        outputs=y.shape[2],
+    )

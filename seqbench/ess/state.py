@@ -1,0 +1,234 @@
+"""The state of any differentiable layer, from outside.
+
+If the past reaches the future only through a state, the Jacobian from one to the other has no higher rank than that
+state has numbers. Costs are estimates in seconds of one core, from sizes alone, as for ESS.
+"""
+
+import copy
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from functools import cached_property
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from seqbench.core.devices import seed_all, using
+from seqbench.core.errors import BadInput
+from seqbench.ess.declared import declared_size
+from seqbench.ess.embedded import from_embedding
+from seqbench.ess.jacobian import NotCausal, Window
+from seqbench.ess.signs import Signs, read_signs
+from seqbench.runs.result import StateSize
+from seqbench_baselines.backends import use_backend
+from seqbench_baselines.operators.base import doubled, float64_device, full_precision
+
+_FIRST_STEPS, _FIRST_SECONDS, _WIDER = 24, 0.6, 1.6
+_LARGEST = 4096  # The side of a block: 134 MB in float64, and a few copies.
+_ALL_STEPS = 60  # A rank that still rises with every step of a window this wide is taken to go on so.
+_RISING, _LEVELLING = 0.8, 0.25
+_JITTER = 0.01  # Runs of equal inputs, as in a blank image, would otherwise hide most of the state.
+_FADES = "the rest fades into rounding"
+_RANDOM_LENGTHS = (256, 128, 64, 32, 16, 8)
+
+
+def token_seconds(layer: nn.Module) -> float:
+    """Of a backward pass to the input, with kernels as fast as the baselines'."""
+    return 1e-6 + 1.2e-10 * sum(p.numel() for p in layer.parameters())
+
+
+@contextmanager
+def observing(layer: nn.Module, device: torch.device) -> Iterator[None]:
+    """In evaluation mode and with gradients, repeatably, and leaving the layer and the random state as they were."""
+    modes = {module: module.training for module in layer.modules()}
+    # cuDNN's RNNs have no backward pass in evaluation mode.
+    without_cudnn = torch.backends.cudnn.flags(enabled=False) if device.type == "cuda" else nullcontext()
+    try:
+        with (
+            using(device, None),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            full_precision(device),
+            without_cudnn,
+        ):
+            seed_all(0)
+            layer.eval()
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+class Measurement:
+    """Of one layer on `inputs` [rows, length, width]. All of it goes on while `observing`."""
+
+    def __init__(self, layer: nn.Module, inputs: Tensor) -> None:
+        self.layer, self.inputs, (_, self.length, self.width) = layer, inputs.detach().clone(), inputs.shape
+        self.declared = declared_size(layer, self.width, self.length)
+        self._taken: dict[int, bool] = {}
+
+    @classmethod
+    def of(cls, layer: nn.Module, inputs: Tensor) -> Self:
+        """The inputs may be tokens."""
+        if not getattr(layer, "causal", True):
+            raise NotCausal
+        return cls(layer, inputs) if inputs.is_floating_point() else cls(*from_embedding(layer, inputs))
+
+    def takes(self, length: int) -> bool:
+        if length not in self._taken:
+            self._taken[length] = False
+            with suppress(Exception), torch.no_grad():
+                self.layer(self._row(length))
+                self._taken[length] = True
+        return self._taken[length]
+
+    def _row(self, length: int, centre: int = 0) -> Tensor:
+        """The first row's middle comes at `centre`, and the other rows follow it."""
+        flat, start = self.inputs.flatten(0, 1), max(0, self.length // 2 - centre) if centre else 0
+        return flat[torch.arange(start, start + length, device=flat.device) % len(flat)][None]
+
+    @cached_property
+    def signs(self) -> Signs:
+        odd = self.length - 1 + self.length % 2  # A softmax over positions is then not mistaken for one over features.
+        return read_signs(self.layer, self._row(odd if odd > 1 and self.takes(odd) else self.length))
+
+    @cached_property
+    def directions(self) -> Tensor:
+        """More outputs than inputs could not show a higher rank."""
+        outputs = self.signs.outputs
+        return torch.eye(outputs) if outputs <= self.width else nn.init.orthogonal_(torch.empty(self.width, outputs))
+
+    def _length_for(self, steps: int) -> int | None:
+        """A layer may take only whole chunks, or only the length that it was built for."""
+        lengths = sorted({2 * steps, 1 << (2 * steps - 1).bit_length(), max(self.length, 2 * steps)})
+        return next(filter(self.takes, lengths), None)
+
+    def _seconds(self, steps: int, precise: bool, length: int = 0) -> float:
+        side = steps * len(self.directions)
+        passes, algebra = side * (length or 2 * steps) * token_seconds(self.layer), 5e-10 * side**2 * steps * self.width
+        return math.inf if steps * self.width > _LARGEST else 3 * passes + 2 * algebra if precise else passes + algebra
+
+    def _widest(self, most: int, seconds: float, precise: bool) -> int:
+        """The most steps, up to `most`, that the layer takes and that cost no more. 0 if two do not."""
+        for steps in range(most, 1, -1):
+            if self._seconds(steps, precise) <= seconds:
+                if not (length := self._length_for(steps)):
+                    return self._widest(min(steps - 1, self.length // 2), seconds, precise)
+                if self._seconds(steps, precise, length) <= seconds:
+                    return steps
+        return 0
+
+    def _window(self, steps: int, precise: bool) -> Window:
+        x = self._row(self._length_for(steps) or 0, centre=steps)
+        x = x + _JITTER * self.inputs.square().mean().sqrt() * torch.randn_like(x)
+        if not precise or x.dtype is torch.float64:
+            return Window(self.layer, x, steps, self.directions)
+        with use_backend("reference"):  # In float64, which has no kernels, it is the fastest on short rows.
+            layer = copy.deepcopy(self.layer).to(float64_device(x.device)).double()
+            return Window(layer, doubled(x), steps, self.directions)
+
+    def _next(self, last: Window, budget: float) -> tuple[int, bool]:
+        """The steps of the window to try next, or 0, and whether in float64."""
+        directions = len(self.directions)
+        enough = min(last.steps, 2 * last.rank // directions + 6)
+        closer = not last.precise and self._widest(enough, budget, True) == enough
+        known = self.signs.operator_numbers(0) * 8 // (7 * directions) + 3
+        wider = self._widest(max(math.ceil(_WIDER * last.steps), known), budget, last.precise)
+        wider = wider if wider >= 1.2 * last.steps and (last.steps < _ALL_STEPS or last.steps < known) else 0
+        if not (closer or wider) or self.signs.caches_all or last.is_settled:
+            return 0, False
+        if not last.precise and not last.is_clear and last.growth < _RISING:
+            return enough if closer else 0, True
+        return wider if last.growth else 0, last.precise
+
+    def _windows(self, budget: float) -> list[Window]:
+        """Wider ones while the rank rises, and in float64 if it fades into rounding."""
+        precise = self.inputs.dtype is torch.float64
+        first = self._widest(_FIRST_STEPS, min(budget, _FIRST_SECONDS), precise)
+        if not (steps := max(first, self._widest(4, budget, precise))):
+            need = self._seconds(2, precise)
+            raise BadInput(
+                f"the least measurement needs about {need:.2g} s, and the budget is {budget:.2g} s"
+                if need < math.inf
+                else f"it is {self.width:,} wide, and at most {_LARGEST // 2:,} can be measured"
+            )
+        windows = [self._window(steps, precise)]
+        with suppress(RuntimeError, TypeError, AssertionError, ValueError):  # It need not run in float64.
+            while True:
+                budget -= self._seconds(steps, precise)
+                steps, precise = self._next(windows[-1], budget)
+                if not steps:
+                    break
+                windows.append(self._window(steps, precise))
+        # Constants that were rounded to float32 make the rank in float64 rise for ever.
+        return [w for w in windows if w.precise == windows[0].precise or w.growth < _LEVELLING]
+
+    def _grows(self, window: Window) -> bool | None:
+        signs = self.signs
+        if signs.caches_all:
+            return not (signs.attends and window.is_settled)
+        if signs.operators and not signs.keeps_all and window.rank <= signs.operator_numbers(self.length):
+            return False
+        if window.growth < _RISING:
+            return False
+        all_it_takes = window.steps >= _ALL_STEPS // 2 and not self._length_for(window.steps + 1)
+        return True if signs.keeps_all or window.steps >= _ALL_STEPS or all_it_takes else None
+
+    def _doubt(self, window: Window, grows: bool | None) -> str | None:
+        """Why the rank is only a lower bound."""
+        if grows:
+            return f"it grows with the length, and this is after {window.steps} steps"
+        if not window.rank and self.signs.remembers:
+            return f"it has a memory, but no gradient shows it within {window.steps} steps"
+        if not window.rank and self.signs.reach < 0:
+            return "its output does not depend on its input, as when a branch starts at zero"
+        if window.rank < len(window.values) and not window.is_clear and window.values[-1] < 0.1:
+            return _FADES
+        if window.growth:
+            limit = "the budget allows" if self._length_for(window.steps + 1) else "the layer takes"
+            return f"it still rose at {window.steps} steps, which is all that {limit}"
+        return None if window.is_clear else _FADES
+
+    def state(self, budget: float) -> StateSize:
+        windows = self._windows(budget)
+        best, widest = max(reversed(windows), key=lambda w: w.rank), max(windows, key=lambda w: w.steps)
+        grows = self._grows(best)
+        doubt = self._doubt(best, grows)
+        claimed = declared_size(self.layer, self.width, max(self.length, best.steps))
+        return StateSize(
+            size=best.rank,
+            grows=grows,
+            used=min(widest.used, best.rank),
+            lower_bound=doubt is not None,
+            reason=doubt,
+            window=best.steps,
+            declared=self.declared,
+            above_declared=claimed is not None and best.rank > claimed,
+        )
+
+
+def measure_state(
+    layer: nn.Module, width: int | None = None, *, inputs: Tensor | None = None, budget: float = 20.0
+) -> StateSize:
+    """How many numbers a layer carries past a step, whether that grows with the length, and how many it uses.
+
+    The layer maps [batch, length, width] to [batch, length, any], and is given `inputs` or else random ones.
+    `budget` is an estimate of seconds on one core. Past it, the size is marked as a `lower_bound`.
+    """
+    if not isinstance(layer, nn.Module):
+        raise BadInput(f"measure_state needs a layer that is built, such as MyLayer(32), not {layer!r:.60}")
+    if inputs is None and (not isinstance(width, int) or width < 1):
+        raise BadInput(f"give width, a whole number of at least 1, or inputs: width={width!r} is not one")
+    if inputs is not None and not (
+        inputs.ndim == 3 and inputs.is_floating_point() and inputs.numel() and width in (None, inputs.shape[2])
+    ):
+        raise BadInput(f"inputs must be real and [rows, length, {width or 'width'}], not {list(inputs.shape)}")
+    if not budget > 0:
+        raise BadInput(f"budget={budget} must be above 0")
+    like = next((p for p in (*layer.parameters(), *layer.buffers()) if p.is_floating_point()), torch.empty(0))
+    with observing(layer, like.device if inputs is None else inputs.device):
+        if inputs is None:
+            inputs = torch.randn(1, _RANDOM_LENGTHS[0], width or 0).to(like)
+            inputs = inputs[:, : next(filter(Measurement(layer, inputs).takes, _RANDOM_LENGTHS), None)]
+        return Measurement.of(layer, inputs).state(budget)

@@ -1,0 +1,243 @@
+"""`measure_state` against states that are known by design."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from seqbench import get_mixer, measure_state
+from seqbench.core.errors import BadInput
+from seqbench.ess import state as state_module
+from seqbench_baselines.registry import MIXERS
+
+WIDTH = 8
+# Two heads of 4 keys by 4 values make 32. A denominator adds one number for each feature.
+FIXED = {
+    **dict.fromkeys(("la", "wla", "gla", "mamba2", "deltanet", "gated-deltanet", "transnormer"), ({}, 32)),
+    **dict.fromkeys(("rfa", "performer", "cosformer"), ({}, 64 + 16)),
+    "linear-elu": ({}, 32 + 8),
+    "gla-s6": ({"alpha": 10.0}, 32),
+    "s6": ({"state": 4}, 4 * WIDTH),
+    "dlr": ({"state": 3}, 5 * WIDTH),  # The first mode starts real.
+    "dss": ({"state": 3, "dt_min": 0.1, "dt_max": 0.3}, 5 * WIDTH),
+    "dlr-prod": ({"state": 1}, WIDTH),
+    "local-attention": ({"window": 4}, 4 * WIDTH),
+    "none": ({}, 0),
+}
+GROWING = ("attention", "conv", "gated-conv")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+class Layer(nn.Module):
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function = function
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def linear(inputs=WIDTH, outputs=WIDTH):
+    return nn.Linear(inputs, outputs, bias=False)
+
+
+def lags(x):
+    return torch.arange(x.shape[1])[:, None] - torch.arange(x.shape[1])
+
+
+def summary(layer, **options):
+    state = measure_state(layer, WIDTH, **options)
+    return state.size, state.grows, state.lower_bound
+
+
+def test_every_baseline_is_covered():
+    assert {*FIXED, *GROWING, "lara"} == set(MIXERS)
+
+
+@pytest.mark.parametrize("name", FIXED)
+def test_a_baseline_has_its_state(name):
+    options, size = FIXED[name]
+    state = measure_state(get_mixer(name, WIDTH, **options), WIDTH)
+    assert (state.size, state.grows, state.lower_bound) == (size, False, False)
+    assert min(1, size) <= state.used <= size
+
+
+@pytest.mark.parametrize("name", GROWING)
+def test_a_baseline_that_keeps_its_inputs_grows(name):
+    state = measure_state(get_mixer(name, WIDTH), WIDTH)
+    assert (state.grows, state.lower_bound) == (True, True)
+    assert WIDTH * (state.window - 1) < state.size <= WIDTH * state.window
+
+
+def _scan(decay, u):
+    return torch.einsum("ijc,bjc->bic", decay ** lags(u)[..., None].relu() * (lags(u) >= 0)[..., None], u)
+
+
+def _retention(layer, x):
+    """In its quadratic form, with a mask that is made in float32 whatever the type of x."""
+    mask = (0.9 ** lags(x).float()).tril().to(x.dtype)
+    return (layer.q(x) @ layer.k(x).mT * mask) @ x
+
+
+def _delayed(steps):
+    return lambda _, x: F.pad(x, (0, 0, steps, 0))[:, : x.shape[1]]
+
+
+KNOWN = {
+    "lstm": (lambda: nn.LSTM(WIDTH, WIDTH, batch_first=True), 2 * WIDTH),
+    "two grus": (lambda: nn.GRU(WIDTH, WIDTH, 2, batch_first=True), 2 * WIDTH),
+    "a narrow rnn": (lambda: nn.RNN(WIDTH, 3, batch_first=True), 3),
+    "a wide rnn": (lambda: nn.RNN(WIDTH, 20, batch_first=True), 20),
+    "an expansion": (
+        lambda: Layer(
+            lambda m, x: m.down(_scan(m.decay, m.up(x).tanh())),
+            up=linear(WIDTH, 24),
+            down=linear(24),
+            decay=nn.Parameter(torch.linspace(0.6, 0.99, 24)),
+        ),
+        24,
+    ),
+    "a convolution": (lambda: Layer(lambda m, x: m.c(F.pad(x.mT, (3, 0))).mT, c=nn.Conv1d(WIDTH, WIDTH, 4)), 3 * WIDTH),
+    "a token shift and gla": (
+        lambda: Layer(lambda m, x: m.gla(x + m.mix(_delayed(1)(m, x))), gla=get_mixer("gla", WIDTH), mix=linear()),
+        32 + WIDTH,
+    ),
+    "a delay": (lambda: Layer(_delayed(7)), 7 * WIDTH),
+    "a running maximum": (lambda: Layer(lambda _, x: x.logcumsumexp(1)), WIDTH),
+    "retention": (lambda: Layer(_retention, q=linear(WIDTH, 3), k=linear(WIDTH, 3)), 3 * WIDTH),
+    "attention in a window": (
+        lambda: Layer(lambda _, x: F.scaled_dot_product_attention(x, x, x, (lags(x) >= 0) & (lags(x) <= 2))),
+        2 * WIDTH,
+    ),
+    "whole chunks only": (lambda: Layer(lambda _, x: x.unflatten(1, (-1, 64)).flatten(1, 2).cumsum(1)), WIDTH),
+}
+
+
+@pytest.mark.parametrize("name", KNOWN)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_other_layers_have_theirs(name, dtype):
+    make, size = KNOWN[name]
+    assert summary(make().to(dtype)) == (size, False, False)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, x: F.scaled_dot_product_attention(x, m.k(x), x, is_causal=True),
+        lambda m, x: (x @ m.k(x).mT / 3).sigmoid().tril() @ x,  # Nothing but its rank gives this one away.
+        lambda m, x: F.scaled_dot_product_attention(x[..., :2], m.k(x)[..., :2], x[..., :2], is_causal=True),
+    ],
+)
+def test_attention_by_other_code_grows(function):
+    assert summary(Layer(function, k=linear()))[1:] == (True, True)
+
+
+@given(st.integers(1, 12), st.integers(2, 6), st.floats(0.05, 1), st.sampled_from([1e-6, 1.0, 1e6]), st.integers(0, 99))
+def test_the_size_never_passes_the_true_state(size, width, radius, scale, seed):
+    torch.manual_seed(seed)
+    transition = radius * torch.linalg.qr(torch.randn(size, size).double()).Q
+    powers = torch.stack([torch.linalg.matrix_power(transition, k) for k in range(16)])
+    kernel = (scale * torch.randn(width, size).double() @ powers @ torch.randn(size, width).double()).float()
+
+    def system(_, x):
+        return torch.einsum("ijoc,bjc->bio", kernel[lags(x).relu()].to(x) * (lags(x) >= 0)[..., None, None], x)
+
+    assert 1 <= measure_state(Layer(system), inputs=torch.randn(1, 16, width)).size <= size
+
+
+def test_used_is_the_entropy_of_the_whole_jacobian_s_block(monkeypatch):
+    monkeypatch.setattr(state_module, "_JITTER", 0)
+    layer, x = get_mixer("gla", WIDTH).double(), torch.randn(1, 48, WIDTH).double()
+    values = torch.linalg.svdvals(torch.func.jacrev(layer)(x)[0, 24:, :, 0, :24].reshape(24 * WIDTH, -1))
+    wanted = torch.special.entr(values / values.sum()).sum().exp()
+    assert measure_state(layer, inputs=x).used == pytest.approx(float(wanted), rel=1e-4)
+
+
+def test_a_sum_of_each_channel_uses_all_of_its_state():
+    assert measure_state(Layer(lambda _, x: x.cumsum(1)), WIDTH).used == pytest.approx(WIDTH)
+
+
+def test_equal_inputs_do_not_hide_the_state():
+    assert measure_state(get_mixer("deltanet", WIDTH), inputs=torch.ones(1, 64, WIDTH)).size == 32
+
+
+@pytest.mark.parametrize(
+    ("make", "budget", "reason"),
+    [
+        (lambda: get_mixer("la", WIDTH, state=16), 0.002, "all that the budget allows"),
+        (lambda: get_mixer("gla-s6", WIDTH, alpha=0.1), 20, "fades into rounding"),
+        (lambda: Layer(lambda _, x: x + x.detach().cumsum(1)), 20, "no gradient shows it"),
+        (lambda: Layer(_delayed(100)), 20, "no gradient shows it"),
+        (lambda: Layer(lambda _, x: 0 * x.cumsum(1)), 20, "starts at zero"),
+        (lambda: Layer(lambda m, x: m.la(x + torch.zeros(8, 1)), la=get_mixer("la", WIDTH)), 20, "the layer takes"),
+    ],
+)
+def test_a_lower_bound_says_why(make, budget, reason):
+    state = measure_state(make(), WIDTH, budget=budget)
+    assert (state.lower_bound, state.grows, reason in state.reason) == (True, False, True)
+
+
+def test_a_state_too_large_for_the_budget_is_not_called_growing():
+    layer = Layer(_retention, q=linear(WIDTH, 40), k=linear(WIDTH, 40))
+    assert summary(layer, budget=0.002)[1:] == (None, True)
+
+
+def test_the_budget_holds_at_a_large_size(monkeypatch):
+    tokens, layer = [], nn.GRU(512, 512, batch_first=True)
+    monkeypatch.setattr(state_module, "Window", lambda _, x, steps, ways: tokens.append(x.shape[1] * steps * len(ways)))
+    with pytest.raises(BadInput, match="the least measurement needs"):
+        measure_state(layer, inputs=torch.randn(1, 8, 512), budget=0.1)
+    assert not tokens
+
+
+@pytest.mark.parametrize(
+    ("declaration", "declared", "too_few"),
+    [
+        (lambda sequence_length=2048: 2 * WIDTH, 2 * WIDTH, False),
+        (lambda batch_size=1, sequence_length=2048: sequence_length, 256, False),
+        (lambda **kwargs: WIDTH, WIDTH, True),
+        (lambda: 1 / 0, None, False),
+        (3, 3, True),
+    ],
+)
+def test_a_declared_size_stands_beside_the_measured(declaration, declared, too_few):
+    layer = nn.LSTM(WIDTH, WIDTH, batch_first=True)
+    layer.state_size = declaration
+    state = measure_state(layer, WIDTH)
+    assert (state.size, state.declared, state.above_declared) == (2 * WIDTH, declared, too_few)
+
+
+def test_it_leaves_the_layer_and_the_random_state_alone_and_repeats():
+    layer = nn.Sequential(nn.Dropout(0.5), get_mixer("gla-s6", WIDTH))
+    weights, before = [p.clone() for p in layer.parameters()], torch.get_rng_state()
+    with torch.inference_mode():
+        first = measure_state(layer, WIDTH)
+    assert torch.equal(before, torch.get_rng_state())
+    assert all(p.grad is None and torch.equal(p, old) for p, old in zip(layer.parameters(), weights, strict=True))
+    assert (layer[0].training, measure_state(layer, WIDTH)) == (True, first)
+
+
+@pytest.mark.parametrize(
+    ("layer", "options", "message"),
+    [
+        (nn.GRU, {"width": 4}, "that is built"),
+        (nn.Identity(), {}, "give width"),
+        (nn.Identity(), {"width": 4, "inputs": torch.ones(1, 9, 5)}, r"\[rows, length, 4\]"),
+        (nn.Identity(), {"width": 4, "budget": 0}, "above 0"),
+        (nn.Identity(), {"inputs": torch.ones(1, 4, 5000)}, "5,000 wide"),
+        (get_mixer("lara", 4), {"width": 4}, "whole sequence"),
+        (nn.GRU(4, 2, batch_first=True, bidirectional=True), {"width": 4}, "whole sequence"),
+        (nn.GRU(4, 4), {"width": 4}, "batch_first=True"),
+    ],
+)
+def test_bad_input_is_named(layer, options, message):
+    with pytest.raises(BadInput, match=message):
+        measure_state(layer, **options)
