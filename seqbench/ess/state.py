@@ -29,7 +29,6 @@ _LARGEST = 4096  # The side of a block: 134 MB in float64, and a few copies.
 _ALL_STEPS = 60  # A rank that still rises with every step of a window this wide is taken to go on so.
 _RISING, _LEVELLING = 0.8, 0.25
 _JITTER = 0.01  # Runs of equal inputs, as in a blank image, would otherwise hide most of the state.
-_FADES = "the rest fades into rounding"
 _RANDOM_LENGTHS = (256, 128, 64, 32, 16, 8)
 
 
@@ -99,6 +98,15 @@ class Measurement:
         outputs = self.signs.outputs
         return torch.eye(outputs) if outputs <= self.width else nn.init.orthogonal_(torch.empty(self.width, outputs))
 
+    @cached_property
+    def rough(self) -> torch.dtype:
+        """The type of the first window: float32, if the layer runs in it."""
+        if self.inputs.dtype is not torch.float32:
+            with suppress(Exception), torch.no_grad():
+                copy.deepcopy(self.layer).float()(self._row(self.length).float())
+                return torch.float32
+        return self.inputs.dtype
+
     def _length_for(self, steps: int) -> int | None:
         """A layer may take only whole chunks, or only the length that it was built for."""
         lengths = sorted({2 * steps, 1 << (2 * steps - 1).bit_length(), max(self.length, 2 * steps)})
@@ -122,11 +130,12 @@ class Measurement:
     def _window(self, steps: int, precise: bool) -> Window:
         x = self._row(self._length_for(steps) or 0, centre=steps)
         x = x + _JITTER * self.inputs.square().mean().sqrt() * torch.randn_like(x)
-        if not precise or x.dtype is torch.float64:
-            return Window(self.layer, x, steps, self.directions)
-        with use_backend("reference"):  # In float64, which has no kernels, it is the fastest on short rows.
-            layer = copy.deepcopy(self.layer).to(float64_device(x.device)).double()
-            return Window(layer, doubled(x), steps, self.directions)
+        if precise or self.rough is torch.float64:
+            with use_backend("reference"):  # float64 has no kernels, and on short rows this is the next fastest.
+                layer = copy.deepcopy(self.layer).to(float64_device(x.device)).double()
+                return Window(layer, doubled(x), steps, self.directions)
+        layer = self.layer if x.dtype is self.rough else copy.deepcopy(self.layer).float()
+        return Window(layer, x.to(self.rough), steps, self.directions)
 
     def _next(self, last: Window, budget: float) -> tuple[int, bool]:
         """The steps of the window to try next, or 0, and whether in float64."""
@@ -136,15 +145,15 @@ class Measurement:
         known = self.signs.operator_numbers(0) * 8 // (7 * directions) + 3
         wider = self._widest(max(math.ceil(_WIDER * last.steps), known), budget, last.precise)
         wider = wider if wider >= 1.2 * last.steps and (last.steps < _ALL_STEPS or last.steps < known) else 0
-        if not (closer or wider) or self.signs.caches_all or last.is_settled:
+        if not (closer or wider) or self.signs.caches_all:
             return 0, False
-        if not last.precise and not last.is_clear and last.growth < _RISING:
+        if not last.precise and (last.is_settled or (not last.is_clear and last.growth < _RISING)):
             return enough if closer else 0, True
         return wider if last.growth else 0, last.precise
 
     def _windows(self, budget: float) -> list[Window]:
-        """Wider ones while the rank rises, and in float64 if it fades into rounding."""
-        precise = self.inputs.dtype is torch.float64
+        """Wider ones while the rank rises, and then in float64, which sees weaker parts of the state."""
+        precise = self.rough is torch.float64
         first = self._widest(_FIRST_STEPS, min(budget, _FIRST_SECONDS), precise)
         if not (steps := max(first, self._widest(4, budget, precise))):
             need = self._seconds(2, precise)
@@ -155,14 +164,16 @@ class Measurement:
             )
         windows = [self._window(steps, precise)]
         with suppress(RuntimeError, TypeError, AssertionError, ValueError):  # It need not run in float64.
-            while True:
+            while len(windows) < 2 or not windows[-2].is_settled:
                 budget -= self._seconds(steps, precise)
                 steps, precise = self._next(windows[-1], budget)
                 if not steps:
                     break
                 windows.append(self._window(steps, precise))
-        # Constants that were rounded to float32 make the rank in float64 rise for ever.
-        return [w for w in windows if w.precise == windows[0].precise or w.growth < _LEVELLING]
+        # Constants that were rounded to float32 can make the rank in float64 rise for ever.
+        rough = [window for window in windows if window.precise == windows[0].precise]
+        later = [window for window in windows[len(rough) :] if window.growth < _LEVELLING]
+        return rough + [window for window in later if window.is_settled or not rough[-1].is_settled]
 
     def _grows(self, window: Window) -> bool | None:
         signs = self.signs
@@ -183,16 +194,17 @@ class Measurement:
             return f"it has a memory, but no gradient shows it within {window.steps} steps"
         if not window.rank and self.signs.reach < 0:
             return "its output does not depend on its input, as when a branch starts at zero"
-        if window.rank < len(window.values) and not window.is_clear and window.values[-1] < 0.1:
-            return _FADES
-        if window.growth:
-            limit = "the budget allows" if self._length_for(window.steps + 1) else "the layer takes"
-            return f"it still rose at {window.steps} steps, which is all that {limit}"
-        return None if window.is_clear else _FADES
+        if window.is_settled:
+            return None
+        roomy = max(window.rank / _RISING, self.signs.operator_numbers(0)) < len(window.values)
+        if roomy and not window.is_clear:
+            return "the rest fades into rounding"
+        limit = "the budget allows" if self._length_for(window.steps + 1) else "the layer takes"
+        return f"it still rose at {window.steps} steps, which is all that {limit}"
 
     def state(self, budget: float) -> StateSize:
         windows = self._windows(budget)
-        best, widest = max(reversed(windows), key=lambda w: w.rank), max(windows, key=lambda w: w.steps)
+        best, widest = max(reversed(windows), key=lambda w: (w.rank, w.is_clear)), max(windows, key=lambda w: w.steps)
         grows = self._grows(best)
         doubt = self._doubt(best, grows)
         claimed = declared_size(self.layer, self.width, max(self.length, best.steps))
@@ -206,6 +218,11 @@ class Measurement:
             declared=self.declared,
             above_declared=claimed is not None and best.rank > claimed,
         )
+
+
+def batch_first_hint(layer: nn.Module) -> str:
+    time_first = any(getattr(part, "batch_first", None) is False for part in layer.modules())
+    return ": build it with batch_first=True" if time_first else ""
 
 
 def measure_state(
@@ -231,4 +248,7 @@ def measure_state(
         if inputs is None:
             inputs = torch.randn(1, _RANDOM_LENGTHS[0], width or 0).to(like)
             inputs = inputs[:, : next(filter(Measurement(layer, inputs).takes, _RANDOM_LENGTHS), None)]
-        return Measurement.of(layer, inputs).state(budget)
+        try:
+            return Measurement.of(layer, inputs).state(budget)
+        except NotCausal as fault:
+            raise BadInput(f"{fault}{batch_first_hint(layer)}") from None

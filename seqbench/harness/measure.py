@@ -1,5 +1,7 @@
 """What is measured on trained weights: other test lengths, ESS, state and speed. Each can be added or redone."""
 
+import time
+
 from seqbench.core.devices import seed_all
 from seqbench.core.errors import optional
 from seqbench.harness.batches import Source
@@ -44,9 +46,11 @@ def measure(earlier: Result, spec: RunSpec, source: Source, learner: Learner, ti
     else:
         result.train |= {key: earlier.train[key] for key in ESS_KEYS}
     if earlier.needs_state(asked):
+        started = time.perf_counter()
         with optional(f"{spec.model.name} has no measured state"):
             inputs = ess_inputs(spec, task, source, min(8, max(2, 128 // task.length))).to(learner.device)
             result.memory.state, result.memory.model_state = measure_states(spec, learner.model, inputs)
+        result.seconds["state"] = time.perf_counter() - started
     else:
         result.train["state_budget"] = earlier.train.get("state_budget")
 

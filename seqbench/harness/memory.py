@@ -64,7 +64,7 @@ def diagnose(memory: Memory, score: float, floor: float) -> str | None:
         return f"solved: with {memory.utilization:.0%} of the state in use"
     if alive <= COLLAPSED:
         return f"collapsed: the task is unsolved and only {alive:.0%} of the usable state carries a signal"
-    if (memory.tss or 0) <= 1:
+    if memory.tss is not None and memory.tss <= 1:
         return "unsolved: a state of one number a channel always counts as fully used, which says nothing of its size"
     if memory.utilization >= SATURATED:
         return f"saturated: the task is unsolved with {memory.utilization:.0%} of the state in use; try a larger state"

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from seqbench.core.errors import BadInput, CheckFailed, Leak, explain_error, optional
 from seqbench.ess.reading import Undeclared, Unreadable, close, read_operators
-from seqbench.ess.state import Measurement, observing
+from seqbench.ess.state import Measurement, batch_first_hint, observing
 from seqbench.models.advice import NeedsGPU, saying_if_it_needs_a_gpu, warn_if_giant
 from seqbench.models.build import build_mixer, build_model
 from seqbench.models.decoding import WrongStep, find_stepper
@@ -134,8 +134,7 @@ def independent_rows(subject: Subject) -> str:
             others[row] = x[row]
             y = subject(x)[row]
             if (subject(others)[row] - y).abs().max() > ROUNDING * y.abs().max():
-                time_first = any(getattr(part, "batch_first", None) is False for part in subject.module.modules())
-                hint = ": build it with batch_first=True" if time_first else ""
+                hint = batch_first_hint(subject.module)
                 raise CheckFailed(f"in {mode} mode, row {row} of a batch changes when the other rows do{hint}")
     return "in training and evaluation mode"
 

@@ -17,7 +17,7 @@ from seqbench.runs.result import NEVER_MEASURED, Memory, Result
 
 _COLUMNS = 4
 _MARKERS = "osD^v"
-_OPEN_ARROW = {"marker": ">", "fillstyle": "none", "markersize": 6}
+_OPEN_ARROW: dict[str, Any] = {"marker": ">", "fillstyle": "none", "markersize": 6}
 
 
 class Series(NamedTuple):

@@ -84,7 +84,7 @@ def _scan(decay, u):
 def _retention(layer, x):
     """In its quadratic form, with a mask that is made in float32 whatever the type of x."""
     mask = (0.9 ** lags(x).float()).tril().to(x.dtype)
-    return (layer.q(x) @ layer.k(x).mT * mask) @ x
+    return (layer.q(x).tanh() @ layer.k(x).tanh().mT * mask) @ x
 
 
 def _delayed(steps):
@@ -190,12 +190,16 @@ def test_a_state_too_large_for_the_budget_is_not_called_growing():
     assert summary(layer, budget=0.002)[1:] == (None, True)
 
 
-def test_the_budget_holds_at_a_large_size(monkeypatch):
-    tokens, layer = [], nn.GRU(512, 512, batch_first=True)
-    monkeypatch.setattr(state_module, "Window", lambda _, x, steps, ways: tokens.append(x.shape[1] * steps * len(ways)))
+def test_the_work_does_not_grow_with_the_length_and_stops_at_the_budget():
+    def tokens(length, budget):
+        seen = []
+        layer = Layer(lambda m, x: seen.append(x.shape[:2]) or m.la(x), la=get_mixer("la", WIDTH, state=64))
+        measure_state(layer, inputs=torch.randn(1, length, WIDTH), budget=budget)
+        return sum(rows * steps for rows, steps in seen if rows > 1)
+
+    assert tokens(64, 0.005) == tokens(4096, 0.005) < tokens(64, 0.05)
     with pytest.raises(BadInput, match="the least measurement needs"):
-        measure_state(layer, inputs=torch.randn(1, 8, 512), budget=0.1)
-    assert not tokens
+        measure_state(nn.GRU(512, 512, batch_first=True), inputs=torch.randn(1, 8, 512), budget=0.1)
 
 
 @pytest.mark.parametrize(

@@ -222,7 +222,8 @@ class Zoology(nn.Module):
         self.d_model, self.kernel = d_model, nn.Parameter(torch.randn(d_model, 1, l_max) / l_max)
 
     def forward(self, x):
-        return nn.functional.conv1d(nn.functional.pad(x.mT, (self.kernel.shape[2] - 1, 0)), self.kernel, groups=self.d_model).mT
+        padded = nn.functional.pad(x.mT, (self.kernel.shape[2] - 1, 0))
+        return nn.functional.conv1d(padded, self.kernel, groups=self.d_model).mT
 
     def state_size(self, sequence_length=2048):
         return self.d_model * sequence_length
@@ -276,11 +277,16 @@ def test_from_check_to_a_result_with_a_measured_state(cli, tiny_eval, monkeypatc
     Path("layers.py").write_text(LAYERS)
     model, settings = f"layers.py:{name}", ("task.seq_len=16", "train.state_budget=1")
     code, out, err = cli("check", "--model", model, "--task", "cumsum", *sets("model.width=8", *settings))
-    assert (code, "warning" in out + err) == (0, False), out + err
-    assert re.search(rf"state +ok +{size} numbers, fixed", out), out
+    assert (code, "warning" in out, "very large" in err) == (0, False, False), out + err
+    least, found = re.search(r"state +ok +(at least )?(\d+) numbers, fixed", out).groups()
     result = tiny_eval(model, "cumsum", *settings)
     state, speed = result["memory"]["state"], result["throughput"]
-    assert (state["size"], state["grows"], result["memory"]["ess"]) == (2 * size, False, None)
+    assert (state["grows"], result["memory"]["ess"]) == (False, None)
+    if name == "gated_deltanet":  # It computes in float32 whatever it is given, which hides its weakest directions.
+        assert (least, state["lower_bound"]) == ("at least ", True)
+        assert 0.8 * size < min(int(found), state["size"] / 2) <= max(int(found), state["size"] / 2) <= size
+    else:
+        assert (least, int(found), state["size"], state["lower_bound"]) == (None, size, 2 * size, False)
     assert (speed["decode_tokens_per_s"] is not None, speed["decode_reason"] is None) == (decodes, decodes)
 
 
@@ -290,8 +296,10 @@ def test_torch_s_rnns_run_as_they_are_from_python(kind, size):
     assert (result.memory.state.size, result.throughput.decode_state_bytes) == (2 * size, 4 * 2 * (size + 2 * 8))
 
 
-def test_a_tuple_is_taken_apart_in_both_directions_and_in_either_backbone(tiny_eval):
-    assert tiny_eval("torch.nn:GRU", "pathfinder", "model.backbone=dlr", "train.steps=1")["status"] == "ok"
+def test_a_tuple_is_taken_apart_in_both_directions_and_in_either_backbone():
+    spec = spec_of("torch.nn:GRU", model__backbone="dlr").model
+    spec = spec.model_copy(update={"backbone": spec.backbone.model_copy(update={"bidirectional": True})})
+    assert build_model(spec, seqbench.get_task("mqar"))(torch.zeros(2, 5, dtype=torch.int64)).shape[:2] == (2, 5)
 
 
 def test_a_function_with_kwargs_and_a_longest_length_runs_a_suite_and_is_submitted(cli, tiny_suite, inline):

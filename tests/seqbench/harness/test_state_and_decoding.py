@@ -117,7 +117,10 @@ def test_otherwise_it_says_why_not(operator, reason):
 
 
 SUM = "def forward(self, x): return x.cumsum(1)\n"
-STEP = "def step(self, x, state=None):\n    total = x if state is None else state['sum'].add_(x)\n    return {}, {{'sum': total}}"
+STEP = (
+    "def step(self, x, state=None):\n    total = x if state is None else state['sum'].add_(x)\n"
+    "    return {}, {{'sum': total}}"
+)
 LATE = (
     "def forward(self, x):\n    q = (x + (torch.arange(x.shape[1]) > 13)[:, None])[:, None]\n"
     "    return seqbench.Recurrence(q, q).apply(x[:, None])[:, 0]"
@@ -183,7 +186,13 @@ TOEPLITZ = (
 def test_the_whole_model_s_state(tiny_eval, layer_file, caplog, model, grows, each, source):
     memory = tiny_eval(model if model in MIXERS else layer_file(model), "cumsum", *MEASURED)["memory"]
     state, numbers = memory["state"], 2 * each + CONV
-    assert memory["model_state"] == dict(numbers=numbers, bytes=4 * numbers, length=32, lower_bound=False, reason=None)
+    assert memory["model_state"] == {
+        "numbers": numbers,
+        "bytes": 4 * numbers,
+        "length": 32,
+        "lower_bound": False,
+        "reason": None,
+    }
     assert (state["grows"], [layer["counted_from"] for layer in state["layers"]]) == (grows, [source] * 2)
     assert state["size"] == sum(layer["size"] for layer in state["layers"])
     assert state["above_declared"] == ("return 7" in model) == ("declares a state of 7" in caplog.text)
