@@ -16,7 +16,7 @@ from seqbench.models.decoding import find_stepper, numbers_in
 from seqbench.runs.result import MEASURING_FAILED, LayerState, MeasuredState, ModelState
 from seqbench.runs.spec import RunSpec
 
-_SHARE, _LEAST_SECONDS, _MOST_SECONDS = 0.1, 0.23, 20.0
+_SHARE, _LEAST_SECONDS, _MOST_SECONDS = 0.1, 0.23, 60.0
 """Of a mixer's backward passes in training, which is about 3% of a run. The least is enough for GLA at width 32."""
 _WITHOUT_KERNELS = 6  # About how much longer a layer in plain torch takes to train, and so may take to measure.
 _BYTES = 4
@@ -26,8 +26,9 @@ def _budget(spec: RunSpec, measurement: Measurement, mixers: int) -> float:
     if spec.train.state_budget is not None:
         return spec.train.state_budget / mixers
     tokens = spec.train.steps * spec.train.batch_size * measurement.length
-    seconds = max(_LEAST_SECONDS, _SHARE * tokens * token_seconds(measurement.layer))
-    return min(_MOST_SECONDS, seconds * (1 if measurement.signs.operators else _WITHOUT_KERNELS))
+    directions = 2 if spec.model.backbone and spec.model.backbone.bidirectional else 1
+    seconds = max(_LEAST_SECONDS / directions, _SHARE * tokens * token_seconds(measurement.layer))
+    return min(_MOST_SECONDS / mixers, seconds * (1 if measurement.signs.operators else _WITHOUT_KERNELS))
 
 
 def _counts(mixer: nn.Module, x: Tensor, measurement: Measurement, state: LayerState) -> Iterator[tuple[int, str]]:

@@ -17,6 +17,7 @@ PARTS = {
     "Training steps": [("learner.py", "train_step")],
     "Validation and test": [("learner.py", "score")],
     "ESS": [("memory.py", "curve_memory"), ("memory.py", "final_memory")],
+    "Measuring the state": [("state.py", "measure_states")],
     "Timing the throughput": [("speed.py", "measure_throughput")],
     "Testing the trained weights for leaks": [("leaks.py", "find_leak")],
     "Training data": [("train.py", "load")],
