@@ -26,20 +26,26 @@ def blocks(name, language):
     return re.findall(rf"^```{language}\n(.*?)^```", text(name), re.DOTALL | re.MULTILINE)
 
 
-def follow(cli, name):
-    for file in re.findall(r"Save this as `(.*?)`", text(name)):
-        Path(file).write_text(blocks(name, "python")[0])
-    for line in blocks(name, "sh")[0].splitlines():
+def follow(cli, name, example=0):
+    for file in re.findall(r"Save this as `(.*?)`", text(name))[example : example + 1]:
+        Path(file).write_text(blocks(name, "python")[example])
+    for line in blocks(name, "sh")[example].splitlines():
         code, _, err = cli(*shlex.split(line)[1:])
         assert code == 0, err
     (result,) = Path("runs").rglob("result.json")
     return json.loads(result.read_text())
 
 
+def test_from_a_layer_s_file_to_a_result(cli):
+    assert follow(cli, "your-mixer")["memory"]["state"]["size"] == 2 * 32
+    assert seqbench.measure_state(seqbench.get_mixer("layers.py:mamba2", 8), 8).grows is False
+
+
 def test_from_a_mixer_s_file_to_its_scores(cli):
-    result = follow(cli, "your-mixer")
+    result = follow(cli, "your-mixer", example=1)
     assert result["metrics"]["r2"] > 0.8
     assert 1 <= result["memory"]["ess"] <= result["memory"]["tss"] == 8
+    assert result["throughput"]["decode_method"] == "its operators"
     assert Path("first.png").exists()
 
 
@@ -54,7 +60,7 @@ def test_measuring_a_finished_run(cli):
 
 
 @pytest.mark.parametrize(
-    ("name", "made"), [("tasks", "targets"), ("models", "state"), ("ess", "small"), ("backends", "y")]
+    ("name", "made"), [("tasks", "targets"), ("models", "state"), ("ess", "small"), ("backends", "y"), ("state", "state")]
 )
 def test_a_page_s_python_runs(name, made):
     names = {"seqbench": seqbench, "torch": torch}
