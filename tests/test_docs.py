@@ -38,7 +38,8 @@ def follow(cli, name, example=0):
 
 def test_from_a_layer_s_file_to_a_result(cli):
     assert follow(cli, "your-mixer")["memory"]["state"]["size"] == 2 * 32
-    assert seqbench.measure_state(seqbench.get_mixer("layers.py:mamba2", 8), 8).grows is False
+    for name in ("GatedConv", "LinearAttention", "mamba2"):
+        assert cli("check", "--model", f"layers.py:{name}", "--task", "cummax", "--set", "model.width=8")[0] == 0
 
 
 def test_from_a_mixer_s_file_to_its_scores(cli):
@@ -60,7 +61,8 @@ def test_measuring_a_finished_run(cli):
 
 
 @pytest.mark.parametrize(
-    ("name", "made"), [("tasks", "targets"), ("models", "state"), ("ess", "small"), ("backends", "y"), ("state", "state")]
+    ("name", "made"),
+    [("tasks", "targets"), ("models", "state"), ("ess", "small"), ("backends", "y"), ("state", "state")],
 )
 def test_a_page_s_python_runs(name, made):
     names = {"seqbench": seqbench, "torch": torch}

@@ -18,7 +18,7 @@ from seqbench.runs.spec import RunSpec
 
 _SHARE, _LEAST_SECONDS, _MOST_SECONDS = 0.1, 0.23, 60.0
 """Of a mixer's backward passes in training, which is about 3% of a run. The least is enough for GLA at width 32."""
-_WITHOUT_KERNELS = 6  # About how much longer a layer in plain torch takes to train, and so may take to measure.
+_WITHOUT_KERNELS = 4  # A layer in plain torch takes at least this much longer to train, and so may take to measure.
 _BYTES = 4
 
 

@@ -12,7 +12,11 @@ from seqbench.models.build import build_model
 from seqbench.models.resolve import resolve
 from tests.benchmarks.timing import show
 
-MINI = [("gla", "mqar"), *((name, "sort") for name in ("gla", "attention", "dlr", "s6", "gru", "mamba2"))]
+MINI = [
+    ("gla", "mqar"),
+    ("gla", "pathfinder"),
+    *((name, "sort") for name in ("gla", "attention", "dlr", "s6", "gru", "mamba2")),
+]
 PAPER = [("gla", "mqar"), ("s6", "selective-copy"), ("dlr", "shift"), ("attention", "reverse"), ("gru", "listops")]
 CONTEXTS = (64, 1024, 16_384)
 

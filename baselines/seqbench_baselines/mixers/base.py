@@ -80,7 +80,6 @@ class ProjectedMixer(Mixer):
     """A mixer whose values, and whose output, go through a linear map.
 
     The second starts as the transpose of the first, so a new layer roughly copies what it attends to.
-    Recall then leaves the plateau of guessing sooner, and on more seeds.
     """
 
     def __init__(self, width: int, heads: int = 1) -> None:
