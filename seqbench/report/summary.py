@@ -63,8 +63,10 @@ def run_summary(result: Result, folder: Path) -> str:
         for at in (speed, *speed.by_length):
             name = "tokens/s" if at is speed else f"tokens/s at length {at.length}"
             rows.append((name, f"{at.train_tokens_per_s:,.0f} training, {at.eval_tokens_per_s:,.0f} evaluating"))
-        for at in (speed, *speed.by_length):
-            rows.append(("decoding" if at is speed else f"decoding at length {at.length}", decoding_text(at)))
+        rows.append(("decoding", decoding_text(speed)))
+        for at in speed.by_length:
+            if at.decode_tokens_per_s or at.decode_reason != speed.decode_reason:
+                rows.append((f"decoding at length {at.length}", decoding_text(at)))
         rows.append(("peak memory", size_text(speed.peak_memory_bytes)))
     rows.append(("saved in", str(folder / RESULT_NAME)))
     title = f"{model.name} on {result.task.label}, seed {result.seed}, {number(model.parameter_count)} parameters"

@@ -75,7 +75,7 @@ class StateSize(Record):
     def __str__(self) -> str:
         if self.size is None:
             return f"- ({self.reason})"
-        growth = {True: "grows with the length", False: "fixed", None: "fixed or growing"}[self.grows]
+        growth = {True: "grows with the length", False: "fixed", None: "growth unknown"}[self.grows]
         text = f"{'at least ' if self.lower_bound else ''}{self.size:,} numbers, {growth}, {self.used:,.1f} used"
         if self.declared is not None:
             text += f"; it declares {self.declared:,}" + (", which is too few" if self.above_declared else "")
