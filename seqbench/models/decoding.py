@@ -91,7 +91,12 @@ def find_stepper(layer: Any, inputs: Tensor) -> Stepper:
     x, wanted, ways, faults = inputs[:2, :_TRIED], output_of(returned)[:, :_TRIED], [], []
     if _wrote_its_step(layer):
         ways.append(Stepper(layer.step, "its step"))
-    if isinstance(returned, tuple) and len(returned) == 2 and returned[1] is not None:
+    if (
+        isinstance(returned, tuple)
+        and len(returned) == 2
+        and returned[1] is not None
+        and has_method(layer, "forward", 2)
+    ):
         ways.append(Stepper(partial(_with_state, layer), "the state that it returns"))
     for way in ways:
         try:

@@ -134,6 +134,7 @@ LATE = (
         (SUM + STEP.format("1.1 * total"), "warning", "its step differs from the parallel form"),
         (SUM + "def step(self, x, cache): return cache[0]", "skipped", "decoding by its step raised TypeError"),
         (SUM, "skipped", "it has no step"),
+        ("def forward(self, x): return x.cumsum(1), x @ x.mT\n", "skipped", "it has no step"),
         (LATE, "skipped", "at position 14"),
     ],
 )
