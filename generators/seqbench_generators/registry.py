@@ -24,14 +24,20 @@ _CLASSES = (
     "recall:Recall",
     "recall:NoisyRecall",
     "fuzzy_recall:FuzzyRecall",
+    "fuzzy_recall_v2:FuzzyRecallV2",
     "memorization:Memorization",
     "groups:Parity",
     "groups:Permutations",
     "listops_classify:ListOpsClassify",
     "pathfinder_classify:PathfinderClassify",
+    "overwrite:Overwrite",
+    "copy:Copy",
+    "modular_arithmetic:ModularArithmetic",
+    "hops:Hops",
+    "pathfinder_grid:PathfinderGrid",
 )
 
 VERSIONS: tuple[type[Task], ...] = tuple(resolve_name(f"seqbench_generators.tasks.{path}") for path in _CLASSES)
 
 TASKS = {task.name: task for task in VERSIONS}
-"""The newest version of each."""
+"""The newest version of each, which has every preset."""

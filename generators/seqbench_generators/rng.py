@@ -108,6 +108,14 @@ def distinct(rng: Array, low: int, high: int, taken: Array, out: Array) -> None:
         out[i] = value
 
 
+@kernel
+def shuffle(rng: Array, values: Array) -> None:
+    """In place, by Fisher and Yates."""
+    for i in range(len(values) - 1, 0, -1):
+        j = below(rng, i + 1)
+        values[i], values[j] = values[j], values[i]
+
+
 def _ziggurat() -> tuple[Array, Array]:
     """Edges and heights of 256 layers of equal area under exp(-x²/2) (Marsaglia and Tsang, 2000)."""
     exp, log = (getattr(f, "py_func", f) for f in (exact.exp, exact.log))  # Importing compiles nothing.

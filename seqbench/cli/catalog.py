@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from seqbench.cli.options import AsJson, Assignments, Config, Overwrite, Seed, TaskName, named_task
+from seqbench.cli.options import AsJson, Assignments, Config, LadderName, Overwrite, Seed, TaskName, task_or_ladder
 from seqbench.cli.output import emit
 from seqbench.core.names import choose
 from seqbench.report.tables import Table
@@ -18,6 +18,22 @@ def _tasks() -> list[dict[str, Any]]:
     return [
         {"name": name, "metric": t.scoring.metric, "presets": list(t.presets), "summary": t.summary()}
         for name, t in TASKS.items()
+    ]
+
+
+def _ladders() -> list[dict[str, Any]]:
+    from seqbench.tasks.ladders import ladder_names, load_ladder
+
+    return [
+        {
+            "name": ladder.name,
+            "task": ladder.top.name,
+            "unit": ladder.unit,
+            "trained": [rung.level for rung in ladder.rungs if rung.trained],
+            "untrained": [rung.level for rung in ladder.rungs if not rung.trained],
+            "summary": ladder.summary,
+        }
+        for ladder in map(load_ladder, ladder_names())
     ]
 
 
@@ -39,13 +55,14 @@ def _studies() -> list[dict[str, Any]]:
     return [{"name": name, "summary": summary} for name, summary in STUDIES.items()]
 
 
-_LISTS = {"tasks": _tasks, "models": _models, "suites": _suites, "studies": _studies}
+_LISTS = {"tasks": _tasks, "ladders": _ladders, "models": _models, "suites": _suites, "studies": _studies}
 
 
 def list_(
-    what: Annotated[str | None, typer.Argument(metavar="[tasks|models|suites|studies]")] = None, as_json: AsJson = False
+    what: Annotated[str | None, typer.Argument(metavar="[tasks|ladders|models|suites|studies]")] = None,
+    as_json: AsJson = False,
 ) -> None:
-    """List the tasks, the baseline models, the suites and the studies."""
+    """List the tasks, the ladders, the baseline models, the suites and the studies."""
     found = {kind: _LISTS[kind]() for kind in ([choose(what, _LISTS, "list")] if what else _LISTS)}
     if as_json:
         emit(json.dumps(next(iter(found.values())) if what else found, indent=2))
@@ -53,7 +70,7 @@ def list_(
     tables = [
         Table(
             [kind.replace("ies", "y").removesuffix("s"), *list(items[0])[1:]],
-            [[" ".join(v) if isinstance(v, list) else v for v in item.values()] for item in items],
+            [[" ".join(map(str, v)) if isinstance(v, list) else v for v in item.values()] for item in items],
         )
         for kind, items in found.items()
     ]
@@ -61,7 +78,8 @@ def list_(
 
 
 def show(
-    name: TaskName,
+    name: TaskName = None,
+    ladder: LadderName = None,
     out: Annotated[Path | None, typer.Option("--out", metavar="FILE.png", help="Draw it in this file.")] = None,
     row: Annotated[int, typer.Option("--row", min=0, max=2**62, metavar="N", help="Which training row.")] = 0,
     seed: Seed = 0,
@@ -69,17 +87,22 @@ def show(
     config: Config = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Show one row of a task, in the terminal or as a picture."""
+    """Show one row of a task, or of each rung of a ladder, in the terminal or as a picture."""
     from seqbench.core.limits import require_memory
-    from seqbench.report.samples import describe_row, draw_row
+    from seqbench.report.samples import describe_row, describe_rungs, draw_row, draw_rungs, one_row
+    from seqbench.tasks.ladders import Ladder
 
-    task = named_task(name, config, assignments)
-    require_memory(4 * task.row_bytes, f"a row of {task.label}", "lower task.seq_len")
+    what = task_or_ladder(name, ladder, config, assignments)
+    for task in [rung.task for rung in what.rungs] if isinstance(what, Ladder) else [what]:
+        require_memory(4 * task.row_bytes, f"a row of {task.label}", "lower task.seq_len")
     if out:
         from seqbench.report.figures import check_picture_path, save_figure
 
         check_picture_path(out, overwrite)
-    inputs, targets = (array[0] for array in task.batch("train", row, 1, seed))
-    if out:
-        save_figure(draw_row(task, inputs, targets), out)
-    emit(out or describe_row(task, inputs, targets))
+        drawn = draw_rungs(what, row, seed) if isinstance(what, Ladder) else draw_row(what, *one_row(what, row, seed))
+        save_figure(drawn, out)
+        emit(out)
+    elif isinstance(what, Ladder):
+        emit(describe_rungs(what, row, seed))
+    else:
+        emit(describe_row(what, *one_row(what, row, seed)))

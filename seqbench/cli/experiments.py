@@ -15,6 +15,7 @@ from seqbench.core.settings import Settings, gather
 from seqbench.report.tables import Table
 
 if TYPE_CHECKING:
+    from seqbench.experiments.protocol import Finished
     from seqbench.experiments.suites import Suite
     from seqbench.runs.result import Result
 
@@ -30,21 +31,48 @@ def run_suite_command(
 ) -> None:
     from seqbench.experiments.protocol import plan_suite, run_suite
     from seqbench.experiments.runner import Machines
-    from seqbench.leaderboard.baselines import among_baselines
-    from seqbench.report.results import edge_warnings, speed_table, verdict_table, verdict_title
+    from seqbench.report.results import edge_warnings
 
     machines = Machines(device, workers, slurm)
     trials = plan_suite(suite, model, options, machines)
     out = out or Path("runs", trials[0].base.model.file_name)  # The quick look and the full suite share their runs.
-    verdict, results = run_suite(suite, trials, options, out, machines)
-    _report_faults(list(results.values()))
+    finished = run_suite(suite, trials, options, out, machines)
+    _report_faults(list(finished.results.values()))
+    if suite.has_ladders:
+        _show_ladders(finished)
+    else:
+        _show_tasks(finished, suite)
+    emit(f"saved in {out}")
+    for warning in edge_warnings(finished.verdict):
+        print(f"warning: {warning}", file=sys.stderr)
+
+
+def _show_tasks(finished: "Finished", suite: "Suite") -> None:
+    from seqbench.leaderboard.baselines import among_baselines
+    from seqbench.report.results import published_table, speed_table, verdict_table, verdict_title
+
+    verdict, results, _ = finished
     chosen = [results[key] for task in verdict.tasks for key in task.chosen]
     emit(f"{verdict_title(verdict)}\n{verdict_table(verdict, results).text()}\n\n{speed_table(chosen).text()}\n")
+    if suite.published:
+        emit(f"As its paper scores it\n{published_table(verdict, results, suite.published).text()}\n")
     for title, table in among_baselines(verdict):
         emit(f"{title}\n{table.text()}\n")
-    emit(f"saved in {out}")
-    for warning in edge_warnings(verdict):
-        print(f"warning: {warning}", file=sys.stderr)
+
+
+def _show_ladders(finished: "Finished") -> None:
+    from seqbench.leaderboard.baselines import ladder_baselines
+    from seqbench.report.abilities import ladder_table, words
+    from seqbench.report.figures import save_figure
+    from seqbench.report.ladder_charts import verdict_figure
+    from seqbench.report.results import model_label, verdict_title
+
+    verdict, results, path = finished
+    baselines, label = ladder_baselines(verdict.suite), model_label(verdict)
+    picture = path.with_name(path.name.removesuffix(".verdict.json") + ".png")
+    emit(f"{verdict_title(verdict)}\n{ladder_table(verdict, results).text()}\n\n{words(verdict, label, baselines)}\n")
+    save_figure(verdict_figure(verdict, label, baselines.rivals), picture)
+    emit(f"drawn in {picture}")
 
 
 def _report_faults(results: list["Result"]) -> None:
@@ -117,6 +145,7 @@ def report(
     overwrite: Overwrite = False,
 ) -> None:
     """Tabulate results, or make one HTML page of them with figures."""
+    from seqbench.leaderboard.baselines import ladder_baselines
     from seqbench.report.collect import collect
     from seqbench.report.results import report_text
 
@@ -131,9 +160,9 @@ def report(
     if form == "html":
         from seqbench.report.page import render_page
 
-        text = render_page(found)
+        text = render_page(found, ladder_baselines)
     else:
-        text = report_text(found, form)
+        text = report_text(found, form, ladder_baselines)
     if out:
         write_text(out, text + "\n")
     emit(out or text)

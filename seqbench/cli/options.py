@@ -5,12 +5,20 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from seqbench.core.errors import BadInput
+from seqbench.core.names import fold
 from seqbench.core.settings import gather, section
 
 if TYPE_CHECKING:
+    from seqbench.tasks.ladders import Ladder
     from seqbench_generators.task import Task
 
-TaskName = Annotated[str, typer.Argument(metavar="TASK", help="name/preset; a bare name means mini. Or file.py:Class.")]
+TaskName = Annotated[
+    str | None, typer.Argument(metavar="[TASK]", help="name/preset; a bare name means mini. Or file.py:Class.")
+]
+LadderName = Annotated[
+    str | None, typer.Option("--ladder", metavar="NAME|FILE.toml", help="One task at several difficulties.")
+]
 OutFolder = Annotated[Path, typer.Option("--out", metavar="DIR", help="The folder to write.")]
 Assignments = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a setting. Repeatable.")
@@ -38,8 +46,17 @@ Only = Annotated[
 ]
 
 
-def named_task(name: str, config: Path | None, assignments: list[str] | None) -> "Task":
-    """For a command that takes only `task.*` keys."""
+def task_or_ladder(
+    name: str | None, ladder: str | None, config: Path | None, assignments: list[str] | None
+) -> "Task | Ladder":
+    """For a command that takes only `task.*` keys. A ladder needs no --ladder unless a task has its name."""
+    from seqbench.tasks.ladders import is_ladder_file, ladder_names, load_ladder
     from seqbench.tasks.lookup import get_task
+    from seqbench_generators.registry import TASKS
 
-    return get_task(name, **section(gather(config, assignments, ["task"]), "task"))
+    if (name is None) == (ladder is None):
+        raise BadInput("name either a TASK, such as mqar, or a ladder, as in --ladder recall")
+    params = section(gather(config, assignments, ["task"]), "task")
+    if name is None or is_ladder_file(name) or fold(name) in set(ladder_names()) - set(TASKS):
+        return load_ladder(str(ladder or name), params)
+    return get_task(name, **params)

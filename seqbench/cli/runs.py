@@ -3,7 +3,7 @@
 import json
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -12,6 +12,7 @@ from seqbench.cli.options import (
     Assignments,
     Config,
     Device,
+    LadderName,
     ModelName,
     Only,
     OutFolder,
@@ -24,6 +25,9 @@ from seqbench.cli.options import (
 from seqbench.cli.output import emit
 from seqbench.core.errors import BadInput, CheckFailed
 from seqbench.core.settings import gather, section
+
+if TYPE_CHECKING:
+    from seqbench_generators.task import Task
 
 
 def check(
@@ -60,6 +64,7 @@ def eval_(
     model: ModelName,
     name: Annotated[str | None, typer.Option("--task", metavar="TASK", help="Train on this task's stream.")] = None,
     data: Annotated[Path | None, typer.Option("--data", metavar="DIR", help="Train on a dataset folder.")] = None,
+    ladder: LadderName = None,
     suite: Annotated[str | None, typer.Option("--suite", metavar="SUITE", help="Run a whole suite.")] = None,
     out: Annotated[Path | None, typer.Option("--out", metavar="DIR", help="By default, a folder in runs/.")] = None,
     seed: Seed = 0,
@@ -72,8 +77,8 @@ def eval_(
     slurm: Slurm = None,
 ) -> None:
     """Train a model and report its score, ESS, TSS and throughput. Repeat the command to resume it."""
-    if [name, data, suite].count(None) != 2:
-        raise BadInput("give exactly one of --task, --data and --suite, such as --task mqar")
+    if [name, data, ladder, suite].count(None) != 3:
+        raise BadInput("give exactly one of --task, --data, --ladder and --suite, such as --task mqar")
     settings = gather(config, assignments)
     if suite is not None:
         from seqbench.cli.experiments import run_suite_command
@@ -90,9 +95,15 @@ def eval_(
 
     from seqbench.core.names import validate
     from seqbench.runs.spec import TrainConfig, open_data
+    from seqbench.tasks.ladders import Ladder, load_ladder
     from seqbench.tasks.lookup import get_task
 
-    task, stored = open_data(data, settings) if data else (get_task(str(name), **section(settings, "task")), None)
+    task: Task | Ladder
+    if data:
+        task, stored = open_data(data, settings)
+    else:
+        params, stored = section(settings, "task"), None
+        task = get_task(str(name), **params) if ladder is None else load_ladder(ladder, params)
     validate(TrainConfig, {"batch_size": 2**20} | section(settings, "train"), "train")  # Before torch loads.
 
     from seqbench.core.devices import keep_freed_memory, pick_device, under_torchrun

@@ -7,7 +7,7 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import closing
 from pathlib import Path
 from typing import Any, TypeVar
@@ -53,9 +53,14 @@ def build_official(task: Task, out: Path, workers: int | None = None, overwrite:
     return manifest
 
 
-def download(task: Task, out: Path, source: str, overwrite: bool = False) -> Manifest:
-    """Copy a dataset of `task` from `source`, whatever its seed and row counts."""
-    read, where = open_source(source), source.partition("?")[0]
+def download(task: Task, out: Path, source: str, overwrite: bool = False, folder: str = "") -> Manifest:
+    """Copy a dataset of `task` from `source` or a `folder` in it, whatever its seed and row counts."""
+    whole, where = open_source(source), source.partition("?")[0]
+    where = f"{where.rstrip('/')}/{folder}" if folder else where
+
+    def read(name: str, start: int) -> Generator[bytes, None, None]:
+        return whole(f"{folder}/{name}" if folder else name, start)
+
     text = _retried(lambda: _read_manifest(read), f"{MANIFEST} from {where}")
     manifest = parse_manifest(text, f"the {MANIFEST} at {where}")
     if manifest.generator.fingerprint != task.fingerprint:

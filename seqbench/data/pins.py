@@ -10,8 +10,9 @@ from seqbench.core.errors import BadInput, CheckFailed
 from seqbench.core.files import read_json, write_json
 from seqbench.core.progress import progress
 from seqbench.data.stream import ContentHash, cut, make
+from seqbench.tasks.ladders import Ladder, ladder_names, load_ladder
 from seqbench.tasks.lookup import get_task
-from seqbench_generators.registry import TASKS
+from seqbench_generators.registry import TASKS, VERSIONS
 from seqbench_generators.task import SPLITS, Rows, Task
 
 PATH = Path(__file__).with_name("pins.json")
@@ -35,6 +36,12 @@ def pinned_hash(task: Task, seed: int, rows: Rows) -> str | None:
     return None
 
 
+def ladder_pin(ladder: Ladder) -> list[list[str]] | None:
+    """The fingerprint and the content hash of each rung's official dataset, if the ladder is pinned."""
+    found: list[list[str]] | None = read_json(PATH).get(f"{ladder.name} ladder")
+    return found if found and [pin[0] for pin in found] == [rung.task.fingerprint for rung in ladder.rungs] else None
+
+
 def content_hash(task: Task, rows: Rows, seed: int = 0, workers: int | None = None) -> str:
     """What a folder of these rows would have, computed without writing one."""
     spans = [span for split, count in zip(SPLITS, rows, strict=True) for span in cut(task, split, 0, count)]
@@ -54,10 +61,10 @@ def sample_hash(task: Task) -> str:
 
 def add_missing(names: Sequence[str]) -> None:
     """Pin the presets named, where a bare name means all of a task's. A pin that exists is only checked."""
-    tasks = []
-    for name in names or TASKS:
-        first = get_task(name)
-        tasks += [first] if "/" in name else [get_task(f"{first.name}/{preset}") for preset in first.presets]
+    tasks = [get_task(name) for name in names if "/" in name]
+    whole = [get_task(name).name for name in names or TASKS if "/" not in name]
+    for kind in (kind for kind in VERSIONS if kind.name in whole):
+        tasks += [get_task(f"{kind.name}/{preset}", kind.version) for preset in kind.presets]
     changed = []
     for task in tasks:
         entry = {"fingerprint": task.fingerprint, "rows": list(task.rows), "sample_hash": sample_hash(task)}
@@ -74,9 +81,18 @@ def add_missing(names: Sequence[str]) -> None:
         )
 
 
+def add_missing_ladders() -> None:
+    for ladder in map(load_ladder, ladder_names()):
+        if (key := f"{ladder.name} ladder") not in read_json(PATH):
+            hashes = [[rung.task.fingerprint, content_hash(rung.task, rung.official_rows)] for rung in ladder.rungs]
+            write_json(PATH, dict(sorted({**read_json(PATH), key: hashes}.items())))
+            print(f"pinned {key}", flush=True)
+
+
 if __name__ == "__main__":
     try:
         add_missing(sys.argv[1:])
+        add_missing_ladders()
     except (BadInput, CheckFailed) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, BadInput) else 1)

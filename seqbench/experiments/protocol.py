@@ -1,7 +1,7 @@
 """Running a suite, in stages: every rate on one seed, the best on validation with the other seeds, then timing."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -19,7 +19,8 @@ from seqbench.models.resolve import has_whole_model, require_length, resolve
 from seqbench.runs.folder import RunFolders, holds_finished
 from seqbench.runs.result import Result, read_stored
 from seqbench.runs.spec import LENGTH_KEYS, MEASUREMENTS, ModelSpec, RunSpec, TrainConfig
-from seqbench.runs.verdict import VERDICT_PATTERN, Verdict, best_rate, judge
+from seqbench.runs.verdict import VERDICT_PATTERN, Verdict, judge
+from seqbench.tasks.ladders import Ladder
 from seqbench_baselines.config import BackboneConfig
 from seqbench_generators.task import Task
 
@@ -36,10 +37,25 @@ class Trial(NamedTuple):
     grid: dict[float, RunSpec]
     """The first seed's runs, by rate."""
 
-    def chosen(self, results: Mapping[str, Result], seeds: tuple[int, ...]) -> list[RunSpec]:
+    def validation(self, results: Mapping[str, Result]) -> dict[float, float | None]:
+        return {rate: results[spec.id].validation for rate, spec in self.grid.items()}
+
+    def widened(self, suite: Suite, results: Mapping[str, Result]) -> "Trial":
+        rates = suite.rates_tried(self.entry, self.validation(results))
+        return self._replace(grid={rate: self.base.at_rate(rate) for rate in rates})
+
+    def chosen(self, suite: Suite, results: Mapping[str, Result]) -> list[RunSpec]:
         """Every seed's run at the best rate."""
-        rate = best_rate({rate: results[spec.id].validation for rate, spec in self.grid.items()})
-        return [self.grid[rate].model_copy(update={"seed": seed}) for seed in seeds]
+        rate = suite.chosen_rate(self.entry, self.validation(results))
+        return [self.grid[rate].model_copy(update={"seed": seed}) for seed in suite.seeds]
+
+
+class Finished(NamedTuple):
+    verdict: Verdict
+    results: dict[str, Result]
+    """By their ids."""
+    path: Path
+    """Of the verdict's file."""
 
 
 def plan_suite(suite: Suite, model: ModelArgument, options: Settings, machines: Machines) -> list[Trial]:
@@ -55,11 +71,12 @@ def plan_suite(suite: Suite, model: ModelArgument, options: Settings, machines: 
     options = {key: value for key, value in options.items() if key.removeprefix("train.") not in LENGTH_KEYS}
     whole = has_whole_model(locate_parts(model))
     for entry in suite.tasks:
-        task = entry.load()
+        what = entry.load()
+        task = what.top if isinstance(what, Ladder) else what
         if whole and task.bottleneck and len(suite.tasks) > 1:
-            log.warning("warning: %s is left out, as %s", task.label, _BOTTLENECK)
+            log.warning("warning: %s is left out, as %s", entry.label, _BOTTLENECK)
             continue
-        base = resolve(model, task, suite.settings(entry) | options, suite.seeds[0], machines.training_device())
+        base = resolve(model, what, suite.settings(entry) | options, suite.seeds[0], machines.training_device())
         lengths = {key: tuple(n for n in getattr(asked, key) if _has_length(task, n)) for key in LENGTH_KEYS}
         base = base.model_copy(update={"train": base.train.with_lengths_of(asked.model_copy(update=lengths))})
         trials.append(Trial(entry, base, {rate: base.at_rate(rate) for rate in suite.rates_of(entry)}))
@@ -96,10 +113,13 @@ def _earlier_file(out: Path, verdict: Verdict) -> Path | None:
     return None
 
 
-def run_suite(
-    suite: Suite, trials: list[Trial], options: Settings, out: Path, machines: Machines
-) -> tuple[Verdict, dict[str, Result]]:
-    """The verdict is filed under its content, so one folder can hold many models. The results are by their ids."""
+def _lean(specs: Iterable[RunSpec]) -> list[RunSpec]:
+    """The state on every rung would add a tenth to each of a ladder's runs."""
+    return [spec.with_train(state_budget=0) if spec.ladder else spec for spec in specs]
+
+
+def run_suite(suite: Suite, trials: list[Trial], options: Settings, out: Path, machines: Machines) -> Finished:
+    """The verdict is filed under its content, so one folder can hold many models."""
     stored = RunFolders(out / "runs")
     for trial in trials:
         if not all(holds_finished(stored.of(spec), spec) for spec in trial.grid.values()):
@@ -107,18 +127,21 @@ def run_suite(
     first, model = [spec for trial in trials for spec in trial.grid.values()], trials[0].base.model
     with running(out, machines, first) as runner:
         results = runner.results
-        runner.train(first, "rates")
-        chosen = [trial.chosen(results, suite.seeds) for trial in trials]
-        runner.train([spec for specs in chosen for spec in specs[1:]], "seeds")
-        # Neither the rate nor the seed changes the speed, so one run a task will do.
-        scored = [[spec for spec in specs if results[spec.id].status == "ok"] for specs in chosen]
-        runner.time([specs[0] for specs in scored if specs])
+        runner.train(_lean(first), "rates")
+        trials = [trial.widened(suite, results) for trial in trials]
+        runner.train(_lean(spec for trial in trials for spec in trial.grid.values()), "further rates")
+        chosen = [trial.chosen(suite, results) for trial in trials]
+        runner.train(_lean(spec for specs in chosen for spec in specs[1:]), "seeds")
+        # Neither the rate nor the seed changes the speed or the size of the state, so one run a task will do.
+        scored = [[spec for spec in specs if results[spec.id].status == "ok"][:1] for specs in chosen]
+        runner.measure([spec for specs in scored for spec in specs if spec.ladder])
+        runner.time([spec for specs in scored for spec in specs])
 
         tasks = []
-        for trial, (_, *repeats) in zip(trials, chosen, strict=True):
-            folders = [runner.folders.of(spec).name for spec in (*trial.grid.values(), *repeats)]
-            by_rate = {rate: results[spec.id] for rate, spec in trial.grid.items()}
-            tasks.append(judge(trial.entry.group, by_rate, [results[spec.id] for spec in repeats], folders))
+        for trial, specs in zip(trials, chosen, strict=True):
+            folders = [runner.folders.of(spec).name for spec in (*trial.grid.values(), *specs[1:])]
+            seeds = [results[spec.id] for spec in specs]
+            tasks.append(judge(trial.entry.label, trial.entry.group, trial.validation(results), seeds, folders))
         planned = [trial.entry for trial in trials]
         leaked = any(result.status == "leaked" for result in results.values())
         verdict = Verdict(
@@ -128,9 +151,9 @@ def run_suite(
             options={key: _resolved(model, key) for key in section(options, "model")},
             source_hash=model.source_hash,
             tasks=tasks,
-            left_out={entry.load().label: _BOTTLENECK for entry in suite.tasks if entry not in planned},
+            left_out={entry.label: _BOTTLENECK for entry in suite.tasks if entry not in planned},
         )
         content = text_hash(spec.id.encode() for spec in first)[:10]
         path = _earlier_file(out, verdict) or out / f"{suite.name}-{model.file_name}-{content}.verdict.json"
-        write_json(path, verdict.model_dump(mode="json", exclude=None if verdict.left_out else {"left_out"}))
-    return verdict, {result.id: result for result in results.values()}
+        write_json(path, verdict.stored())
+    return Finished(verdict, {result.id: result for result in results.values()}, path)

@@ -76,6 +76,10 @@ class Runner:
                 self.results[spec.id] = result
         self._perform([spec for spec in specs if spec.id not in self.results], label, timed=False)
 
+    def measure(self, specs: Sequence[RunSpec]) -> None:
+        """Of runs that this has trained."""
+        self._perform([spec for spec in specs if self.results[spec.id].lacks(spec.train)], "state", timed=False)
+
     def time(self, specs: Sequence[RunSpec]) -> None:
         self._perform([spec for spec in specs if self.results[spec.id].needs_timing(spec.train)], "timing", timed=True)
 

@@ -1,27 +1,35 @@
-"""Suites: frozen lists of tasks, each with its backbone, budget and protocol. They are the files in suite_files/."""
+"""Suites: frozen lists of tasks or ladders, with their budgets and protocol. They are the files in suite_files/."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import PositiveFloat
 
 from seqbench.core.names import choose
 from seqbench.core.settings import Settings, flatten, read_toml
 from seqbench.runs.spec import Frozen
+from seqbench.runs.verdict import best_rate
+from seqbench.tasks.ladders import Ladder, load_ladder
 from seqbench.tasks.lookup import get_task
 from seqbench_generators.task import Task
 
 _FOLDER = Path(__file__).with_name("suite_files")
+_QUICK = {"quick": "mini-v1", "ladder-quick": "ladder-v1"}
+"""Each quick look, and the suite that it is a part of."""
 
-Group = Literal["recall and memory", "fixed-kernel", "context-dependent", "long-range reasoning", "state tracking"]
+_WIDER = 3
 
 
 class SuiteTask(Frozen):
     name: str
-    """name/preset."""
+    """name/preset, or in a suite of ladders a ladder's name."""
+    ladder: bool = False
     version: int = 1
-    group: Group
+    variant: str | None = None
+    """What tells it from the suite's other entries of the same name."""
+    group: str
     rates: tuple[PositiveFloat, ...] | None = None
     """In place of the suite's."""
     task: dict[str, Any] = {}
@@ -29,12 +37,20 @@ class SuiteTask(Frozen):
     train: dict[str, Any] = {}
 
     @property
-    def key(self) -> str:
-        """The task's name, which a suite has once."""
+    def stem(self) -> str:
         return self.name.partition("/")[0]
 
-    def load(self) -> Task:
-        return get_task(self.name, self.version, **self.task)
+    @property
+    def key(self) -> str:
+        """What a suite has once."""
+        return f"{self.stem}-{self.variant}" if self.variant else self.stem
+
+    @property
+    def label(self) -> str:
+        return self.key if self.variant else self.name
+
+    def load(self) -> Task | Ladder:
+        return load_ladder(self.name, self.task) if self.ladder else get_task(self.name, self.version, **self.task)
 
 
 class Suite(Frozen):
@@ -44,10 +60,20 @@ class Suite(Frozen):
     summary: str
     ranked: bool
     rates: tuple[PositiveFloat, ...]
+    margin: float = 0.0
+    """By how much a rate must do better on validation to be chosen over one nearer the middle."""
+    widen: bool = False
+    """Whether a choice at the grid's edge adds one rate beyond it."""
     seeds: tuple[int, ...]
+    published: str | None = None
+    """A metric whose mean in each group is the score that the suite's paper gives."""
     model: dict[str, Any] = {}
     train: dict[str, Any] = {}
     tasks: tuple[SuiteTask, ...]
+
+    @property
+    def has_ladders(self) -> bool:
+        return self.tasks[0].ladder
 
     def settings(self, entry: SuiteTask) -> Settings:
         return flatten({"task": entry.task, "model": self.model | entry.model, "train": self.train | entry.train})
@@ -55,29 +81,51 @@ class Suite(Frozen):
     def rates_of(self, entry: SuiteTask) -> tuple[float, ...]:
         return entry.rates or self.rates
 
+    def middle_rate(self, entry: SuiteTask) -> float:
+        return self.rates_of(entry)[len(self.rates_of(entry)) // 2]
+
+    def rates_tried(self, entry: SuiteTask, validation: Mapping[float, float | None]) -> tuple[float, ...]:
+        """The grid, and the rate beyond it if the first seed's scores on the grid call for one."""
+        grid = self.rates_of(entry)
+        rate = best_rate({rate: validation[rate] for rate in grid}, self.margin)
+        if not self.widen or min(grid) < rate < max(grid):
+            return grid
+        return (*grid, float(f"{rate * _WIDER if rate == max(grid) else rate / _WIDER:.3g}"))
+
+    def chosen_rate(self, entry: SuiteTask, validation: Mapping[float, float | None]) -> float:
+        grid, tried = self.rates_of(entry), self.rates_tried(entry, validation)
+        rate = best_rate({rate: validation[rate] for rate in grid}, self.margin)
+        edge, beyond = (-math.inf if (score := validation[each]) is None else score for each in (rate, tried[-1]))
+        return tried[-1] if tried != grid and beyond > edge + self.margin else rate
+
     def only(self, names: Sequence[str]) -> "Suite":
-        """Those of its tasks, or all if none is named. A part of a suite is unranked."""
-        chosen = {choose(name.partition("/")[0], [t.key for t in self.tasks], f"task of {self.name}") for name in names}
-        tasks = tuple(task for task in self.tasks if task.key in chosen or not names)
+        """Those of its tasks, or all if none is named. A name also stands for its variants. A part is unranked."""
+        known = dict.fromkeys(name for task in self.tasks for name in (task.stem, task.key))
+        chosen = {choose(name.partition("/")[0], known, f"task of {self.name}") for name in names}
+        tasks = tuple(task for task in self.tasks if chosen & {task.stem, task.key} or not names)
         return self.model_copy(update={"tasks": tasks, "ranked": self.ranked and tasks == self.tasks})
 
-    def quick(self) -> "Suite":
+    def quick(self, name: str) -> "Suite":
         """One run a task: the middle rate on the first seed. The full suite can reuse each of them."""
-        tasks = tuple(
-            t.model_copy(update={"rates": (self.rates_of(t)[len(self.rates_of(t)) // 2],)}) for t in self.tasks
-        )
-        summary = f"A look at {self.name} with one run a task; unranked"
-        return self.model_copy(
-            update={"name": "quick", "summary": summary, "ranked": False, "seeds": self.seeds[:1], "tasks": tasks}
-        )
+        tasks = tuple(task.model_copy(update={"rates": (self.middle_rate(task),)}) for task in self.tasks)
+        summary = f"A look at {self.name} with one run a {'ladder' if self.has_ladders else 'task'}; unranked"
+        changes = {"name": name, "summary": summary, "ranked": False, "widen": False, "seeds": self.seeds[:1]}
+        return self.model_copy(update=changes | {"tasks": tasks})
 
 
 def suite_names() -> list[str]:
-    return ["quick", *sorted(path.stem for path in _FOLDER.glob("*.toml"))]
+    return [*_QUICK, *sorted(path.stem for path in _FOLDER.glob("*.toml"))]
+
+
+def full_suite(name: str) -> str:
+    """The one whose baselines it is held against."""
+    return _QUICK.get(name, name)
 
 
 def load_suite(name: str) -> Suite:
     name = choose(name, suite_names(), "suite")
-    if name == "quick":
-        return load_suite("mini-v1").quick()
-    return Suite(name=name, **read_toml(_FOLDER / f"{name}.toml"))
+    if name in _QUICK:
+        return load_suite(_QUICK[name]).quick(name)
+    table = read_toml(_FOLDER / f"{name}.toml")
+    ladders = [entry | {"ladder": True} for entry in table.pop("ladders", [])]
+    return Suite(name=name, **{"tasks": ladders} | table)

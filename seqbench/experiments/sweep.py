@@ -1,4 +1,4 @@
-"""A sweep: every combination of some models, tasks, seeds and settings."""
+"""A sweep: every combination of some models, tasks or ladders, seeds and settings."""
 
 import itertools
 import math
@@ -15,6 +15,7 @@ from seqbench.core.settings import SECTIONS, Settings, flatten, read_toml, secti
 from seqbench.experiments.runner import Machines
 from seqbench.harness.batches import training_batches
 from seqbench.harness.conditions import conditions
+from seqbench.harness.course import open_course
 from seqbench.harness.fitting import fit
 from seqbench.harness.learner import Learner
 from seqbench.harness.run import preflight
@@ -22,10 +23,30 @@ from seqbench.models.build import build_model
 from seqbench.models.classes import locate_parts, split_models
 from seqbench.models.resolve import model_keys, resolve
 from seqbench.runs.spec import LIST_KEYS, RunSpec
+from seqbench.tasks.ladders import Ladder, is_ladder_file, load_ladder
 from seqbench.tasks.lookup import get_task
+from seqbench_generators.task import Task
 
 MAX_RUNS = 10_000
-_AXES = ("models", "tasks", "seeds")
+_NAMES = ("models", "tasks", "ladders")
+_AXES = (*_NAMES, "seeds")
+
+
+class LadderName(str):
+    """A ladder among a grid's tasks."""
+
+
+def _load(name: str, params: Settings) -> Task | Ladder:
+    return load_ladder(name, params) if isinstance(name, LadderName) else get_task(name, **params)
+
+
+def _axis(name: str) -> str:
+    """A task and a ladder may have one name."""
+    return "ladders" if isinstance(name, LadderName) else "tasks"
+
+
+def _settable(name: str) -> dict[str, Any]:
+    return (load_ladder(name).top if isinstance(name, LadderName) else get_task(name)).settable
 
 
 class Sweep(NamedTuple):
@@ -52,17 +73,18 @@ def read_grid(path: Path, overrides: Settings) -> dict[str, list[Any]]:
         elif key.lower() == name and not isinstance(table[key], Mapping):
             raise BadInput(f"{path}: [{name}] is a table of settings. To name what to run, write {name}s = [...]")
     grid = as_grid(axes | flatten(table) | overrides)
-    for key in ("models", "tasks"):
-        if not all(isinstance(name, str) for name in grid.get(key, [None])):
-            raise BadInput(
-                f'{path} needs {key} as a list of names, such as {key} = ["{"gla" if key == "models" else "mqar"}"]'
-            )
+    for key, example in zip(_NAMES, ("gla", "mqar", "recall"), strict=True):
+        needed = key == "models" or (key == "tasks" and "ladders" not in grid)
+        if not all(isinstance(name, str) for name in grid.get(key, [None] if needed else [])):
+            raise BadInput(f'{path} needs {key} as a list of names, such as {key} = ["{example}"]')
     if empty := [key for key, values in grid.items() if not values]:
         raise BadInput(f"{path}: {empty[0]} is an empty list, so there would be no runs")
+    ladders = [LadderName(path.parent / n if is_ladder_file(n) else n) for n in grid.pop("ladders", [])]
+    for key in ("models", "tasks"):
+        grid[key] = [",".join(split_models(name, path.parent)) for name in grid.get(key, [])]
+    grid["tasks"] += ladders
     if (count := math.prod(map(len, grid.values()))) > MAX_RUNS:
         raise BadInput(f"{path} has {count:,} combinations, and the limit is {MAX_RUNS:,}: split it")
-    for key in ("models", "tasks"):
-        grid[key] = [",".join(split_models(name, path.parent)) for name in grid[key]]
     return {key: grid[key] for key in ("models", "tasks", *grid) if key != "seeds"} | {"seeds": grid["seeds"]}
 
 
@@ -87,7 +109,7 @@ def plan_sweep(grid: Mapping[str, list[Any]], machines: Machines) -> Sweep:
     for values in itertools.product(*grid.values()):
         point = dict(zip(grid, values, strict=True))
         model, name = point["models"], point["tasks"]
-        unused = keys["models", model] | keys["tasks", name]
+        unused = keys["models", model] | keys[_axis(name), name]
         settings = {"train.threads": 1} | {k: v for k, v in point.items() if k not in _AXES and k not in unused}
         shown = {
             key.removesuffix("s") if key in _AXES else key: None if key in unused else value
@@ -96,7 +118,7 @@ def plan_sweep(grid: Mapping[str, list[Any]], machines: Machines) -> Sweep:
         }
         try:
             spec = resolve(
-                model, get_task(name, **section(settings, "task")), settings, point["seeds"], machines.training_device()
+                model, _load(name, section(settings, "task")), settings, point["seeds"], machines.training_device()
             )
             if (shape := (_shape(spec), spec.train.eval_lengths)) not in checked:
                 preflight(spec, machines.local_device(), here=not machines.slurm)
@@ -104,7 +126,7 @@ def plan_sweep(grid: Mapping[str, list[Any]], machines: Machines) -> Sweep:
             if spec.id in runs:  # It differs only in what is measured.
                 shown, first = runs[spec.id]
                 spec = spec.model_copy(update={"train": spec.train.with_lengths_of(first.train)})
-            runs[spec.id] = shown | {"model": spec.model.name}, spec
+            runs[spec.id] = shown | {"model": spec.model.name} | ({"task": spec.label} if spec.ladder else {}), spec
         except Forbidden as error:
             skipped.append((shown, str(error)))
     if not runs:
@@ -114,13 +136,13 @@ def plan_sweep(grid: Mapping[str, list[Any]], machines: Machines) -> Sweep:
 
 def _keys_by_name(grid: Mapping[str, list[Any]]) -> dict[tuple[str, str], set[str]]:
     """For each model and task, the grid's keys that it lacks and another has."""
-    known = {("tasks", name): {f"task.{key}" for key in get_task(name).settable} for name in grid["tasks"]}
+    known = {(_axis(name), name): {f"task.{key}" for key in _settable(name)} for name in grid["tasks"]}
     known |= {
         ("models", name): {f"model.{key.lower()}" for key in model_keys(locate_parts(name))} for name in grid["models"]
     }
     anywhere = set(grid) & set().union(*known.values())
     return {
-        (axis, name): {k for k in anywhere - own if k.startswith(f"{axis[:-1]}.")}
+        (axis, name): {k for k in anywhere - own if k.startswith("model." if axis == "models" else "task.")}
         for (axis, name), own in known.items()
     }
 
@@ -136,7 +158,7 @@ def estimate_seconds(specs: list[RunSpec], machines: Machines) -> list[float]:
     """Each run's time on this machine, from a few timed steps on a few rows of each different shape."""
     device, per_row = machines.local_device(), {}
     for shape, spec in {_shape(spec): spec for spec in specs}.items():
-        task, tokens = spec.task.load(), 2**13 if device.type == "cpu" else 2**20
+        task, tokens = open_course(spec, device).main.task, 2**13 if device.type == "cpu" else 2**20
         rows = max(1, min(spec.train.batch_size // spec.train.accumulation, tokens // task.length))
         config = spec.train.model_copy(update={"compile": False, "batch_size": rows, "accumulation": 1})
         with conditions(spec, device):
@@ -152,9 +174,7 @@ def estimate_seconds(specs: list[RunSpec], machines: Machines) -> list[float]:
 
     def rows_seen(spec: RunSpec) -> float:
         train = spec.train  # Scoring a row costs about a third of training on it.
-        return (
-            train.steps * train.batch_size
-            + ((train.evaluations + 1) * (train.validation_rows or 0) + (train.test_rows or 0)) / 3
-        )
+        scored = (train.evaluations + 1) * (train.validation_rows or 0) + (train.test_rows or 0)
+        return train.steps * train.batch_size + scored * (len(spec.ladder.rungs) if spec.ladder else 1) / 3
 
     return [per_row[_shape(spec)] * rows_seen(spec) for spec in specs]

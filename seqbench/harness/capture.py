@@ -123,3 +123,22 @@ class CapturedStep:
     def _give_up(self, reason: str) -> None:
         self.possible = False
         logging.getLogger("seqbench").warning("warning: train.graph does nothing here: %s", reason)
+
+
+class CapturedSteps:
+    """A graph for each shape of batch, as a ladder has several. Once one gives up, no other is begun."""
+
+    def __init__(self, learner: Learner) -> None:
+        self.learner = learner
+        self.steps: dict[torch.Size, CapturedStep] = {}
+
+    def __call__(self, pieces: list[Batch], lr: float) -> Tensor:
+        if not all(step.possible for step in self.steps.values()):
+            return self.learner.train_step(pieces, lr)
+        if (shape := pieces[0].inputs.shape) not in self.steps:
+            self.steps[shape] = CapturedStep(self.learner)
+        return self.steps[shape](pieces, lr)
+
+    @property
+    def replayed(self) -> bool:
+        return any(step.replay for step in self.steps.values())

@@ -42,7 +42,7 @@ class Learner:
             _recompute_blocks(model)
         self.model, self.config, self.device, self.ranks = model.to(device), config, device, ranks
         self.optimizer = make_optimizer(model, config)
-        self.loss = task.scoring.loss
+        self.loss, self.tokens = task.scoring.loss, config.batch_size * task.length
         # A user's mixer may have parameters that its forward pass skips.
         self.ddp = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True) if ranks > 1 else None
         compiled: Callable[..., Any] = torch.compile if config.compile else lambda module: module
@@ -63,7 +63,7 @@ class Learner:
             outputs = self.training_forward(batch.inputs, batch.scored)
         loss: Tensor = self.loss(outputs.float(), batch.targets) @ batch.weights
         for penalty in penalties:
-            loss = loss + penalty * (len(batch.inputs) / self.config.batch_size)
+            loss = loss + penalty * (batch.inputs.shape[:2].numel() / self.tokens)
         if self.ddp:  # It averages over ranks, and the weights need a sum.
             loss = loss * self.ranks
         loss.backward()
@@ -80,10 +80,10 @@ class Learner:
         """Rows in an evaluation batch: by default as many as one piece of a training batch has."""
         return self.config.eval_batch_size or max(1, self.config.batch_size // (self.cut.pieces * self.ranks))
 
-    def score(self, task: Task, source: Source, split: str, rows: int) -> Metrics | None:
-        """The metrics on the split's first `rows`; None if an output is not finite."""
+    def score(self, task: Task, source: Source, split: str, rows: int, size: int | None = None) -> Metrics | None:
+        """The metrics on the split's first `rows`, taken `size` at a time; None if an output is not finite."""
         self.model.eval()
-        scoring, size = task.scoring(task), self.eval_rows
+        scoring, size = task.scoring(task), size or self.eval_rows
         for start in range(0, rows, size):
             inputs, targets = source(split, np.arange(start, min(start + size, rows)))
             (batch,) = make_batches(task, inputs, targets)

@@ -4,58 +4,93 @@ import time
 
 from seqbench.core.devices import seed_all
 from seqbench.core.errors import optional
-from seqbench.harness.batches import Source
+from seqbench.harness.course import Course, Stage
 from seqbench.harness.learner import Learner
 from seqbench.harness.memory import ess_inputs, final_memory
 from seqbench.harness.speed import measure_throughput
 from seqbench.harness.state import measure_states
-from seqbench.models.check import require_no_leak
-from seqbench.runs.result import Result
-from seqbench.runs.spec import ESS_KEYS, RunSpec, TrainConfig
-from seqbench_generators.task import Task
+from seqbench.runs.result import MeasuredState, Memory, ModelState, Result, RungResult, StateSize
+from seqbench.runs.spec import ESS_KEYS, TrainConfig
 
 
-def require_causal(spec: RunSpec, task: Task, source: Source, learner: Learner) -> None:
-    inputs = ess_inputs(spec, task, source, min(8, learner.eval_rows))
-    require_no_leak(spec, task, learner.model, inputs.to(learner.device))
-
-
-def measure(earlier: Result, spec: RunSpec, source: Source, learner: Learner, timed: bool) -> Result:
-    """`earlier`, with what `spec` asks for and it lacks. Raises Leak."""
-    result, task, asked = earlier.model_copy(deep=True), spec.task.load(), spec.train
+def measure(earlier: Result, course: Course, learner: Learner, timed: bool) -> Result:
+    """`earlier`, with what the course's spec asks for and it lacks. Raises Leak."""
+    result, (spec, task, _), asked = earlier.model_copy(deep=True), course.main, course.spec.train
     config = asked.with_lengths_of(TrainConfig(**earlier.train))
+
+    def at_length(length: int) -> Stage:
+        other = task.at_length(length)
+        return Stage(spec, other, other.take)
+
     if not result.tested_for_leaks:
-        require_causal(spec, task, source, learner)
-        for other in (task.at_length(length) for length, found in result.lengths.items() if found):
-            require_causal(spec, other, other.take, learner)
+        for stage in (course.main, *(at_length(length) for length, found in result.lengths.items() if found)):
+            stage.require_causal(learner)
         result.tested_for_leaks = True
 
     for length in result.untested_lengths(asked):
-        other, result.lengths[length] = task.at_length(length), None
+        other, result.lengths[length] = at_length(length), None
         with optional(f"{spec.model.name} has no score at length {length}"):
-            require_causal(spec, other, other.take, learner)
+            other.require_causal(learner)
             seed_all(spec.seed)
-            metrics = learner.score(other, other.take, "test", config.test_rows or other.rows.test)
-            result.lengths[length] = metrics and metrics | {"floor": other.floor()}
+            metrics = other.score(learner, "test")
+            result.lengths[length] = metrics and metrics | {"floor": other.task.floor()}
 
     result.train = config.model_dump(mode="json")
     if earlier.needs_ess(asked):
-        seed_all(spec.seed)
-        result.memory = final_memory(spec, task, source, learner, result.validation or 0.0)
-        result.memory.state, result.memory.model_state = earlier.memory.state, earlier.memory.model_state
+        _add_ess(result, course, learner)
     else:
         result.train |= {key: earlier.train[key] for key in ESS_KEYS}
     if earlier.needs_state(asked):
         started = time.perf_counter()
-        with optional(f"{spec.model.name} has no measured state"):
-            inputs = ess_inputs(spec, task, source, min(8, max(2, 128 // task.length))).to(learner.device)
-            result.memory.state, result.memory.model_state = measure_states(spec, learner.model, inputs)
+        _add_state(result, course, learner)
         result.seconds["state"] = time.perf_counter() - started
     else:
         result.train["state_budget"] = earlier.train.get("state_budget")
 
     if timed and earlier.needs_timing(asked):  # Last, as its training steps move running statistics.
         with optional(f"{spec.model.name} has no speed"):
-            spec = spec.model_copy(update={"train": config})
+            spec = spec.with_train(speed_lengths=config.speed_lengths)
             result.throughput = measure_throughput(spec, task, learner, result.seconds.get("first_step", 0.0))
     return result
+
+
+def _scored_rungs(result: Result, course: Course) -> list[tuple[RungResult, Stage]]:
+    pairs = zip(result.rungs, course.rungs, strict=True)
+    return [(rung, stage) for rung, stage in pairs if stage and rung.score is not None]
+
+
+def _add_ess(result: Result, course: Course, learner: Learner) -> None:
+    """A ladder's rungs share the budget."""
+    rungs = _scored_rungs(result, course)
+
+    def of(stage: Stage, validation: float | None) -> Memory:
+        seed_all(stage.spec.seed)
+        spec = stage.spec.with_train(ess_budget=stage.spec.train.ess_budget / max(1, len(rungs)))
+        return final_memory(spec, stage.task, stage.source, learner, validation or 0.0)
+
+    main = of(course.main, next((r.validation for r, stage in rungs if stage is course.main), result.validation))
+    main.state, main.model_state = result.memory.state, result.memory.model_state
+    result.memory = main
+    for rung, stage in rungs:
+        memory = main if stage is course.main else of(stage, rung.validation)
+        rung.ess, rung.tss = memory.ess, memory.tss
+
+
+def _add_state(result: Result, course: Course, learner: Learner) -> None:
+    rungs = _scored_rungs(result, course)
+
+    def of(stage: Stage) -> tuple[MeasuredState | None, ModelState | None]:
+        config, shares = stage.spec.train, max(1, len(rungs))  # The usual budget follows from the steps.
+        budget = config.state_budget and config.state_budget / shares
+        spec = stage.spec.with_train(steps=config.steps // shares, state_budget=budget)
+        with optional(f"{spec.model.name} has no measured state"):
+            inputs = ess_inputs(*stage, min(8, max(2, 128 // stage.task.length))).to(learner.device)
+            return measure_states(spec, learner.model, inputs)
+        return None, None
+
+    state, whole = of(course.main)
+    if state:
+        result.memory.state, result.memory.model_state = state, whole
+    for rung, stage in rungs:
+        found = state if stage is course.main else of(stage)[0]
+        rung.state = found and StateSize(**found.model_dump(exclude={"layers"}))

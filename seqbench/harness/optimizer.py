@@ -11,12 +11,14 @@ from seqbench_baselines.kernels.adamw import fused_step
 
 
 def learning_rate(config: TrainConfig, step: int) -> float:
-    """A linear warm-up, then constant or a cosine down to 0."""
+    """A linear warm-up, then constant; a cosine down to 0; or constant until a straight fall over the last 30%."""
     warmup = round(config.warmup * config.steps)
     if step < warmup:
         return config.lr * (step + 1) / warmup
     if config.schedule == "constant":
         return config.lr
+    if config.schedule == "trapezoid":
+        return config.lr * min(1.0, (config.steps - step) / (0.3 * config.steps))
     return config.lr * (1 + math.cos(math.pi * (step - warmup) / max(1, config.steps - warmup))) / 2
 
 
@@ -36,7 +38,7 @@ def make_optimizer(model: nn.Module, config: TrainConfig) -> torch.optim.AdamW:
         {"params": [p for p in trained if p not in exempt], "weight_decay": config.weight_decay},
         {"params": [p for p in trained if p in exempt], "weight_decay": 0.0},
     ]
-    return torch.optim.AdamW(groups, fused=all(p.is_floating_point() for p in trained))
+    return torch.optim.AdamW(groups, betas=(0.9, config.beta2), fused=all(p.is_floating_point() for p in trained))
 
 
 def take_step(model: nn.Module, optimizer: torch.optim.Optimizer, lr: float | torch.Tensor, clip: float) -> None:

@@ -15,17 +15,17 @@ from seqbench.core import devices
 from seqbench.core.errors import BadInput, Leak, optional
 from seqbench.core.files import locked, write_json
 from seqbench.ess.model import fast_paths
-from seqbench.harness.batches import Source, model_inputs, open_source
+from seqbench.harness.batches import model_inputs
 from seqbench.harness.checkpoint import Progress, save_weights, snapshot
 from seqbench.harness.compiling import compiled_path
 from seqbench.harness.conditions import conditions
-from seqbench.harness.fitting import fit
+from seqbench.harness.course import Stage, open_course
 from seqbench.harness.learner import Cut, Learner
-from seqbench.harness.measure import measure, require_causal
+from seqbench.harness.measure import measure
 from seqbench.harness.memory import ess_inputs
 from seqbench.harness.penalty import require_decays
 from seqbench.harness.ranks import ALONE, Ranks, joined
-from seqbench.harness.stored import stored_model
+from seqbench.harness.stored import stored_model, with_its_rows
 from seqbench.harness.train import train
 from seqbench.models.advice import NeedsGPU
 from seqbench.models.build import build_model, require_fit
@@ -35,7 +35,6 @@ from seqbench.runs.provenance import versions
 from seqbench.runs.result import Memory, ModelRecord, Result, Status
 from seqbench.runs.spec import RunSpec
 from seqbench.tasks.lookup import warn_of_overlap
-from seqbench_generators.task import Task
 
 _LESS_MEMORY = "Repeating the command resumes it, in smaller pieces if you lower train.memory_gb"
 
@@ -54,7 +53,9 @@ def preflight(spec: RunSpec, device: torch.device, ranks: Ranks = ALONE, here: b
         require_fit(spec, task, device)
     with conditions(spec, device):
         try:
-            require_sound(spec, task, device)
+            course = open_course(spec, device)
+            task = course.main.task
+            require_sound(spec, task, device, [stage.task.length for stage in course.rungs if stage])
             if config.decay_penalty:
                 inputs = model_inputs(task, task.batch("train")[0]).to(device)
                 require_decays(build_model(spec.model, task).to(device), config, inputs)
@@ -101,25 +102,20 @@ def run(
 
 
 def _train_and_score(spec: RunSpec, folder: Path | None, device: torch.device, ranks: Ranks, alone: bool) -> Result:
-    started, task = time.perf_counter(), spec.task.load()
-    source = open_source(spec, task)
-    cut = ranks.from_leader(partial(fit, spec, task, source, device, ranks.size))
+    started, course = time.perf_counter(), open_course(spec, device)
+    task, config = course.main.task, course.main.spec.train
+    cut = ranks.from_leader(partial(course.cut, device, ranks.size))
     fit_seconds = time.perf_counter() - started
     devices.seed_all(spec.seed)
     model = build_model(spec.model, task)
-    learner = Learner(model, task, spec.train, device, ranks.size, cut)
-    progress = train(spec, task, source, learner, folder, ranks, show=alone)
+    learner = Learner(model, task, config, device, ranks.size, cut)
+    progress = train(course, learner, folder, ranks, show=alone)
     count = sum(parameter.numel() for parameter in model.parameters())
     if ranks.size > 1:  # Rank 0 goes on by itself, in pieces of the same size.
-        learner = Learner(model, task, spec.train, device, cut=cut._replace(pieces=cut.pieces * ranks.size))
+        learner = Learner(model, task, config, device, cut=cut._replace(pieces=cut.pieces * ranks.size))
 
     def conclude() -> Result:
-        metrics = None
-        if not progress.diverged:
-            require_causal(spec, task, source, learner)
-            devices.seed_all(spec.seed)
-            metrics = learner.score(task, source, "test", spec.train.test_rows or task.rows.test)
-        if metrics is None:
+        if progress.diverged or (scores := course.test(learner)) is None:
             reason = f"the loss or the outputs were not finite by step {progress.step}: lower train.lr"
             return _unscored(spec, device, "diverged", reason, count, curves=progress.curves)
         if folder:
@@ -129,17 +125,17 @@ def _train_and_score(spec: RunSpec, folder: Path | None, device: torch.device, r
             device,
             count,
             status="ok",
-            metrics=metrics | {"floor": task.floor()},
+            **scores,
             validation=progress.best_score,
             best_step=progress.best_step,
             curves=progress.curves,
             tested_for_leaks=True,
             memory=Memory(),
-            paths=_paths(spec, task, source, learner, progress),
+            paths=_paths(course.main, learner, progress),
             pieces=cut.pieces,
             seconds={"train": progress.train_seconds, "first_step": fit_seconds + progress.first_step_seconds},
         )
-        result = measure(result, spec, source, learner, alone)
+        result = measure(result, course, learner, alone)
         result.seconds["total"] = max(progress.train_seconds, time.perf_counter() - started)
         return result
 
@@ -152,7 +148,8 @@ def _train_and_score(spec: RunSpec, folder: Path | None, device: torch.device, r
     return ranks.from_leader(unless_it_leaks)
 
 
-def _paths(spec: RunSpec, task: Task, source: Source, learner: Learner, progress: Progress) -> list[str]:
+def _paths(stage: Stage, learner: Learner, progress: Progress) -> list[str]:
+    spec, task, source = stage
     with learner.autocast():
         paths = fast_paths(learner.model, ess_inputs(spec, task, source, 1).to(learner.device), spec.train.compile)
     paths += ["recomputed"] if learner.cut.recompute else []
@@ -167,12 +164,13 @@ def _measure_again(result: Result, spec: RunSpec, folder: Path, device: torch.de
     if not (folder / WEIGHTS_NAME).exists():
         log.warning("warning: %s is gone, so nothing more can be measured", folder / WEIGHTS_NAME)
     else:
-        model, source = stored_model(folder, spec)
-        task, cut = spec.task.load(), Cut(spec.train.accumulation)
+        course, cut = open_course(with_its_rows(spec), device), Cut(spec.train.accumulation)
+        model, _ = stored_model(folder, spec)
         with optional(f"{spec.model.name} could not be fitted to {device}"):
-            cut = fit(spec, task, source, device)
+            cut = course.cut(device)
         try:
-            result = measure(result, spec, source, Learner(model, task, spec.train, device, cut=cut), alone)
+            learner = Learner(model, course.main.task, course.main.spec.train, device, cut=cut)
+            result = measure(result, course, learner, alone)
         except Leak as leak:
             failure = _unscored(spec, device, "leaked", str(leak), result.model.parameter_count)
             result = failure.model_copy(update={"id": result.id})
@@ -197,8 +195,9 @@ def _save(result: Result, folder: Path) -> None:
 def _unscored(
     spec: RunSpec, device: torch.device, status: Status, reason: str, count: int | None = None, **fields: Any
 ) -> Result:
-    task = spec.task.load()
-    metrics, memory = {task.metric: None, "floor": task.floor()}, Memory(reason=f"the run ended as {status}")
+    metrics: dict[str, Any] = {"area": None, "reach": None} if spec.ladder else {spec.metric: None}
+    metrics |= {"floor": 0.0 if spec.ladder else spec.task.load().floor()}
+    memory = Memory(reason=f"the run ended as {status}")
     return _result(spec, device, count, status=status, reason=reason, metrics=metrics, memory=memory, **fields)
 
 
@@ -207,6 +206,7 @@ def _result(spec: RunSpec, device: torch.device, count: int | None, **fields: An
     return Result(
         id=spec.id,
         task=spec.task,
+        ladder=spec.ladder,
         model=ModelRecord(
             name=model.name,
             params=model.params,
@@ -217,7 +217,7 @@ def _result(spec: RunSpec, device: torch.device, count: int | None, **fields: An
         seed=spec.seed,
         data=spec.data.content_hash if spec.data else None,
         train=spec.train.model_dump(mode="json"),
-        metric=spec.task.load().metric,
+        metric=spec.metric,
         hardware=devices.describe_hardware(device),
         versions=versions(),
         **fields,

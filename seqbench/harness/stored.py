@@ -24,7 +24,7 @@ def stored_run(folder: Path) -> tuple[RunSpec, Result]:
 
 
 def stored_model(folder: Path, spec: RunSpec) -> tuple[Backbone | WholeModel, Source]:
-    """The trained model, and its rows: from its dataset folder if that is still there, or else from the stream."""
+    """The trained model, and its rows."""
     task = spec.task.load()
     seed_all(spec.seed)  # What a layer draws and does not save comes out as it did in training.
     model = build_model(spec.model, task)
@@ -32,5 +32,9 @@ def stored_model(folder: Path, spec: RunSpec) -> tuple[Backbone | WholeModel, So
         restore(model, load_weights(folder / WEIGHTS_NAME))
     except RuntimeError:
         raise BadInput(f"{folder / WEIGHTS_NAME} does not hold the weights of {spec.model.name}") from None
-    gone = spec.data and not Path(spec.data.path).is_dir()
-    return model, open_source(spec.model_copy(update={"data": None}) if gone else spec, task)
+    return model, open_source(with_its_rows(spec), task)
+
+
+def with_its_rows(spec: RunSpec) -> RunSpec:
+    """They come from its dataset folder if that is still there, or else from the stream."""
+    return spec.model_copy(update={"data": None}) if spec.data and not Path(spec.data.path).is_dir() else spec

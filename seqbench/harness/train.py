@@ -9,35 +9,32 @@ import torch
 
 from seqbench.core.devices import seed_all, synchronize
 from seqbench.core.progress import progress as progress_bar
-from seqbench.harness.batches import Batch, Source, prefetched, training_batches, training_rows
-from seqbench.harness.capture import CapturedStep
+from seqbench.harness.batches import Batch, prefetched
+from seqbench.harness.capture import CapturedSteps
 from seqbench.harness.checkpoint import Progress, restore, restore_checkpoint, save_checkpoint, snapshot
+from seqbench.harness.course import Course
 from seqbench.harness.learner import Learner
 from seqbench.harness.memory import curve_memory, on_curve
 from seqbench.harness.optimizer import learning_rate
 from seqbench.harness.ranks import Ranks
 from seqbench.runs.result import Memory, Point
-from seqbench.runs.spec import RunSpec
 from seqbench_generators.rng import seed_of
-from seqbench_generators.task import Task
 
 
-def train(
-    spec: RunSpec, task: Task, source: Source, learner: Learner, folder: Path | None, ranks: Ranks, show: bool
-) -> Progress:
+def train(course: Course, learner: Learner, folder: Path | None, ranks: Ranks, show: bool) -> Progress:
     """Train from the folder's checkpoint, if any, and leave the weights that did best on validation in the model."""
-    config, device = spec.train, learner.device
+    spec, config, device = course.spec, course.spec.train, learner.device
     progress, best = restore_checkpoint(folder, learner)
-    captured = CapturedStep(learner) if config.graph else None
+    captured = CapturedSteps(learner) if config.graph else None
     train_step = captured or learner.train_step
 
     def load(step: int) -> list[Batch]:
         # Every rank makes the whole batch, which is cheap, so that the loss is weighted as in one process.
-        pieces = training_batches(task, *source("train", training_rows(spec, step)), learner.cut.pieces * ranks.size)
+        pieces = course.batches(step, learner.cut.pieces, ranks.size)
         return [piece.to(device) for piece in pieces[ranks.rank :: ranks.size]]
 
     stops = sorted({math.ceil(config.steps * k / config.evaluations) for k in range(config.evaluations + 1)})
-    label = f"{spec.model.name} on {task.label}"
+    label = f"{spec.model.name} on {spec.label}"
     with progress_bar(config.steps, label, "step", show=show and ranks.leader, initial=progress.step) as bar:
         for stop in stops[len(progress.curves) :]:
             if progress.diverged or (progress.step and _solved(progress, config.stop_at)):
@@ -53,10 +50,10 @@ def train(
                     progress.first_step_seconds = time.perf_counter() - started
                 bar.update()
             loss = ranks.mean(total) / len(steps) if steps else None
-            progress.step, progress.captured = stop, progress.captured or bool(captured and captured.replay)
+            progress.step, progress.captured = stop, progress.captured or bool(captured and captured.replayed)
             progress.train_seconds += time.perf_counter() - started
 
-            point = ranks.from_leader(partial(_validate, spec, task, source, learner, progress, loss))
+            point = ranks.from_leader(partial(_validate, course, learner, progress, loss))
             if point is None:
                 progress.diverged = True
                 break
@@ -64,7 +61,7 @@ def train(
             # The untrained model is on the curve, but any trained one replaces it as the best.
             if not progress.best_step or progress.best_score is None or point.validation >= progress.best_score:
                 progress.best_step, progress.best_score, best = stop, point.validation, snapshot(learner.model)
-            bar.set_postfix({task.metric: f"{point.validation:.3f}"})
+            bar.set_postfix({spec.metric: f"{point.validation:.3f}"})
             if folder and ranks.leader and stop:
                 save_checkpoint(folder, learner, progress, best)
     restore(learner.model, best)
@@ -75,15 +72,13 @@ def _solved(progress: Progress, goal: float | None) -> bool:
     return goal is not None and progress.best_score is not None and progress.best_score >= goal
 
 
-def _validate(
-    spec: RunSpec, task: Task, source: Source, learner: Learner, progress: Progress, loss: float | None
-) -> Point | None:
+def _validate(course: Course, learner: Learner, progress: Progress, loss: float | None) -> Point | None:
     """None if the run has diverged."""
     if loss is not None and not math.isfinite(loss):
         return None
-    metrics = learner.score(task, source, "validation", spec.train.validation_rows or task.rows.validation)
-    if metrics is None:
+    if (score := course.validate(learner)) is None:
         return None
+    spec, task, source = course.main
     memory = curve_memory(spec, task, source, learner) if on_curve(spec, task, len(progress.curves)) else Memory()
     state = {key: getattr(memory, key) for key in ("ess", "tolerance_ess", "utilization")}
-    return Point(step=progress.step, loss=loss, validation=metrics[task.metric], **state)
+    return Point(step=progress.step, loss=loss, validation=score, **state)

@@ -62,7 +62,7 @@ def reproduce(
         raise CheckFailed(
             "\n  ".join([f"{submission.name} fails `check`:", *(f"{f.check}: {f.detail}" for f in failed)])
         )
-    verdict, results = run_suite(suite, trials, options, out, machines)
+    verdict, results, _ = run_suite(suite, trials, options, out, machines)
     require_none_leaked(list(results.values()))
 
     record = Reproduction(

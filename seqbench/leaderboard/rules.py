@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, get_args
 import torch
 
 from seqbench.core.names import fold
-from seqbench.core.settings import section
+from seqbench.core.settings import Settings, section
 from seqbench.experiments.suites import Suite, SuiteTask
 from seqbench.leaderboard.schema import Entry, ModelSource, RunRecord, Submission, TaskRuns, TaskSummary
 from seqbench.leaderboard.scoring import TaskScores
@@ -17,14 +17,18 @@ from seqbench.models.classes import load
 from seqbench.models.recipes import recipe_settings
 from seqbench.models.resolve import backbone_config, lengths_for, train_config
 from seqbench.runs.format1 import format1_id
-from seqbench.runs.spec import ModelSpec, Part, RunSpec, TaskSpec, TrainConfig
-from seqbench.runs.verdict import best_rate, mean_and_spread
+from seqbench.runs.ladder import area
+from seqbench.runs.spec import LadderSpec, ModelSpec, Part, RunSpec, TaskSpec, TrainConfig
+from seqbench.runs.verdict import mean_and_spread
+from seqbench.tasks.ladders import Ladder
 from seqbench_baselines.backends import Backend
 from seqbench_baselines.config import BackboneConfig
 from seqbench_baselines.registry import MIXERS
 from seqbench_generators.task import Task
 
 Faults = Iterator[tuple[str, str]]
+
+SLACK = 2e-4  # An estimated floor is rounded to four places, and may round the other way on another machine.
 
 
 class Fixed(NamedTuple):
@@ -39,8 +43,24 @@ class TaskRules:
         self._fixed: dict[tuple[str | None, bool], Fixed] = {}
 
     @cached_property
-    def task(self) -> Task:
+    def what(self) -> Task | Ladder:
         return self.entry.load()
+
+    @property
+    def task(self) -> Task:
+        return self.what.top if isinstance(self.what, Ladder) else self.what
+
+    @cached_property
+    def ladder(self) -> LadderSpec | None:
+        return LadderSpec.of(self.what) if isinstance(self.what, Ladder) else None
+
+    @cached_property
+    def rung_tasks(self) -> list[Task]:
+        return [rung.task for rung in self.what.tested] if isinstance(self.what, Ladder) else []
+
+    @cached_property
+    def settings(self) -> Settings:
+        return (self.what.settings if isinstance(self.what, Ladder) else {}) | self.suite.settings(self.entry)
 
     @cached_property
     def spec(self) -> TaskSpec:
@@ -48,12 +68,12 @@ class TaskRules:
 
     @cached_property
     def floor(self) -> float:
-        return self.task.floor()
+        return 0.0 if self.ladder else self.task.floor()
 
     @cached_property
     def told_lengths(self) -> dict[str, int]:
-        tested = TrainConfig(**section(self.suite.settings(self.entry), "train")).eval_lengths
-        return lengths_for(self.task, tested)
+        tested = TrainConfig(**section(self.settings, "train")).eval_lengths
+        return lengths_for(self.what, tested)
 
     def scores(self, seeds: list[float | None]) -> TaskScores:
         return TaskScores(self.group, self.floor, seeds)
@@ -62,13 +82,13 @@ class TaskRules:
         if baseline not in self._usual:
             fields = arguments_of(load(Part(name=baseline, options={}))).options
             defaults = {key: default for key, (_, default) in fields.items()}
-            self._usual[baseline] = defaults | section(recipe_settings(self.task, baseline), "model")
+            self._usual[baseline] = defaults | section(recipe_settings(self.what, baseline), "model")
         return self._usual[baseline]
 
     def fixed(self, model: ModelSource, on_gpu: bool = False) -> Fixed:
         key = (None if model.mixers[0].file else model.mixers[0].name, on_gpu)
         if key not in self._fixed:
-            recipe, given = recipe_settings(self.task, key[0]), self.suite.settings(self.entry)
+            recipe, given = recipe_settings(self.what, key[0]), self.settings
             train = train_config(
                 self.task, section(recipe, "train"), section(given, "train"), torch.device("cpu"), None
             )
@@ -89,8 +109,8 @@ def task_faults(rules: TaskRules, submission: Submission, record: TaskRuns) -> F
     if (backend := record.train.get("backend")) in get_args(Backend):
         fixed = fixed._replace(train=fixed.train.model_copy(update={"backend": backend}))
     settings = [
-        *_differences("task", {"": record.task}, {"": rules.task.label}, rules),
-        *_differences("fingerprint", {"": record.fingerprint}, {"": rules.spec.fingerprint}, rules),
+        *_differences("task", {"": record.task}, {"": (rules.ladder or rules.task).label}, rules),
+        *_differences("fingerprint", {"": record.fingerprint}, {"": (rules.ladder or rules.spec).fingerprint}, rules),
         *_differences("backbone.", record.backbone, fixed.backbone.model_dump(exclude_defaults=True), rules),
         *_differences("train.", record.train, budget_of(fixed.train), rules),
     ]
@@ -99,7 +119,8 @@ def task_faults(rules: TaskRules, submission: Submission, record: TaskRuns) -> F
     yield from settings
     yield from _protocol_faults(rules, record.runs)
     for index, run in enumerate(record.runs):
-        yield from ((f"runs.{index}.{key}", text) for key, text in _value_faults(run, rules.task, fixed.train))
+        faults = (*_value_faults(run, rules.task, fixed.train), *_rung_faults(run, rules.rung_tasks))
+        yield from ((f"runs.{index}.{key}", text) for key, text in faults)
     if not settings:
         yield from _id_faults(rules, submission, record, fixed)
 
@@ -110,7 +131,7 @@ def _id_faults(rules: TaskRules, submission: Submission, record: TaskRuns, fixed
     parts = tuple(Part(name=m.name, options=o, version=m.version, libraries=m.libraries) for m, o in pairs)
     name = ",".join(part.name for part in parts)
     built = ModelSpec(name=name, parts=parts, backbone=fixed.backbone, source_hash=model.source_hash)
-    base = RunSpec(task=rules.spec, model=built, train=fixed.train, seed=0, trainer=model.trainer)
+    base = RunSpec(task=rules.spec, ladder=rules.ladder, model=built, train=fixed.train, seed=0, trainer=model.trainer)
     devices = {hardware.device for hardware in submission.hardware} if submission.format > 1 else ()
     for index, run in enumerate(record.runs):
         spec = base.at_rate(run.lr).model_copy(update={"seed": run.seed})
@@ -126,16 +147,18 @@ def _differences(prefix: str, found: Mapping[str, Any], wanted: Mapping[str, Any
             yield prefix + key, f"is {was}, and {rules.suite.name} fixes it at {must}"
 
 
-def chosen_rate(rules: TaskRules, runs: list[RunRecord]) -> float | None:
-    """None while the grid lacks a run."""
+def _rates(rules: TaskRules, runs: list[RunRecord]) -> tuple[tuple[float, ...], float | None]:
+    """Those that the first seed must have, and the chosen one, which is None while a run is lacking."""
     first = {run.lr: run.validation for run in runs if run.seed == rules.suite.seeds[0]}
     rates = rules.suite.rates_of(rules.entry)
-    return best_rate({rate: first[rate] for rate in rates}) if first.keys() >= set(rates) else None
+    if first.keys() >= set(rates):
+        rates = rules.suite.rates_tried(rules.entry, first)
+    return rates, rules.suite.chosen_rate(rules.entry, first) if first.keys() >= set(rates) else None
 
 
 def _protocol_faults(rules: TaskRules, runs: list[RunRecord]) -> Faults:
-    (first, *others), rate = rules.suite.seeds, chosen_rate(rules, runs)
-    wanted = Counter((each, first) for each in rules.suite.rates_of(rules.entry))
+    (first, *others), (rates, rate) = rules.suite.seeds, _rates(rules, runs)
+    wanted = Counter((each, first) for each in rates)
     wanted.update((rate, seed) for seed in others if rate)
     for index, run in enumerate(runs):
         if wanted[run.lr, run.seed]:
@@ -167,9 +190,20 @@ def _value_faults(run: RunRecord, task: Task, train: TrainConfig) -> Faults:
         yield "total_tss", f"is {run.total_tss}, below one channel's TSS of {run.tss}"
 
 
+def _rung_faults(run: RunRecord, tasks: list[Task]) -> Faults:
+    if len(run.rungs) != (wanted := len(tasks) if run.status == "ok" else 0):
+        yield "rungs", f"has {len(run.rungs)} scores, and must have {wanted}"
+    elif run.rungs:
+        for index, (score, task) in enumerate(zip(run.rungs, tasks, strict=True)):
+            if (score or 0) < task.scoring.lowest:
+                yield f"rungs.{index}", f"is {score}, and {task.metric} is at least {task.scoring.lowest:g}"
+        if abs((found := area(run.rungs, [task.floor() for task in tasks])) - (run.score or 0)) > SLACK:
+            yield "score", f"is {run.score}, and its rungs give an area of {found}"
+
+
 def summary_of(rules: TaskRules, runs: list[RunRecord]) -> TaskSummary:
     """For runs that follow the protocol."""
-    rate = chosen_rate(rules, runs)
+    _, rate = _rates(rules, runs)
     assert rate is not None
     mean, spread = mean_and_spread([run.score for run in runs if run.lr == rate], rules.floor)
     return TaskSummary(lr=rate, mean=mean, spread=spread)

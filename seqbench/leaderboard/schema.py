@@ -49,7 +49,9 @@ class RunRecord(Strict):
     reason: Text | None = None
     validation: Score | None
     score: Score | None
-    """On the test split."""
+    """On the test split. Of a ladder, its area."""
+    rungs: list[Score | None] = Field(default=[], max_length=64)
+    """A ladder's score on each tested rung; null where the model cannot take it."""
     score_at_length: dict[Annotated[str, Field(pattern=r"^\d{1,7}$")], Score | None] = {}
     best_step: int | None = Field(ge=0)
     ess: Size | None
@@ -61,6 +63,12 @@ class Speed(Strict):
     train_tokens_per_s: float = Field(gt=0, le=1e18)
     eval_tokens_per_s: float = Field(gt=0, le=1e18)
     hardware: Hardware
+
+
+class State(Strict):
+    state: int = Field(ge=0, le=10**18)
+    """The numbers that the whole model carries at the end of a row."""
+    lower_bound: bool
 
 
 class TaskRuns(Strict):
@@ -75,6 +83,8 @@ class TaskRuns(Strict):
     options: list[Options]
     """All the options of each of the model's mixers."""
     parameters: int | None = Field(ge=0, le=10**15)
+    state: State | None = None
+    """On a ladder's longest trained rung."""
     speed: Speed | None
     """Null unless it was timed with the machine to itself."""
     runs: list[RunRecord] = Field(max_length=64)

@@ -24,7 +24,7 @@ from seqbench.runs.folder import RESULT_NAME, read_spec
 from seqbench.runs.format1 import baseline_texts
 from seqbench.runs.result import Result, Throughput, read_stored, require_none_leaked
 from seqbench.runs.spec import ESS_KEYS, MEASUREMENTS, RunSpec, TrainConfig
-from seqbench.runs.verdict import VERDICT_PATTERN, TaskVerdict, Verdict
+from seqbench.runs.verdict import VERDICT_PATTERN, Size, TaskVerdict, Verdict
 
 
 def find_verdict(path: Path, suites: list[str]) -> tuple[Verdict, Path]:
@@ -123,18 +123,21 @@ def _task_runs(spec: RunSpec, results: list[Result], fixed: TrainConfig) -> sche
             **result.memory.model_dump(include={"ess", "tss", "total_tss"}),
             lr=result.train["lr"],
             score=result.score,
+            rungs=[rung.score for rung in result.rungs],
             score_at_length={length: score for length, score in result.score_at_length.items() if length in lengths},
         )
         for result in results
     ]
+    size = Size.of(results if spec.ladder else [])
     return schema.TaskRuns(
         format=1,
-        task=spec.task.label,
-        fingerprint=spec.task.fingerprint,
+        task=spec.label,
+        fingerprint=(spec.ladder or spec.task).fingerprint,
         backbone=spec.model.backbone.model_dump(exclude_defaults=True),
         train=budget_of(spec.train.model_copy(update={key: getattr(fixed, key) for key in MEASUREMENTS})),
         options=[part.model_dump(mode="json")["options"] for part in spec.model.parts],
         parameters=max((result.model.parameter_count or 0 for result in results), default=0) or None,
+        state=None if size.state is None else schema.State(state=size.state, lower_bound=size.lower_bound),
         speed=_speed(timed) if timed else None,
         runs=runs,
     )

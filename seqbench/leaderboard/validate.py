@@ -16,7 +16,7 @@ from seqbench.core.limits import size_text
 from seqbench.core.names import counted, fold
 from seqbench.core.sources import own_texts, source_hash, text_hash
 from seqbench.experiments.suites import load_suite, suite_names
-from seqbench.leaderboard.rules import TaskRules, option_faults, summary_of, task_faults
+from seqbench.leaderboard.rules import SLACK, TaskRules, option_faults, summary_of, task_faults
 from seqbench.leaderboard.schema import (
     NAME_PATTERN,
     REPRODUCTIONS,
@@ -38,7 +38,6 @@ from seqbench_baselines.registry import MIXERS
 
 MAX_FILE_BYTES, MAX_FOLDER_BYTES, MAX_FILES = 250_000, 1_000_000, 200
 _LITTER = ("__pycache__", ".DS_Store", "Thumbs.db", ".gitkeep")  # `reproduce` copies only the files that are listed.
-_SLACK = 2e-4  # An estimated floor is rounded to four places, and may round the other way on another machine.
 
 Form = TypeVar("Form", bound=Strict)
 
@@ -194,7 +193,7 @@ class Reader:
             self._follows(entry.folder / SUBMISSION_NAME, f"tasks.{key}.{field}", stated, value, exact=field == "lr")
 
     def _follows(self, path: Path, field: str, stated: float | None, true: float | None, exact: bool = False) -> None:
-        if stated != true and (exact or stated is None or true is None or abs(stated - true) > _SLACK):
+        if stated != true and (exact or stated is None or true is None or abs(stated - true) > SLACK):
             self.fault(path, field, f"is {json.dumps(stated)}, and the runs give {json.dumps(true)}")
 
     def _source(self, folder: Path, submission: Submission) -> None:

@@ -1,7 +1,7 @@
 """Whether a mixer or a whole model keeps the rules that make its scores mean something."""
 
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Literal, NamedTuple
@@ -248,8 +248,11 @@ def check_model(spec: RunSpec, task: Task, device: torch.device) -> list[Finding
     return findings
 
 
-def require_sound(spec: RunSpec, task: Task, device: torch.device) -> None:
-    """The quick part of the check, before training. Baselines are only built: the tests hold them to all of it."""
+def require_sound(spec: RunSpec, task: Task, device: torch.device, rungs: Sequence[int] = ()) -> None:
+    """The quick part of the check, before training. `rungs` are a ladder's lengths.
+
+    Baselines are only built: the tests hold them to all of it.
+    """
     for subject, from_user in _subjects(spec, task, device):
         if not from_user:
             continue
@@ -259,9 +262,9 @@ def require_sound(spec: RunSpec, task: Task, device: torch.device) -> None:
             if task.causal:
                 independent_rows(subject)  # Otherwise a leak between rows would be named as one in time.
                 subject.require_no_leak(task.length, _QUICK_TOKENS)
-                for length in spec.train.eval_lengths:
+                for length in (*rungs, *(task.at_length(n).length for n in spec.train.eval_lengths)):
                     with optional(f"{subject.name} may not run at length {length}"):
-                        subject.require_no_leak(task.at_length(length).length, _TRAINED_TOKENS)
+                        subject.require_no_leak(length, _TRAINED_TOKENS)
         except CheckFailed as fault:
             raise CheckFailed(f"{subject.name} cannot run on {task.name}: {fault}") from None
 

@@ -16,39 +16,63 @@ from seqbench.core.settings import Settings, section
 from seqbench.models.arguments import arguments_of, checked_options, unwrapped
 from seqbench.models.classes import ModelArgument, load, loaded_hash, locate_parts
 from seqbench.models.recipes import recipe_epochs, recipe_settings
-from seqbench.runs.spec import TRAINER_VERSION, DataSpec, ModelSpec, Part, RunSpec, TaskSpec, TrainConfig, told_lengths
+from seqbench.runs.spec import (
+    TRAINER_VERSION,
+    DataSpec,
+    LadderSpec,
+    ModelSpec,
+    Part,
+    RunSpec,
+    TaskSpec,
+    TrainConfig,
+    told_lengths,
+)
+from seqbench.tasks.ladders import Ladder
 from seqbench_baselines.config import BackboneConfig
 from seqbench_generators.task import Rows, Task
 
 
 def resolve(
     model: ModelArgument,
-    task: Task,
+    what: Task | Ladder,
     settings: Settings,
     seed: int,
     device: torch.device,
     data: tuple[DataSpec, Rows] | None = None,
     any_direction: bool = False,
 ) -> RunSpec:
-    """`settings` are laid over the recipe of the task's preset. Its `task.*` keys are already in `task`.
+    """`settings` are laid over the recipe, and a ladder's own. Their `task.*` keys are already in `what`.
 
     `any_direction` admits a mixer that says it sees the future, for checking it.
     """
-    parts = locate_parts(model)
+    parts, ladder = locate_parts(model), what if isinstance(what, Ladder) else None
+    task = what.top if isinstance(what, Ladder) else what
+    settings = _over(ladder, parts, settings) if ladder else settings
     for part in parts:
         if task.causal and not any_direction and not getattr(unwrapped(load(part)), "causal", True):
             raise Forbidden(f"{part.name} sees the whole sequence and {task.name} is causal: run it on pathfinder only")
-    recipes = [recipe_settings(task, None if part.location else part.name) for part in parts]
+    recipes = [recipe_settings(what, None if part.location else part.name) for part in parts]
     train = train_config(task, section(recipes[0], "train"), section(settings, "train"), device, data and data[1])
-    lengths = lengths_for(task, train.eval_lengths)
+    lengths = lengths_for(what, train.eval_lengths)
     spec = _model_spec(
         parts, task, lengths, [section(recipe, "model") for recipe in recipes], section(settings, "model")
     )
     fields = {"task": TaskSpec.of(task), "model": spec, "train": train, "seed": seed, "data": data and data[0]}
-    return validate(RunSpec, fields | {"device": device.type, "trainer": TRAINER_VERSION}, "run")
+    fields |= {"ladder": ladder and LadderSpec.of(ladder), "device": device.type, "trainer": TRAINER_VERSION}
+    return validate(RunSpec, fields, "run")
 
 
-def lengths_for(task: Task, eval_lengths: tuple[int, ...]) -> dict[str, int]:
+def _over(ladder: Ladder, parts: list[Part], settings: Settings) -> Settings:
+    """A ladder's backbone is passed over for a whole model, which has none."""
+    backbone = [f"model.{key}" for key in BackboneConfig.model_fields] if has_whole_model(parts) else []
+    return {key: value for key, value in ladder.settings.items() if key not in backbone} | settings
+
+
+def lengths_for(task: Task | Ladder, eval_lengths: tuple[int, ...]) -> dict[str, int]:
+    """A ladder has no one length, so under every name a layer is told the longest."""
+    if isinstance(task, Ladder):
+        longest = max(*(rung.task.length for rung in task.rungs), *lengths_for(task.top, eval_lengths).values())
+        return told_lengths(longest, longest)
     return told_lengths(task.length, max([task.length, *(task.at_length(n).length for n in eval_lengths)]))
 
 

@@ -36,13 +36,13 @@ Draw = Callable[[Axes, list[Series]], None]
 
 
 def _panels(runs: Sequence[Series], draw: Draw, x_label: str) -> Figure | None:
-    tasks = list(dict.fromkeys(run.result.task.label for run in runs))
+    tasks = list(dict.fromkeys(run.result.label for run in runs))
     if not tasks:
         return None
     columns, rows = min(_COLUMNS, len(tasks)), math.ceil(len(tasks) / _COLUMNS)
     figure = new_figure(max(5.5, 2.7 * columns), 2.1 * rows + 0.9)
     for place, task in enumerate(tasks):
-        axes, own = figure.add_subplot(rows, columns, place + 1), [run for run in runs if run.result.task.label == task]
+        axes, own = figure.add_subplot(rows, columns, place + 1), [run for run in runs if run.result.label == task]
         axes.set_title(literal(task), fontsize=10)
         axes.set_ylabel(metric_name(own[0].result.metric), fontsize=8)
         axes.set_xlabel(x_label, fontsize=8)
@@ -71,6 +71,16 @@ def _scores(axes: Axes, runs: list[Series]) -> None:
         axes.plot([place] * len(scores), scores, linestyle="", **own[0].style)
     axes.set_xticks([])
     _score_axis(axes, runs)
+
+
+def _rungs(axes: Axes, runs: list[Series]) -> None:
+    for run in runs:
+        scores = [math.nan if rung.score is None else rung.score for rung in run.result.rungs]
+        axes.plot([rung.level for rung in run.result.rungs], scores, linewidth=1, **run.style)
+    ladder = runs[0].result.ladder
+    axes.set(xlabel=literal(ladder.unit) if ladder else "", ylim=(-0.05, 1.05))
+    axes.set_ylabel(metric_name(runs[0].result.task_metric))
+    log_axis(axes)
 
 
 def _curves(axes: Axes, runs: list[Series]) -> None:
@@ -145,6 +155,10 @@ def _lacks_decoding(result: Result) -> str | None:
     return _lacks_speeds(result) or (speed and _lacks(speed.decode_tokens_per_s, speed.decode_reason)) or None
 
 
+def _has_lengths(result: Result) -> bool:
+    return bool(result.throughput and result.throughput.by_length)
+
+
 class Kind(NamedTuple):
     title: str
     caption: str
@@ -152,8 +166,8 @@ class Kind(NamedTuple):
     x_label: str
     lacks: Callable[[Result], str | None] = lambda _: None
     """Why a run that has a score cannot be shown."""
-    optional: bool = False
-    """Whether it is left out of a page on which no run could have it."""
+    needs: Callable[[Result], object] = lambda _: True
+    """It is left out of a page on which no run has this."""
 
 
 _KINDS = (
@@ -162,6 +176,14 @@ _KINDS = (
         "A dot is a run's test score, a bar their mean, and the dashed line the floor.",
         _scores,
         "",
+    ),
+    Kind(
+        "Ladders",
+        "Each run's test score on every rung.",
+        _rungs,
+        "",
+        lambda result: None if result.rungs else "it is on no ladder",
+        lambda result: result.rungs,
     ),
     Kind("Learning curves", "The validation score of each run.", _curves, "step"),
     Kind(
@@ -199,7 +221,7 @@ _KINDS = (
         _speeds("train_tokens_per_s"),
         "length",
         _lacks_speeds,
-        optional=True,
+        _has_lengths,
     ),
     Kind(
         "Decoding by context length",
@@ -207,7 +229,7 @@ _KINDS = (
         _speeds("decode_tokens_per_s"),
         "context",
         _lacks_decoding,
-        optional=True,
+        _has_lengths,
     ),
 )
 
@@ -223,13 +245,12 @@ class Chart(NamedTuple):
 def charts(labelled: Sequence[tuple[Result, str]]) -> Iterator[Chart]:
     labels = list(dict.fromkeys(label for _, label in labelled))
     runs = [Series(result, label, labels.index(label)) for result, label in labelled]
-    by_length = any(run.result.throughput and run.result.throughput.by_length for run in runs)
-    for kind in (kind for kind in _KINDS if by_length or not kind.optional):
+    for kind in (kind for kind in _KINDS if any(kind.needs(run.result) for run in runs)):
         shown, tasks_by_reason = [], defaultdict[tuple[str, str], list[str]](list)
         for run in runs:
             status = run.result.status
             if reason := kind.lacks(run.result) if status == "ok" else f"it ended as {status}":
-                tasks_by_reason[run.label, reason].append(run.result.task.label)
+                tasks_by_reason[run.label, reason].append(run.result.label)
             else:
                 shown.append(run)
         missing = [

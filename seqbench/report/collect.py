@@ -65,6 +65,7 @@ def settings_of(result: Result) -> dict[str, Any]:
         "device": result.hardware.get("device"),
         "source": result.model.source_hash[:8],
         "data": result.data and result.data[:8],
+        "task.rungs": result.ladder and result.ladder.fingerprint[:8],
     }
 
 
@@ -74,7 +75,7 @@ def varying_keys(results: Sequence[Result]) -> list[str]:
     seen: dict[tuple[str, str, str], set[str]] = defaultdict(set)
     for result in results:
         for key, value in settings_of(result).items():
-            seen[key, "" if key.startswith(shared) else result.model.name, result.task.label].add(repr(value))
+            seen[key, "" if key.startswith(shared) else result.model.name, result.label].add(repr(value))
     return list(dict.fromkeys(key for (key, _, _), values in seen.items() if len(values) > 1))
 
 
@@ -83,4 +84,4 @@ def _order(result: Result) -> tuple[Any, ...]:
         (0, value, "") if isinstance(value, int | float) else (1, 0, str(value))
         for value in settings_of(result).values()
     ]
-    return result.task.label, result.model.name, values, result.seed
+    return result.label, result.model.name, values, result.seed

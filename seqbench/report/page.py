@@ -2,14 +2,17 @@
 
 import base64
 import io
+from collections.abc import Callable
 from pathlib import Path
 
 from jinja2 import Environment, StrictUndefined
 from matplotlib.figure import Figure
 
-from seqbench.report.charts import charts
+from seqbench.report.abilities import Baselines
+from seqbench.report.charts import Chart, charts
 from seqbench.report.collect import Found
-from seqbench.report.results import breakdown_table, model_label, score_tables, speed_table
+from seqbench.report.ladder_charts import verdict_figure
+from seqbench.report.results import breakdown_table, model_label, sections, speed_table
 from seqbench.report.tables import number
 
 
@@ -19,16 +22,21 @@ def _data_url(figure: Figure) -> str:
     return "data:image/png;base64," + base64.b64encode(picture.getvalue()).decode()
 
 
-def render_page(found: Found) -> str:
+def render_page(found: Found, baselines: Callable[[str], Baselines]) -> str:
     shown = found.shown()
     labels = {key: model_label(v, found.verdicts) for v in found.verdicts for task in v.tasks for key in task.chosen}
-    figures = charts([(result, labels.get(result.id, result.model.name)) for result in shown])
+    figures = []
+    for verdict in (verdict for verdict in found.verdicts if verdict.tasks[0].ladder):
+        label = model_label(verdict, found.verdicts)
+        figure = verdict_figure(verdict, label, baselines(verdict.suite).rivals)
+        figures.append(Chart(f"{label} on {verdict.suite}", "Test scores, with the baselines behind.", figure, []))
+    figures += charts([(result, labels.get(result.id, result.model.name)) for result in shown])
     template = Path(__file__).with_suffix(".html.jinja").read_text(encoding="utf-8")
     return (
         Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
         .from_string(template)
         .render(
-            scores=score_tables(found),
+            scores=sections(found, baselines),
             charts=figures,
             data_url=_data_url,
             details=[("Breakdowns", breakdown_table(shown)), ("Speed", speed_table(shown))],

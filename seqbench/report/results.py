@@ -1,10 +1,13 @@
 """The tables of a report. A suite's scores are apart from its speeds, which differ from one timing to the next."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+import textwrap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
+from seqbench.report.abilities import Baselines, ladder_table, words
 from seqbench.report.collect import Found, settings_of, varying_keys
 from seqbench.report.tables import Cell, Table, markdown_text, number
+from seqbench.runs.ladder import reach
 from seqbench.runs.result import NEVER_MEASURED, NO_OPERATOR, Result
 from seqbench.runs.verdict import Verdict, mean, mean_and_spread
 
@@ -58,6 +61,11 @@ def _speed_note(result: Result) -> list[str]:
     return ["speed out of date"] if speed.out_of_date else [] if speed.alone else ["timed beside other work"]
 
 
+def _reach_note(result: Result) -> list[str]:
+    levels, scores = [rung.level for rung in result.rungs], [rung.score for rung in result.rungs]
+    return [f"reach {reach(levels, scores).text(levels, result.ladder.unit)}"] if result.ladder and levels else []
+
+
 def run_table(results: Sequence[Result]) -> Table:
     """A line for each run. A speed that was timed beside other work is left out."""
     keys = varying_keys(results)
@@ -67,8 +75,8 @@ def run_table(results: Sequence[Result]) -> Table:
         settings = [setting_text(settings_of(r).get(key)) for key in keys]
         speed = r.throughput.train_tokens_per_s if r.throughput and r.throughput.alone else None
         scores = [r.metric, r.score, r.metrics["floor"], r.memory.ess, r.memory.tss]
-        rows.append([r.model.name, r.task.label, *settings, str(r.seed), r.status, *scores, speed, *_state_cells([r])])
-    notes = [", ".join(_speed_note(r) + _state_notes([r])) for r in results]
+        rows.append([r.model.name, r.label, *settings, str(r.seed), r.status, *scores, speed, *_state_cells([r])])
+    notes = [", ".join(_reach_note(r) + _speed_note(r) + _state_notes([r])) for r in results]
     return _with_notes([*header, *_STATE_COLUMNS], rows, notes)
 
 
@@ -80,7 +88,8 @@ def model_label(verdict: Verdict, others: Sequence[Verdict] = ()) -> str:
 
 def verdict_title(verdict: Verdict, others: Sequence[Verdict] = ()) -> str:
     seeds = len(verdict.tasks[0].scores)
-    protocol = f"mean and standard deviation of {seeds} seeds" if seeds > 1 else "one run a task"
+    alone = "one seed at one rate" if verdict.tasks[0].ladder else "one run a task"
+    protocol = f"mean and standard deviation of {seeds} seeds" if seeds > 1 else alone
     return number(
         f"{model_label(verdict, others)} on {verdict.suite}: {protocol}{'' if verdict.ranked else ' (unranked)'}"
     )
@@ -93,14 +102,26 @@ def verdict_table(verdict: Verdict, results: Mapping[str, Result]) -> Table:
         notes = ["edge of grid"] if task.at_edge else []
         notes += [f"{task.scores.count(None)} failed"] if None in task.scores else []
         notes += at_lengths([run.score_at_length for run in runs], task.floor)
-        notes += _state_notes(runs) if runs else ["its runs were not found"]
         scored = [run for run in runs if run.status == "ok"]
+        measured = scored[:1] if task.ladder else scored
+        notes += _state_notes(measured) if runs else ["its runs were not found"]
         operators = [mean(getattr(run.memory, key) for run in scored) for key in ("ess", "tss")]
         scores: list[Cell] = [task.task, task.metric, task.mean, task.spread, task.floor]
-        rows.append([*scores, *operators, f"{task.lr:g}", *_state_cells(scored), ", ".join(notes)])
+        rows.append([*scores, *operators, f"{task.lr:g}", *_state_cells(measured), ", ".join(notes)])
     header = ["task", "metric", "score", "spread", "floor", "ess", "tss", "lr", *_STATE_COLUMNS, "note"]
     rows += [[task, *[None] * (len(header) - 2), f"left out: {reason}"] for task, reason in verdict.left_out.items()]
     return Table(header, rows)
+
+
+def published_table(verdict: Verdict, results: Mapping[str, Result], metric: str) -> Table:
+    """The plain mean of `metric` over each group's tasks and their seeds, where a failed run counts as the floor."""
+    groups: dict[str, list[float]] = {}
+    for task in verdict.tasks:
+        scores = [results[key].metrics.get(metric) for key in task.chosen]
+        groups.setdefault(task.group, []).append(mean_and_spread(scores, task.floor)[0])
+    rows: list[list[Cell]] = [[group, len(scores), mean(scores)] for group, scores in groups.items()]
+    rows.append(["mean", len(verdict.tasks), mean(mean(scores) for scores in groups.values())])
+    return Table(["task", "settings", metric.replace("_", " ")], rows)
 
 
 def edge_warnings(verdict: Verdict) -> Iterator[str]:
@@ -111,9 +132,9 @@ def edge_warnings(verdict: Verdict) -> Iterator[str]:
 def speed_table(results: Sequence[Result]) -> Table:
     """A suite times one seed of each task, which stands for the others."""
     rows: list[list[Cell]] = []
-    notes, timed = [], {(r.model.name, r.task.label) for r in results if r.throughput}
+    notes, timed = [], {(r.model.name, r.label) for r in results if r.throughput}
     for result in results:
-        run, speed = (result.model.name, result.task.label), result.throughput
+        run, speed = (result.model.name, result.label), result.throughput
         for at in (speed, *speed.by_length) if speed else ():
             speeds = [at.train_tokens_per_s, at.eval_tokens_per_s, at.decode_tokens_per_s, at.decode_state_bytes]
             rows.append([*run, at.length, *speeds, speed.place if speed else None])
@@ -133,10 +154,10 @@ def breakdown_table(results: Sequence[Result]) -> Table:
     for result in results:
         lengths = {length: score for length, score in result.score_at_length.items() if score is not None}
         model = " ".join([result.model.name, *(f"{k}={setting_text(settings_of(result).get(k))}" for k in keys)])
-        for metric, parts in (result.metrics | {f"{result.metric}_at_length": lengths}).items():
+        for metric, parts in (result.metrics | {f"{result.task_metric}_at_length": lengths}).items():
             if metric not in (result.metric, "floor", "mse"):
                 for part, value in (parts if isinstance(parts, dict) else {"": parts}).items():
-                    groups.setdefault((result.task.label, metric, model), {}).setdefault(part, []).append(value)
+                    groups.setdefault((result.label, metric, model), {}).setdefault(part, []).append(value)
     rows = [
         [*key, "   ".join(f"{part}: {number(mean(values))}".removeprefix(": ") for part, values in parts.items())]
         for key, parts in sorted(groups.items())
@@ -144,19 +165,35 @@ def breakdown_table(results: Sequence[Result]) -> Table:
     return Table(["task", "metric", "model", "value"], rows)
 
 
-def score_tables(found: Found) -> list[tuple[str, Table]]:
-    tables = [(verdict_title(v, found.verdicts), verdict_table(v, found.results)) for v in found.verdicts]
-    return tables + ([("Runs", run_table(found.loose))] if found.loose else [])
+class Section(NamedTuple):
+    title: str
+    table: Table
+    words: str = ""
 
 
-def report_text(found: Found, form: str) -> str:
-    tables = score_tables(found)
+def sections(found: Found, baselines: Callable[[str], Baselines]) -> Iterator[Section]:
+    """`baselines` gives those of a suite of ladders."""
+    for verdict in found.verdicts:
+        title, label = verdict_title(verdict, found.verdicts), model_label(verdict, found.verdicts)
+        if verdict.tasks[0].ladder:
+            yield Section(title, ladder_table(verdict, found.results), words(verdict, label, baselines(verdict.suite)))
+        else:
+            yield Section(title, verdict_table(verdict, found.results))
+    if found.loose:
+        yield Section("Runs", run_table(found.loose))
+
+
+def report_text(found: Found, form: str, baselines: Callable[[str], Baselines]) -> str:
     if form == "csv" and found.verdicts:
-        names = [[model_label(verdict, found.verdicts), verdict.suite] for verdict in found.verdicts]
-        rows = [[*name, *row] for name, (_, table) in zip(names, tables, strict=True) for row in table.rows]
+        tables = [(verdict, verdict_table(verdict, found.results)) for verdict in found.verdicts]
+        rows = [[model_label(v, found.verdicts), v.suite, *row] for v, table in tables for row in table.rows]
         return Table(["model", "suite", *tables[0][1].header], rows).csv()
     if form == "csv":
-        return tables[0][1].csv()
-    if form == "markdown":
-        return "\n\n".join(f"### {markdown_text(title)}\n\n{table.markdown()}" for title, table in tables)
-    return "\n\n".join(f"{title}\n{table.text()}" for title, table in tables)
+        return run_table(found.loose).csv()
+    parts = []
+    for title, table, text in sections(found, baselines):
+        if form == "markdown":
+            parts += [f"### {markdown_text(title)}", table.markdown(), textwrap.indent(text, "    ")]
+        else:
+            parts += [f"{title}\n{table.text()}", text]
+    return "\n\n".join(filter(None, parts))

@@ -6,14 +6,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from seqbench.report.tables import Table
+from seqbench.report.tables import Table, number
+from seqbench.tasks.ladders import Ladder, Rung
 from seqbench_generators.atomic import AtomicTask
 from seqbench_generators.rng import Array
 from seqbench_generators.scoring import IGNORE
 from seqbench_generators.task import Task
+from seqbench_generators.tasks.pathfinder_grid import PathfinderGrid
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+    from matplotlib.figure import Figure, SubFigure
 
 _COLUMNS, _MOST_LINES, _MOST_STEPS, _MOST_SERIES = 100, 8, 32, 8
 
@@ -22,11 +24,52 @@ def _title(task: Task) -> str:
     return f"{task.label}: {task.summary()}"
 
 
+def one_row(task: Task, row: int, seed: int, split: str = "train") -> tuple[Array, Array]:
+    inputs, targets = task.batch(split, row, 1, seed)
+    return inputs[0], targets[0]
+
+
+def describe_rungs(ladder: Ladder, row: int, seed: int) -> str:
+    """The rungs, and a test row of the lowest two, as that shows what is scored."""
+    tasks = [rung.task for rung in ladder.rungs]
+    varied = [key for key, value in tasks[0].settable.items() if any(t.settable[key] != value for t in tasks)]
+    rows = [
+        [rung.level, _use(rung), rung.task.length, rung.task.floor(), *(str(rung.task.settable[key]) for key in varied)]
+        for rung in ladder.rungs
+    ]
+    shared = "  ".join(f"{key}={value}" for key, value in tasks[0].settable.items() if key not in varied)
+    parts = [
+        number(f"{ladder.name} ladder: {ladder.summary}")
+        + "\n"
+        + textwrap.fill(f"{tasks[0].name}  {shared}", _COLUMNS),
+        Table([ladder.unit, "use", "length", "floor", *varied], rows).text(),
+    ]
+    for rung in ladder.tested[:2]:
+        body = _body(rung.task, *one_row(rung.task, row, seed, "test"))
+        parts.append(f"A test row at {rung.level:,g} {number(ladder.unit)}:\n{body}")
+    return "\n\n".join(parts)
+
+
+def _use(rung: Rung) -> str:
+    return "untrained" if not rung.trained else "trained" if rung.tested else "trained, not tested"
+
+
+def _body(task: Task, inputs: Array, targets: Array) -> str:
+    if isinstance(task, PathfinderGrid):
+        return _grid(task, inputs, targets)
+    return (_tokens if task.tokens else _numbers if inputs.ndim == 2 else _pixels)(task, inputs, targets)
+
+
+def _grid(task: PathfinderGrid, inputs: Array, targets: Array) -> str:
+    cells = [task.word(x) if y == IGNORE else "ab"[y] for x, y in zip(inputs, targets, strict=True)]
+    lines = [" ".join(cells[start : start + task.size]) for start in range(0, len(cells), task.size)]
+    return "\n".join([*lines, "", "A and B are the marks. The input has # for a and b, which are the targets 0 and 1."])
+
+
 def describe_row(task: Task, inputs: Array, targets: Array) -> str:
     settings = "  ".join(f"{key}={value}" for key, value in task.settable.items())
-    body = _tokens if task.tokens else _numbers if inputs.ndim == 2 else _pixels
     heading = textwrap.fill(f"{settings}  (floor: {task.metric} {task.floor():.3g})", _COLUMNS)
-    return f"{_title(task)}\n{heading}\n\n{body(task, inputs, targets)}"
+    return f"{_title(task)}\n{heading}\n\n{_body(task, inputs, targets)}"
 
 
 def _tokens(task: Task, inputs: Array, targets: Array) -> str:
@@ -89,12 +132,37 @@ def _pixel_kinds(task: Task, inputs: Array, targets: Array) -> Array:
 
 
 def draw_row(task: Task, inputs: Array, targets: Array) -> "Figure":
-    from matplotlib.colors import ListedColormap
-
-    from seqbench.report.figures import new_figure
+    from seqbench.report.figures import literal, new_figure
 
     figure = new_figure(10, 5.2)
-    figure.suptitle(_title(task))
+    figure.suptitle(literal(_title(task)))
+    _draw(figure, task, inputs, targets)
+    return figure
+
+
+def draw_rungs(ladder: Ladder, row: int, seed: int) -> "Figure":
+    """A test row of each."""
+    from seqbench.report.figures import literal, new_figure
+
+    lines = math.ceil(len(ladder.tested) / 2)
+    figure = new_figure(11, 0.4 + 2.8 * lines)
+    figure.suptitle(literal(f"{ladder.name} ladder: {ladder.summary}"))
+    for panel, rung in zip(figure.subfigures(lines, 2, squeeze=False).flat, ladder.tested, strict=False):
+        panel.suptitle(literal(f"{rung.level:,g} {ladder.unit}, {_use(rung)}"), fontsize=10)
+        _draw(panel, rung.task, *one_row(rung.task, row, seed, "test"))
+    return figure
+
+
+def _draw(figure: "Figure | SubFigure", task: Task, inputs: Array, targets: Array) -> None:
+    from matplotlib.colors import ListedColormap
+
+    if isinstance(task, PathfinderGrid):
+        colours = ListedColormap(["black", "#999", "#56b4e9", "#e69f00"])
+        pictures = {"input, with two marks": inputs, "targets": np.where(targets < 0, inputs > 0, targets + 2)}
+        for axes, (title, cells) in zip(figure.subplots(1, 2), pictures.items(), strict=True):
+            axes.imshow(cells.reshape(task.size, -1), cmap=colours, vmin=0, vmax=3, interpolation="none")
+            axes.set(title=title, xticks=[], yticks=[])
+        return
     if not task.tokens and inputs.ndim == 1:
         size = math.isqrt(len(inputs))
         left, right = figure.subplots(1, 2)
@@ -107,7 +175,7 @@ def draw_row(task: Task, inputs: Array, targets: Array) -> "Figure":
         right.set(
             title=f"label {targets[-1]}" if task.pooled else "label 1 in blue, label 2 in orange", xticks=[], yticks=[]
         )
-        return figure
+        return
     top, bottom = figure.subplots(2, 1, sharex=True)
     steps = np.arange(len(inputs))
     if task.tokens:
@@ -120,4 +188,3 @@ def draw_row(task: Task, inputs: Array, targets: Array) -> "Figure":
         bottom.plot(steps[-len(targets) :], targets[:, :_MOST_SERIES], **style)
     top.set(ylabel="input")
     bottom.set(ylabel="target", xlabel="position")
-    return figure

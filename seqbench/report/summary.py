@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from seqbench.core.limits import size_text
-from seqbench.report.tables import Table, number
+from seqbench.report.tables import Cell, Table, number
 from seqbench.runs.folder import RESULT_NAME
+from seqbench.runs.ladder import reach
 from seqbench.runs.result import Memory, Result, Speed
 
 if TYPE_CHECKING:
@@ -51,10 +52,35 @@ def decoding_text(speed: Speed) -> str:
     return f"{speed.decode_tokens_per_s:,.0f} tokens/s, carrying {size_text(speed.decode_state_bytes or 0)} a row"
 
 
+def rung_table(result: Result) -> Table:
+    assert result.ladder is not None
+    rows: list[list[Cell]] = []
+    for rung in result.rungs:
+        notes = [rung.reason or ("" if rung.trained else "untrained")]
+        state = rung.state
+        notes += ["its state is a lower bound"] if state and state.lower_bound else []
+        sizes = [rung.ess, rung.tss, *([state.size, state.used] if state else [None, None])]
+        rows.append([rung.level, rung.length, rung.score, rung.floor, *sizes, ", ".join(filter(None, notes))])
+    header = [result.ladder.unit, "length", metric_name(result.task_metric), "floor", "ESS", "TSS", "state", "used", ""]
+    return Table(header, rows)
+
+
+def _score_rows(result: Result) -> list[tuple[str, str]]:
+    if not result.ladder:
+        return metric_rows(result.metrics)
+    levels, scores = [rung.level for rung in result.rungs], [rung.score for rung in result.rungs]
+    return [
+        *metric_rows({"area": result.score}),
+        ("reach", reach(levels, scores).text(levels, result.ladder.unit)),
+    ]
+
+
 def run_summary(result: Result, folder: Path) -> str:
     model, speed = result.model, result.throughput
-    rows = metric_rows(result.metrics) if result.status == "ok" else [("status", result.status)]
-    rows += metric_rows({f"{metric_name(result.metric)} at length {n}": s for n, s in result.score_at_length.items()})
+    rows = _score_rows(result) if result.status == "ok" else [("status", result.status)]
+    rows += metric_rows(
+        {f"{metric_name(result.task_metric)} at length {n}": s for n, s in result.score_at_length.items()}
+    )
     if result.checkpoint:
         rows.append(("checkpoint", f"step {result.best_step:,} of {result.train['steps']:,}, the best on validation"))
     rows += memory_rows(result.memory)
@@ -69,8 +95,9 @@ def run_summary(result: Result, folder: Path) -> str:
                 rows.append((f"decoding at length {at.length}", decoding_text(at)))
         rows.append(("peak memory", size_text(speed.peak_memory_bytes)))
     rows.append(("saved in", str(folder / RESULT_NAME)))
-    title = f"{model.name} on {result.task.label}, seed {result.seed}, {number(model.parameter_count)} parameters"
-    return f"{number(title)}\n{Table(['', ''], rows).text()}"
+    title = f"{model.name} on {result.label}, seed {result.seed}, {number(model.parameter_count)} parameters"
+    rungs = f"{rung_table(result).text()}\n\n" if result.rungs else ""
+    return f"{number(title)}\n{rungs}{Table(['', ''], rows).text()}"
 
 
 def distilled_summary(found: "Distilled", path: Path) -> str:

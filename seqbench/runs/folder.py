@@ -81,7 +81,8 @@ def claim(folder: Path, spec: RunSpec, overwrite: bool) -> Result | None:
 def _difference(stored: RunSpec, spec: RunSpec) -> str:
     def flat(run: RunSpec) -> dict[str, object]:
         sections = {"task": run.task.params, "model": run.model.params, "train": run.train.trained_with()}
-        named = {"task": run.task.label, "model": run.model.name, "seed": run.seed, "the device": run.device}
+        named = {"task": run.label, "model": run.model.name, "seed": run.seed, "the device": run.device}
+        named |= {"the rungs' hash": run.ladder and run.ladder.fingerprint}
         named |= {f"{name}.{key}": value for name, values in sections.items() for key, value in values.items()}
         named |= {f"the version of {name}": value for name, value in run.versions.items()}
         return named | {"the data": run.data and run.data.content_hash[:8]}

@@ -10,7 +10,7 @@ from seqbench.core.errors import BadInput, Leak
 from seqbench.core.files import read_json
 from seqbench.core.names import counted, explain
 from seqbench.runs.provenance import versions
-from seqbench.runs.spec import ESS_KEYS, TaskSpec, TrainConfig
+from seqbench.runs.spec import ESS_KEYS, LadderSpec, TaskSpec, TrainConfig
 
 Stored = TypeVar("Stored", bound=BaseModel)
 Status = Literal["ok", "diverged", "out-of-memory", "leaked"]
@@ -178,6 +178,23 @@ class Point(Record):
     utilization: float | None
 
 
+class RungResult(Record):
+    level: int | float
+    trained: bool
+    score: float | None = None
+    """On the test split, in the task's own metric."""
+    floor: float
+    length: int
+    reason: str | None = None
+    """Why it has no score."""
+    validation: float | None = None
+    """Of the same weights. On an untrained rung, nothing was chosen by it."""
+    metrics: dict[str, Any] = {}
+    ess: float | None = None
+    tss: float | None = None
+    state: StateSize | None = None
+
+
 class ModelRecord(Record):
     name: str
     params: dict[str, Any]
@@ -192,6 +209,8 @@ class Result(Record):
     status: Status
     reason: str | None = None
     task: TaskSpec
+    """Of a ladder, its longest trained rung."""
+    ladder: LadderSpec | None = None
     model: ModelRecord
     seed: int
     data: str | None = None
@@ -200,6 +219,8 @@ class Result(Record):
     metric: str
     metrics: dict[str, Any]
     """On the test split. The main metric is None unless the status is ok."""
+    rungs: list[RungResult] = []
+    """A ladder's tested rungs, by level."""
     validation: float | None = None
     best_step: int | None = None
     tested_for_leaks: bool = False
@@ -219,7 +240,7 @@ class Result(Record):
     def _has_what_reports_read(self) -> Self:
         numbers = {"metrics.floor": self.metrics.get("floor"), "train.lr": self.train.get("lr")}
         numbers |= {f"metrics.{self.metric}": self.score} if self.status == "ok" else {}
-        numbers |= {f"lengths.{n}.{self.metric}": at.get(self.metric) for n, at in self.lengths.items() if at}
+        numbers |= {f"lengths.{n}.{self.metric}": at.get(self.task_metric) for n, at in self.lengths.items() if at}
         if missing := [key for key, value in numbers.items() if not isinstance(value, int | float)]:
             raise ValueError(f"{missing[0]} is missing or is not a number")
         if self.throughput and not self.throughput.hardware.keys() >= {"device", "name", "threads"}:
@@ -242,13 +263,21 @@ class Result(Record):
         }
 
     @property
+    def label(self) -> str:
+        return (self.ladder or self.task).label
+
+    @property
+    def task_metric(self) -> str:
+        return self.task.load().metric if self.ladder else self.metric
+
+    @property
     def score(self) -> float | None:
         score: float | None = self.metrics.get(self.metric)
         return score
 
     @property
     def score_at_length(self) -> dict[str, float | None]:
-        return {str(length): metrics[self.metric] if metrics else None for length, metrics in self.lengths.items()}
+        return {str(length): at[self.task_metric] if at else None for length, at in self.lengths.items()}
 
     def untested_lengths(self, config: TrainConfig) -> list[int]:
         """A length that failed is tried again, as its fault may have passed."""
@@ -292,7 +321,7 @@ class Result(Record):
 
 def require_none_leaked(results: Sequence[Result]) -> None:
     if leaks := [result for result in results if result.status == "leaked"]:
-        first = f"On {leaks[0].task.label}, {leaks[0].reason}"
+        first = f"On {leaks[0].label}, {leaks[0].reason}"
         raise Leak(
             f"{len(leaks)} of {len(results)} runs leaked, so they have no score and cannot be submitted. {first}"
         )

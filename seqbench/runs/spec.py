@@ -8,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeI
 from seqbench.core.errors import BadInput
 from seqbench.core.files import json_hash
 from seqbench.core.settings import Settings, section
+from seqbench.tasks.ladders import Ladder
 from seqbench.tasks.lookup import stored_task
 from seqbench_baselines.backends import Backend
 from seqbench_baselines.config import BackboneConfig
@@ -16,6 +17,8 @@ from seqbench_generators.task import MAX_LENGTH, Rows, Task
 TRAINER_VERSION = 1
 """Raise it when anything that models share computes something else: a backbone, an operator, a loss or the loop.
 The pinned loss curves will tell. A faster way to the same numbers is no new version."""
+
+_FEWEST_ROWS = 16  # However long an untrained rung is.
 
 ESS_KEYS, LENGTH_KEYS = ("ess_budget", "ess_samples", "ess_tolerances"), ("eval_lengths", "speed_lengths")
 MEASUREMENTS = (*ESS_KEYS, *LENGTH_KEYS, "state_budget", "eval_batch_size", "tensorboard", "memory_gb", "graph")
@@ -48,9 +51,10 @@ class TrainConfig(Frozen):
     accumulation: int = Field(default=1, ge=1)
     rows: int | None = Field(default=None, ge=1, le=2**60)
     lr: float = Field(default=1e-3, gt=0)
-    schedule: Literal["constant", "cosine"] = "constant"
+    schedule: Literal["constant", "cosine", "trapezoid"] = "constant"
     warmup: float = Field(default=0.0, ge=0, lt=1)
     weight_decay: float = Field(default=0.0, ge=0)
+    beta2: float = Field(default=0.999, ge=0, lt=1)
     clip: float = Field(default=0.0, ge=0)
     decay_penalty: float = Field(default=0.0, ge=0)
     decay_penalty_layers: Annotated[tuple[NonNegativeInt, ...], _ONE_OR_MORE] = ()
@@ -108,6 +112,41 @@ class TaskSpec(Frozen):
 
     def load(self) -> Task:
         return stored_task(self.name, self.version, self.preset, self.params)
+
+
+class RungSpec(Frozen):
+    level: int | float
+    task: TaskSpec
+    trained: bool
+    tested: bool
+    rows: int | None
+
+
+class LadderSpec(Frozen):
+    name: str
+    unit: str
+    rungs: tuple[RungSpec, ...] = Field(min_length=1)
+
+    @classmethod
+    def of(cls, ladder: Ladder) -> Self:
+        rungs = (RungSpec(**rung._asdict() | {"task": TaskSpec.of(rung.task)}) for rung in ladder.rungs)
+        return cls(name=ladder.name, unit=ladder.unit, rungs=tuple(rungs))
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} ladder"
+
+    @property
+    def tested(self) -> list[RungSpec]:
+        return sorted((rung for rung in self.rungs if rung.tested), key=lambda rung: rung.level)
+
+    @property
+    def has_rows(self) -> bool:
+        return self.rungs[0].rows is not None
+
+    @property
+    def fingerprint(self) -> str:
+        return json_hash([[r.level, r.task.fingerprint, r.trained, r.tested, r.rows] for r in self.rungs])[:16]
 
 
 class Part(Frozen):
@@ -176,8 +215,11 @@ class DataSpec(Frozen):
 
 def open_data(path: Path, settings: Settings) -> tuple[Task, tuple[DataSpec, Rows]]:
     """The task of a dataset folder, whose bytes are checked first."""
+    from seqbench.data.rungs import rung_folders
     from seqbench.data.verify import verify
 
+    if rungs := rung_folders(path):
+        raise BadInput(f"{path} holds a ladder: train on its rows with --ladder, or on one rung with --data {rungs[0]}")
     if given := section(settings, "task"):
         raise BadInput(f"task.{next(iter(given))} cannot be set with --data: the folder fixes the task")
     manifest = verify(path)
@@ -188,6 +230,8 @@ def open_data(path: Path, settings: Settings) -> tuple[Task, tuple[DataSpec, Row
 class RunSpec(Frozen):
     format: Literal[1, 2] = 2
     task: TaskSpec
+    """Of a ladder, its longest trained rung."""
+    ladder: LadderSpec | None = None
     model: ModelSpec
     train: TrainConfig
     seed: int = Field(ge=0, le=2**63 - 1)
@@ -201,6 +245,7 @@ class RunSpec(Frozen):
         """Of what is trained. It leaves out paths, measurements, and each setting that is at its default."""
         model = self.model.model_dump(mode="json", exclude={"parts": {"__all__": {"location"}}}, exclude_defaults=True)
         task, data = [self.task.label, self.task.fingerprint], self.data and self.data.content_hash
+        task += [self.ladder.name, self.ladder.fingerprint] if self.ladder else []
         train = self.train.trained_with(exclude_defaults=True)
         return json_hash([task, data, model, train, self.seed, self.device, self.trainer])[:16]
 
@@ -212,9 +257,28 @@ class RunSpec(Frozen):
             versions |= part.libraries if part.location else {part.name: str(part.version)}
         return versions
 
+    @property
+    def label(self) -> str:
+        return (self.ladder or self.task).label
+
+    @property
+    def metric(self) -> str:
+        return "area" if self.ladder else self.task.load().metric
+
+    def with_train(self, **changes: Any) -> Self:
+        return self.model_copy(update={"train": self.train.model_copy(update=changes)})
+
     def at_rate(self, rate: float) -> Self:
-        return self.model_copy(update={"train": self.train.model_copy(update={"lr": rate})})
+        return self.with_train(lr=rate)
+
+    def at_rung(self, rung: RungSpec) -> Self:
+        """As a run on that rung alone, with as many tokens as the top one has, unless the ladder fixes its rows."""
+        assert self.ladder is not None
+        ratio = 1 if self.ladder.has_rows else self.task.load().length / rung.task.load().length
+        counts = {key: getattr(self.train, key) for key in ("batch_size", "validation_rows", "test_rows")}
+        counts = {key: max(min(count, _FEWEST_ROWS), round(count * ratio)) for key, count in counts.items()}
+        return self.with_train(**counts).model_copy(update={"task": rung.task, "ladder": None})
 
     @property
     def folder_name(self) -> str:
-        return f"{self.model.file_name}-{self.task.name}-{self.id[:10]}"
+        return f"{self.model.file_name}-{(self.ladder or self.task).name[:80]}-{self.id[:10]}"

@@ -3,13 +3,49 @@
 import math
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
 from seqbench.runs.result import Record, Result
+from seqbench.runs.spec import LadderSpec
 
 VERDICT_PATTERN = "*.verdict.json"
+
+
+class Size(Record):
+    """Of a whole model, on a ladder's longest trained rung."""
+
+    parameters: int | None = None
+    state: int | None = None
+    """The numbers that it carries at the end of a row."""
+    lower_bound: bool = False
+
+    @classmethod
+    def of(cls, runs: Sequence[Result]) -> "Size":
+        states = (run.memory.model_state for run in runs)
+        state = next((state for state in states if state and state.numbers is not None), None)
+        parameters = next(filter(None, (run.model.parameter_count for run in runs)), None)
+        return cls(parameters=parameters, state=state and state.numbers, lower_bound=bool(state and state.lower_bound))
+
+
+class LadderVerdict(Record):
+    unit: str
+    levels: list[int | float]
+    trained: list[bool]
+    scores: list[list[float | None] | None]
+    """Each seed's test score on each rung. None is for a failed run, or for a rung that the model cannot take."""
+    size: Size
+
+    @classmethod
+    def of(cls, ladder: LadderSpec, seeds: Sequence[Result]) -> "LadderVerdict":
+        return cls(
+            unit=ladder.unit,
+            levels=[rung.level for rung in ladder.tested],
+            trained=[rung.trained for rung in ladder.tested],
+            scores=[[rung.score for rung in run.rungs] or None for run in seeds],
+            size=Size.of(seeds),
+        )
 
 
 class TaskVerdict(Record):
@@ -32,6 +68,7 @@ class TaskVerdict(Record):
     """The ids of the runs behind `scores`."""
     runs: list[str]
     """The folders of all the task's runs, within runs/."""
+    ladder: LadderVerdict | None = None
 
 
 class Verdict(Record):
@@ -45,12 +82,20 @@ class Verdict(Record):
     left_out: dict[str, str] = {}
     """The suite's tasks that the model may not run, and why."""
 
+    def stored(self) -> dict[str, Any]:
+        """Without the fields that it does not use, so a released suite's file stays as it was."""
+        unused: dict[str, Any] = {"tasks": {i: {"ladder"} for i, task in enumerate(self.tasks) if not task.ladder}}
+        return self.model_dump(mode="json", exclude=unused | ({} if self.left_out else {"left_out": True}))
 
-def best_rate(validation: Mapping[float, float | None]) -> float:
-    """None is a failed run. Ties go to the rate nearest the middle of the grid, and then to the lower one."""
-    rates = sorted(validation)
-    by_preference = sorted(rates, key=lambda rate: abs(2 * rates.index(rate) - len(rates) + 1))
-    return max(by_preference, key=lambda rate: -math.inf if (score := validation[rate]) is None else score)
+
+def best_rate(validation: Mapping[float, float | None], margin: float = 0.0) -> float:
+    """Of those within `margin` of the best, the one nearest the middle of the grid. None is a failed run.
+
+    Between two as near it is the better, and then the lower.
+    """
+    rates, scores = sorted(validation), {r: -math.inf if score is None else score for r, score in validation.items()}
+    near = [rate for rate in rates if scores[rate] >= max(scores.values()) - margin]
+    return min(near, key=lambda rate: (abs(2 * rates.index(rate) - len(rates) + 1), -scores[rate]))
 
 
 def mean_and_spread(scores: Sequence[float | None], floor: float) -> tuple[float, float | None]:
@@ -65,25 +110,24 @@ def mean(values: Iterable[float | None]) -> float | None:
     return None if None in found or not found else statistics.fmean(value or 0.0 for value in found)
 
 
-def judge(group: str, trials: Mapping[float, Result], repeats: Sequence[Result], folders: list[str]) -> TaskVerdict:
-    """`trials` are the first seed's runs by rate, and `repeats` the other seeds' at the best of them."""
-    rates = sorted(trials)
-    validation = {each: trials[each].validation for each in rates}
-    rate = best_rate(validation)
-    seeds = [trials[rate], *repeats]
-    floor = seeds[0].metrics["floor"]
+def judge(
+    label: str, group: str, validation: Mapping[float, float | None], seeds: Sequence[Result], folders: list[str]
+) -> TaskVerdict:
+    """`validation` is the first seed's by rate, and `seeds` are the runs at the rate that was chosen."""
+    rates, rate, floor = sorted(validation), seeds[0].train["lr"], seeds[0].metrics["floor"]
     centre, spread = mean_and_spread([result.score for result in seeds], floor)
     return TaskVerdict(
-        task=seeds[0].task.label,
+        task=label,
         group=group,
         metric=seeds[0].metric,
         floor=floor,
         lr=rate,
-        validation=validation,
+        validation={each: validation[each] for each in rates},
         at_edge=len(rates) > 1 and rate in (rates[0], rates[-1]),
         scores=[result.score for result in seeds],
         mean=centre,
         spread=spread,
         chosen=[result.id for result in seeds],
         runs=folders,
+        ladder=seeds[0].ladder and LadderVerdict.of(seeds[0].ladder, seeds),
     )

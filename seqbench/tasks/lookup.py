@@ -16,13 +16,16 @@ from seqbench_generators.task import Task
 def get_task(name: str | type[OwnTask], version: int | None = None, /, **params: Any) -> Task:
     """The task `name/preset`, with any parameters replaced. A bare name means its `mini` preset.
 
-    Without a `version` it is the newest. Your own task is `file.py:Class`, or the class itself.
+    Without a `version` it is the first that has the preset, so a name never changes its rows.
+    Your own task is `file.py:Class`, or the class itself.
     """
     if not isinstance(name, str) or names_code(name):
         return describe(name, params)
     task_name, slash, preset = name.partition("/")
     kind = _kind(choose(task_name, TASKS, "task"), version)
     preset = choose(preset if slash else "mini", kind.presets, f"{kind.name} preset")
+    if version is None:
+        kind = next(each for each in VERSIONS if each.name == kind.name and preset in each.presets)
     keys = [key for key in kind.model_fields if key != "preset"]
     params = {choose(key, keys, f"{kind.name} parameter"): value for key, value in params.items()}
     return validate(kind, {**kind.presets[preset].params, **params, "preset": preset}, "task")

@@ -38,7 +38,8 @@ def compression(task, x):
 
 @solves("listops")
 def listops(task, x):
-    operations = {10: min, 11: max, 12: lambda args: int(statistics.median(args)), 13: lambda args: sum(args) % 10}
+    modulus = task.digits
+    operations = {10: min, 11: max, 12: lambda args: int(statistics.median(args)), 13: lambda args: sum(args) % modulus}
     tags, stack = [], [[]]
     for token in x.tolist():
         tags.append(-100)
@@ -80,10 +81,9 @@ def recall(task, x):
 
 @solves("fuzzy-recall")
 def fuzzy_recall(task, x):
-    padding = int((x == task.vocab_size).sum())
-    runs = [
-        tuple(run) for _, run in itertools.groupby(x[padding:].tolist(), lambda token: token < task.vocab_size // 2)
-    ]
+    pad = task.tokens - 1
+    padding = int((x == pad).sum())
+    runs = [tuple(run) for _, run in itertools.groupby(x[padding:].tolist(), lambda token: token < pad // 2)]
     memory, targets = {}, [-100] * padding
     for key, value in zip(runs[::2], runs[1::2], strict=True):
         assert max(len(key), len(value)) <= task.longest
@@ -118,6 +118,58 @@ def permutations(task, x):
         where = np.take(elements[token], where)
         targets.append(elements.index(tuple(where)))
     return targets
+
+
+@solves("overwrite")
+def overwrite(task, x):
+    writes, asked = x[: -task.keys].reshape(-1, 2).tolist(), x[-task.keys :].tolist()
+    assert sorted(asked) == list(range(task.keys))
+    return [-100] * 2 * task.writes + [dict(writes)[key] for key in asked]
+
+
+@solves("copy")
+def copy(task, x):
+    start, *rest = x.tolist()
+    letters, shown = rest[: rest.index(27)], rest[rest.index(27) + 1 :]
+    assert (start, shown) == (26, letters[:-1])
+    return [-100] * (len(letters) + 1) + letters
+
+
+@solves("modular-arithmetic")
+def modular_arithmetic(task, x):
+    """Python knows that × binds tighter."""
+    words = [str(token) if token < task.modulus else "+-*="[token - task.modulus] for token in x.tolist()]
+    assert words.index("=") == len(words) - 1
+    values = [-100 if i % 2 else eval("".join(words[: i + 1])) % task.modulus for i in range(len(words))]
+    return [-100] * (len(x) - 1) + [values[-2]] if task.scored == "answer" else values
+
+
+@solves("hops")
+def hops(task, x):
+    edges, queries = x[: 3 * task.nodes].reshape(-1, 3).tolist(), x[3 * task.nodes :].reshape(-1, 2).tolist()
+    following, targets = {source: target for source, target, _ in edges}, [-100] * 3 * task.nodes
+    for count, node in queries:
+        for _ in range(count - task.vocab_size):
+            node = following[node]
+        targets += [-100, node]
+    walk = itertools.accumulate(range(task.nodes - 1), lambda node, _: following[node], initial=edges[0][0])
+    assert len(set(walk)) == task.nodes
+    return targets
+
+
+@solves("pathfinder-grid")
+def pathfinder_grid(task, x):
+    """From each mark there is only ever one way on."""
+    ink = {divmod(int(at), task.size) for at in np.flatnonzero(x == 1)}
+    targets = np.full((task.size, task.size), -100)
+    for mark in (0, 1):
+        row, column = divmod(x.tolist().index(2 + mark), task.size)
+        for step in range(1, task.cells):
+            ((row, column),) = ink & {(row - 1, column), (row + 1, column), (row, column - 1), (row, column + 1)}
+            ink.remove((row, column))
+            targets[row, column] = mark if task.scored == "all" or step == task.cells - 1 else -100
+    assert not ink
+    return targets.ravel()
 
 
 def _delayed(x, delay):
@@ -174,8 +226,21 @@ def solve(task, x):
     return np.linalg.solve(system[:, :n], system[:, n])
 
 
+def held_out_part(task, targets):
+    """What validation and test rows keep of them."""
+    targets, scored = np.array(targets, np.float64), getattr(task, "scored", "all")
+    if scored == "later-half":
+        places = np.flatnonzero(targets != -100)
+        targets[places[: len(places) // 2]] = -100
+    if scored == "root":
+        targets[np.flatnonzero(targets != -100)[:-1]] = -100
+    return targets
+
+
 def assert_solved(task, inputs, targets):
     """Exactly, except where the task does arithmetic."""
     slack = 2e-6 if task.name in ("cumsum", "solve", "solve-fixed") else 0
     for x, y in zip(inputs, targets, strict=True):
-        np.testing.assert_allclose(np.reshape(SOLVERS[task.name](task, x), y.shape), y, rtol=0, atol=slack)
+        np.testing.assert_allclose(
+            held_out_part(task, SOLVERS[task.name](task, x)).reshape(y.shape), y, rtol=0, atol=slack
+        )

@@ -14,15 +14,20 @@ from hypothesis import strategies as st
 
 from seqbench import get_task
 from seqbench.data import pins
-from seqbench_generators.registry import TASKS
+from seqbench_generators.registry import VERSIONS
 from tests.generators.solvers import assert_solved
 
-PRESETS = [f"{name}/{preset}" for name, task in TASKS.items() for preset in task.presets]
+PRESETS = [f"{task.name}/{preset} {task.version}" for task in VERSIONS for preset in task.presets]
+MINIS = [label for label in PRESETS if "mini " in label]
+
+
+def load(label):
+    return get_task(label.split()[0], int(label.split()[1]))
 
 
 @pytest.mark.parametrize("label", PRESETS)
 def test_the_solver_gets_the_targets_from_the_inputs(label):
-    task = get_task(label)
+    task = load(label)
     inputs, targets = task.batch("test", 5, 40 if task.preset == "mini" else 1, seed=3)
     assert (inputs.shape[1:], inputs.dtype) == task.input_column
     assert (targets.shape[1:], targets.dtype) == task.target_column
@@ -31,7 +36,7 @@ def test_the_solver_gets_the_targets_from_the_inputs(label):
 
 @pytest.mark.parametrize("label", PRESETS)
 def test_the_bytes_are_the_pinned_ones(label):
-    task = get_task(label)
+    task = load(label)
     pin = pins.pin(task)
     assert pin is not None, "pin a new preset with: python -m seqbench.data.pins"
     assert (pin["fingerprint"], pin["sample_hash"]) == (task.fingerprint, pins.sample_hash(task))
@@ -45,7 +50,7 @@ def test_the_bytes_do_not_depend_on_cpu_features():
 
     script = (
         "import json, sys, seqbench; from seqbench.data import pins;"
-        "print(json.dumps([pins.sample_hash(seqbench.get_task(label)) for label in sys.argv[1:]]))"
+        "print(json.dumps([pins.sample_hash(seqbench.get_task(a[:-2], int(a[-1]))) for a in sys.argv[1:]]))"
     )
     plain_cpu = {
         "NPY_DISABLE_CPU_FEATURES": " ".join(name for name in __cpu_dispatch__ if __cpu_features__[name]),
@@ -55,13 +60,13 @@ def test_the_bytes_do_not_depend_on_cpu_features():
     }
     done = subprocess.run([sys.executable, "-c", script, *PRESETS], env=os.environ | plain_cpu, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
-    assert json.loads(done.stdout) == [pins.pin(get_task(label))["sample_hash"] for label in PRESETS]
+    assert json.loads(done.stdout) == [pins.pin(load(label))["sample_hash"] for label in PRESETS]
 
 
-@pytest.mark.parametrize("name", TASKS)
+@pytest.mark.parametrize("name", MINIS)
 @given(start=st.integers(0, 2**62), order=st.permutations(range(6)), seed=st.integers(0, 2**63 - 1))
 def test_a_row_does_not_depend_on_what_it_is_made_with(name, start, order, seed):
-    task = get_task(name)
+    task = load(name)
     together = task.batch("train", start, 6, seed)
     shuffled = task.take("train", start + np.array(order), seed)
     with ThreadPoolExecutor(2) as pool:
@@ -71,16 +76,16 @@ def test_a_row_does_not_depend_on_what_it_is_made_with(name, start, order, seed)
         np.testing.assert_array_equal(np.concatenate([row[column] for row in alone]), together[column][order])
 
 
-@pytest.mark.parametrize("name", TASKS)
+@pytest.mark.parametrize("name", MINIS)
 def test_splits_and_seeds_share_no_row(name):
-    task = get_task(name)
+    task = load(name)
     streams = [task.batch(split, 0, 40, seed)[0] for split in ("train", "validation", "test") for seed in (0, 1)]
     assert len({row.tobytes() for row in np.concatenate(streams)}) == 240
 
 
-@pytest.mark.parametrize("name", TASKS)
+@pytest.mark.parametrize("name", MINIS)
 def test_the_floor_is_what_a_predictor_without_the_input_scores(name):
-    task = get_task(name)
+    task = load(name)
     if task.metric == "macro_f1":
         inputs, targets = task.batch("test", 0, 200)
         tally = task.scoring(task)

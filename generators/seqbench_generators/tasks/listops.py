@@ -7,7 +7,7 @@ by the chance that the rest comes to the right length. That is the conditional d
 
 import math
 from functools import lru_cache
-from typing import ClassVar, Self
+from typing import ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -43,6 +43,11 @@ class ListOps(Task):
     max_len: int = Field(ge=4, le=2**16)
     max_depth: int = Field(ge=2, le=64)
     max_args: int = Field(ge=2, le=32)
+    digits: int = Field(default=10, ge=2, le=10)
+    operators: int = Field(default=4, ge=1, le=4)
+    """How many of MIN, MAX, MED and SM are used."""
+    scored: Literal["all", "root"] = "all"
+    """`root` trains on every bracket, and scores only the whole expression."""
 
     @model_validator(mode="after")
     def _reachable(self) -> Self:
@@ -84,7 +89,7 @@ class ListOps(Task):
     def log_distinct_rows(self) -> float:
         """A lower bound from the shortest rows, at least half of whose tokens are free digits."""
         shortest = self.min_len + int(np.flatnonzero(self._length_chances())[0])
-        return (shortest + 2) // 2 * math.log(10) if shortest < 64 else math.inf
+        return (shortest + 2) // 2 * math.log(self.digits) if shortest < 64 else math.inf
 
     def floor(self) -> float:
         return accuracy_floor(self)
@@ -113,7 +118,12 @@ class ListOps(Task):
     def fill(self, rngs: Array, inputs: Array, targets: Array) -> None:
         inputs.fill(PAD)
         targets.fill(IGNORE)
-        _fill(rngs, inputs, targets, self._table(), self.min_len)
+        _fill(rngs, inputs, targets, self._table(), self.min_len, self.digits, self.operators)
+
+    def fill_held_out(self, rngs: Array, inputs: Array, targets: Array) -> None:
+        self.fill(rngs, inputs, targets)
+        if self.scored == "root":
+            targets[:, :-1][inputs[:, 1:] != PAD] = IGNORE
 
 
 def _possible_lengths(max_len: int, max_depth: int, max_args: int) -> Array:
@@ -191,14 +201,14 @@ def _first_length(rng: Array, table: Array, depth: int, nodes: int, total: int) 
 
 
 @kernel
-def _evaluate(operator: int, counts: Array) -> int:
+def _evaluate(operator: int, counts: Array, digits: int) -> int:
     """An operator's value, from how many of its arguments are 0, 1, …, 9."""
     args = total = 0
     for digit in range(10):
         args += counts[digit]
         total += counts[digit] * digit
     if operator == SM:
-        return total % 10
+        return total % digits
     low_rank = 0 if operator == MIN else args - 1 if operator == MAX else (args - 1) // 2
     high_rank = args // 2 if operator == MED else low_rank
     seen = low = high = 0
@@ -210,7 +220,7 @@ def _evaluate(operator: int, counts: Array) -> int:
 
 
 @kernel
-def _fill(rngs: Array, inputs: Array, targets: Array, table: Array, min_len: int) -> None:
+def _fill(rngs: Array, inputs: Array, targets: Array, table: Array, min_len: int, digits: int, kinds: int) -> None:
     max_depth = len(table)
     # By depth: the open operator, its arguments' values so far, and the nodes and tokens still to come.
     operators, counts = np.zeros(max_depth, np.int64), np.zeros((max_depth, 10), np.int64)
@@ -220,7 +230,7 @@ def _fill(rngs: Array, inputs: Array, targets: Array, table: Array, min_len: int
         nodes[0], tokens[0] = 1, min_len + _pick(rng, table[0, 1, min_len:])
         for i in range(tokens[0]):
             if nodes[depth] == 0:
-                value = _evaluate(operators[depth], counts[depth])
+                value = _evaluate(operators[depth], counts[depth], digits)
                 inputs[b, i], targets[b, i] = CLOSE, value
                 depth -= 1
                 counts[depth, value] += 1
@@ -229,12 +239,12 @@ def _fill(rngs: Array, inputs: Array, targets: Array, table: Array, min_len: int
             nodes[depth] -= 1
             tokens[depth] -= length
             if length == 1:
-                digit = below(rng, 10)
+                digit = below(rng, digits)
                 inputs[b, i] = digit
                 counts[depth, digit] += 1
             else:
                 depth += 1
-                inputs[b, i] = operators[depth] = MIN + below(rng, 4)
+                inputs[b, i] = operators[depth] = MIN + below(rng, kinds)
                 nodes[depth], tokens[depth] = 2 + _pick(rng, table[depth, 2:, length - 2]), length - 2
                 counts[depth] = 0
 

@@ -13,6 +13,9 @@ from seqbench_generators.rng import Array, below, distinct, uniform
 from seqbench_generators.scoring import IGNORE
 from seqbench_generators.task import MAX_LENGTH, MAX_VOCAB, Preset, Presets, Rows, TokenTask
 
+_FILLERS = {"zero": -1, "random": 0, "noise": 1}
+"""The block of `vocab_size` tokens that each is drawn from."""
+
 
 def _published(seq_len: int, kv_pairs: int) -> Preset:
     params = {"seq_len": seq_len, "vocab_size": 8192, "kv_pairs": kv_pairs}
@@ -38,7 +41,10 @@ class MQAR(TokenTask):
     vocab_size: int = Field(ge=4, le=MAX_VOCAB)
     kv_pairs: int = Field(ge=1)
     power: float = Field(default=0.01, ge=0, le=2)
-    filler: Literal["zero", "random"] = "zero"
+    filler: Literal["zero", "random", "noise"] = "zero"
+    """`random` is drawn from the keys and values, and `noise` from as many tokens again that are neither."""
+    gap: int = Field(default=0, ge=0, multiple_of=2)
+    """Steps of filler between the last pair and the first place for a query."""
 
     @model_validator(mode="after")
     def _fits(self) -> Self:
@@ -46,6 +52,10 @@ class MQAR(TokenTask):
             raise ValueError(
                 f"kv_pairs={self.kv_pairs} needs 4·kv_pairs ≤ seq_len={self.seq_len}: "
                 f"use kv_pairs={self.seq_len // 4} or seq_len={4 * self.kv_pairs}"
+            )
+        if self._slots < self.kv_pairs:
+            raise ValueError(
+                f"gap={self.gap} leaves no room for the queries: use seq_len={4 * self.kv_pairs + self.gap}"
             )
         if self.kv_pairs >= self.vocab_size // 2:
             raise ValueError(
@@ -56,11 +66,15 @@ class MQAR(TokenTask):
 
     @property
     def _slots(self) -> int:
-        return self.seq_len // 2 - self.kv_pairs
+        return (self.seq_len - self.gap) // 2 - self.kv_pairs
 
     @property
     def _values(self) -> int:
         return self.vocab_size - self.vocab_size // 2
+
+    @property
+    def tokens(self) -> int:
+        return self.vocab_size * (2 if self.filler == "noise" else 1)
 
     @property
     def demand(self) -> int:
@@ -69,7 +83,7 @@ class MQAR(TokenTask):
     @property
     def log_distinct_rows(self) -> float:
         pools = (self.vocab_size // 2 - 1, self._values, self._slots)
-        fillers = self.seq_len - 3 * self.kv_pairs if self.filler == "random" else 0
+        fillers = self.seq_len - 3 * self.kv_pairs if self.filler != "zero" else 0
         draws = sum(math.lgamma(n + 1) - math.lgamma(n - self.kv_pairs + 1) for n in pools)
         return draws + fillers * math.log(self.vocab_size - self.kv_pairs)
 
@@ -82,7 +96,7 @@ class MQAR(TokenTask):
     def fill(self, rngs: Array, inputs: Array, targets: Array) -> None:
         targets.fill(IGNORE)
         tree = _cached_slot_tree(self._slots, self.power)
-        _fill(rngs, inputs, targets, self.vocab_size, self.kv_pairs, tree, self.filler == "random")
+        _fill(rngs, inputs, targets, self.vocab_size, self.kv_pairs, self.gap, tree, _FILLERS[self.filler])
 
 
 @kernel
@@ -126,7 +140,9 @@ def _take_slot(rng: Array, tree: Array) -> int:
 
 
 @kernel
-def _fill(rngs: Array, inputs: Array, targets: Array, vocab: int, pairs: int, tree: Array, noisy: bool) -> None:
+def _fill(
+    rngs: Array, inputs: Array, targets: Array, vocab: int, pairs: int, gap: int, tree: Array, block: int
+) -> None:
     taken, free = np.zeros(vocab, np.bool_), np.empty_like(tree)
     keys, values = np.empty(pairs, np.int64), np.empty(pairs, np.int64)
     for b in range(len(rngs)):
@@ -136,16 +152,16 @@ def _fill(rngs: Array, inputs: Array, targets: Array, vocab: int, pairs: int, tr
         for node in range(len(tree)):
             free[node] = tree[node]
         for i in range(pairs):
-            query = 2 * pairs + 2 * np.int64(_take_slot(rng, free))
+            query = 2 * pairs + gap + 2 * np.int64(_take_slot(rng, free))
             x[2 * i], x[2 * i + 1] = keys[i], values[i]
             x[query], y[query] = keys[i], values[i]
             taken[values[i]] = False
-        if noisy:
+        if block >= 0:
             for i in range(2 * pairs, len(x)):
                 if y[i] == IGNORE:
                     token = below(rng, vocab)
-                    while taken[token]:
+                    while block == 0 and taken[token]:
                         token = below(rng, vocab)
-                    x[i] = token
+                    x[i] = block * vocab + token
         for key in keys:
             taken[key] = False

@@ -1,0 +1,89 @@
+"""Overwriting, after the ESS paper's point (Parnichkun et al., 2025) that linear attention cannot forget."""
+
+import math
+from typing import ClassVar, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from seqbench_generators.jit import kernel
+from seqbench_generators.rng import Array, below, shuffle
+from seqbench_generators.scoring import IGNORE
+from seqbench_generators.task import MAX_LENGTH, Column, Preset, Presets, Rows, Task, integers
+
+
+class Overwrite(Task):
+    """Give the value that each key was given last."""
+
+    name = "overwrite"
+    presets: ClassVar[Presets] = {
+        "mini": Preset({"writes": 16, "keys": 4, "values": 32}, recipe="mini-small"),
+        "large": Preset({"writes": 512, "keys": 32, "values": 1024}, Rows(100_000, 1000, 2000), "large"),
+    }
+
+    writes: int = Field(ge=1, le=MAX_LENGTH // 3)
+    keys: int = Field(ge=1, le=2**20)
+    values: int = Field(ge=2, le=2**20)
+
+    @model_validator(mode="after")
+    def _fits(self) -> Self:
+        if self.writes < self.keys:
+            raise ValueError(f"writes={self.writes} cannot write each of keys={self.keys}: use writes={self.keys}")
+        return self
+
+    @property
+    def input_column(self) -> Column:
+        return integers(2 * self.writes + self.keys, 0, self.tokens - 1)
+
+    @property
+    def target_column(self) -> Column:
+        return integers(self.length, IGNORE, self.tokens - 1)
+
+    @property
+    def tokens(self) -> int:
+        return self.keys + self.values
+
+    @property
+    def outputs(self) -> int:
+        return self.tokens
+
+    @property
+    def demand(self) -> int:
+        return self.keys
+
+    @property
+    def log_distinct_rows(self) -> float:
+        """A lower bound, from the values and two orders of the keys."""
+        return self.writes * math.log(self.values) + 2 * math.lgamma(self.keys + 1)
+
+    def word(self, token: int) -> str:
+        return f"k{token}" if token < self.keys else str(token)
+
+    def floor(self) -> float:
+        return 1 / self.values
+
+    def at_length(self, length: int) -> Self:
+        return self.model_validate({**dict(self), "writes": (length - self.keys) // 2})
+
+    def fill(self, rngs: Array, inputs: Array, targets: Array) -> None:
+        targets.fill(IGNORE)
+        _fill(rngs, inputs, targets, self.keys, self.values)
+
+
+@kernel
+def _fill(rngs: Array, inputs: Array, targets: Array, keys: int, values: int) -> None:
+    writes = (inputs.shape[1] - keys) // 2
+    written, asked, latest = np.empty(writes, np.int64), np.empty(keys, np.int64), np.empty(keys, np.int64)
+    for b in range(len(rngs)):
+        rng = rngs[b]
+        for i in range(writes):
+            written[i] = i if i < keys else below(rng, keys)
+        shuffle(rng, written)
+        for i, key in enumerate(written):
+            latest[key] = keys + below(rng, values)
+            inputs[b, 2 * i], inputs[b, 2 * i + 1] = key, latest[key]
+        for key in range(keys):
+            asked[key] = key
+        shuffle(rng, asked)
+        for i, key in enumerate(asked):
+            inputs[b, 2 * writes + i], targets[b, 2 * writes + i] = key, latest[key]

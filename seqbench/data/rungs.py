@@ -1,0 +1,69 @@
+"""A ladder on disk: an ordinary dataset folder for each rung, side by side."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from seqbench.core.errors import BadInput, CheckFailed
+from seqbench.data import output
+from seqbench.data.download import download
+from seqbench.data.generate import generate
+from seqbench.data.manifest import MANIFEST, Manifest
+from seqbench.data.pins import ladder_pin
+from seqbench.tasks.ladders import Ladder, Rung
+from seqbench_generators.task import Rows
+
+
+def folder_name(rung: Rung) -> str:
+    return f"rung-{rung.level}" if rung.tested else f"rung-{rung.level}-untested"
+
+
+def rung_folders(path: Path) -> list[Path]:
+    """Empty unless `path` holds a ladder."""
+    found = [] if (path / MANIFEST).exists() else [folder for folder in path.glob("rung-*") if folder.is_dir()]
+    return sorted(found, key=lambda folder: (len(folder.name), folder.name))
+
+
+def _require_no_dataset(out: Path) -> None:
+    if (out / MANIFEST).exists():
+        raise BadInput(f"{out} holds one task's dataset: give the ladder a folder of its own")
+
+
+def generate_rungs(
+    ladder: Ladder, out: Path, counts: Mapping[str, int], seed: int, workers: int | None, overwrite: bool
+) -> dict[Path, Manifest]:
+    """`counts` replace the official ones, by split. An untrained rung never has training rows."""
+    _require_no_dataset(out)
+    plans: dict[Path, tuple[Rung, Rows]] = {}
+    for rung in ladder.rungs:
+        rows = rung.official_rows._replace(**counts)
+        if any(rows := rows if rung.trained else rows._replace(train=0)) or rung.trained:
+            plans[out / folder_name(rung)] = rung, rows
+    missing = sum(sum(rows) * rung.task.row_bytes for folder, (rung, rows) in plans.items() if not folder.exists())
+    output.require_room(out, missing, "ask for fewer rows, or choose another disk")
+    return {
+        folder: generate(rung.task, folder, rows, seed, workers, overwrite) for folder, (rung, rows) in plans.items()
+    }
+
+
+def build_official_rungs(ladder: Ladder, out: Path, workers: int | None, overwrite: bool) -> dict[Path, Manifest]:
+    """Generate a built-in ladder with seed 0, and check it against its pins."""
+    if ladder_pin(ladder) is None:
+        raise BadInput(f"this {ladder.name} ladder is no official dataset: use `seqbench generate`, or --from")
+    return _checked(ladder, generate_rungs(ladder, out, {}, 0, workers, overwrite))
+
+
+def download_rungs(ladder: Ladder, out: Path, source: str, overwrite: bool) -> dict[Path, Manifest]:
+    _require_no_dataset(out)
+    names = {folder_name(rung): rung.task for rung in ladder.rungs}
+    found = {out / name: download(task, out / name, source, overwrite, name) for name, task in names.items()}
+    return _checked(ladder, found)
+
+
+def _checked(ladder: Ladder, manifests: dict[Path, Manifest]) -> dict[Path, Manifest]:
+    """A folder that has a rung's official seed and row counts must have its pinned rows."""
+    for rung, (folder, manifest), pin in zip(ladder.rungs, manifests.items(), ladder_pin(ladder) or (), strict=False):
+        if (manifest.seed, manifest.rows) == (0, rung.official_rows) and manifest.content_hash != pin[1]:
+            with output.writing(folder):
+                output.begin(folder, manifest.unhashed())
+            raise CheckFailed(f"{folder} does not have the pinned rows of its rung, so it is left unfinished")
+    return manifests

@@ -1,0 +1,180 @@
+"""A suite of ladders in words: for each ability, how far a layer gets and where it stands among the baselines."""
+
+import textwrap
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from seqbench.core.names import counted
+from seqbench.report.comparison import CONTROL, RISK, Climbs, Gap, Layer, gap, mean_area, usual_noise
+from seqbench.report.tables import Cell, Table, number
+from seqbench.runs.result import Result
+from seqbench.runs.verdict import LadderVerdict, Verdict, mean
+
+HEADLINE = ("attention", "dlr", "gla")
+_OVERALL, _COLUMNS = "overall", 110
+_LARGER = 1.05  # A size counts as larger from this ratio on.
+_TOO_WIDE = 0.15
+
+
+class Baselines(NamedTuple):
+    """By name."""
+
+    full: Mapping[str, Layer]
+    """Each at its best rate, on all its seeds."""
+    rivals: Mapping[str, Layer]
+    """The same; or, for a layer that has had one rate only, their runs at that rate."""
+
+
+class Comparison(NamedTuple):
+    baseline: str
+    is_best: bool
+    gap: Gap
+    sizes: list[str]
+    """What the layer has more of, if it is ahead."""
+
+
+class Ability(NamedTuple):
+    name: str
+    area: float
+    reaches: list[str]
+    comparisons: list[Comparison]
+
+    def is_beyond_headline(self) -> bool:
+        """Whether the layer is ahead of attention, DLR and GLA alike."""
+        ahead = {each.baseline for each in self.comparisons if each.gap.word == "ahead of"}
+        return ahead >= set(HEADLINE)
+
+
+def ladders_of(verdict: Verdict) -> dict[str, LadderVerdict]:
+    return {task.task: task.ladder for task in verdict.tasks if task.ladder}
+
+
+def layer_of(verdict: Verdict) -> Layer:
+    return {
+        t.task: Climbs(areas=t.scores, scores=t.ladder.scores, size=t.ladder.size) for t in verdict.tasks if t.ladder
+    }
+
+
+def abilities(verdict: Verdict, baselines: Baselines) -> list[Ability]:
+    """Each ability, and then all of them with equal weights."""
+    layer, ladders = layer_of(verdict), ladders_of(verdict)
+    groups: dict[str, list[str]] = {}
+    for task in verdict.tasks:
+        groups.setdefault(task.group, []).append(task.task)
+    weights = {name: dict.fromkeys(keys, 1 / len(keys)) for name, keys in groups.items()}
+    if len(groups) > 1:
+        weights[_OVERALL] = {key: 1 / len(keys) / len(groups) for keys in groups.values() for key in keys}
+    rivals = {name: rival for name, rival in baselines.rivals.items() if name != CONTROL}
+    noise = {key: usual_noise(baselines.full, key) for key in ladders} if rivals else {}
+
+    found = []
+    for name, shares in weights.items():
+        best, comparisons = max(rivals, key=lambda rival: mean_area(rivals[rival], shares), default=None), []
+        for rival in (rival for rival in dict.fromkeys([*HEADLINE, best]) if rival in rivals):
+            # The best is picked from among all the baselines, so each of them counts as a comparison.
+            apart = gap(layer, rivals[rival], noise, shares, len(weights) * len(rivals))
+            sizes = list(_larger(layer, rivals[rival], list(shares))) if apart.word == "ahead of" else []
+            comparisons.append(Comparison(rival, rival == best, apart, sizes))
+        reaches = [f"{_reach_text(layer[key], ladders[key])} on {key}" for key in groups.get(name, [])]
+        found.append(Ability(name, mean_area(layer, shares), reaches, comparisons))
+    return found
+
+
+def _reach_text(climbs: Climbs, ladder: LadderVerdict) -> str:
+    return climbs.reach(ladder.levels).text(ladder.levels, ladder.unit)
+
+
+def _larger(layer: Layer, rival: Layer, keys: list[str]) -> Iterator[str]:
+    for what in ("state", "parameters"):
+        own, theirs = (mean(getattr(side[key].size, what) for key in keys) for side in (layer, rival))
+        bound = what == "state" and any(layer[key].size.lower_bound for key in keys)
+        if own and theirs and own >= _LARGER * theirs:
+            yield f"{'at least ' if bound else ''}{own / theirs:.1f} times its {what}"
+        elif own is None or theirs is None or bound:
+            yield f"perhaps more {what}"
+
+
+def _listed(words: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def _paragraph(text: str) -> str:
+    return textwrap.fill(number(text), _COLUMNS)
+
+
+def _comparison_row(comparison: Comparison) -> list[Cell]:
+    value, margin = comparison.gap
+    notes = ["the best baseline"] if comparison.is_best else []
+    notes += [f"with {_listed(comparison.sizes)}"] if comparison.sizes else []
+    notes += ["the seeds differ too much to tell"] if comparison.gap.word == "level with" and margin > _TOO_WIDE else []
+    interval = f"{value:+.2f} [{value - margin:+.2f}, {value + margin:+.2f}]".replace("-0.00", "+0.00")
+    return [f"  {comparison.gap.word} {comparison.baseline}", interval, "; ".join(notes)]
+
+
+def _answer(name: str, found: list[Ability]) -> str:
+    each = [ability for ability in found if ability.name != _OVERALL]
+    if not set(HEADLINE) <= {comparison.baseline for comparison in each[0].comparisons}:
+        return "This suite lacks results of attention, DLR or GLA to hold it against."
+    beyond = [ability.name for ability in each if ability.is_beyond_headline()]
+    behind = [a.name for a in each if all(c.gap.word == "behind" for c in a.comparisons if c.baseline in HEADLINE)]
+    text = f"{name} is ahead of all of attention, DLR and GLA on {_listed(beyond) or 'no ability'}."
+    return text + (f" It is behind all three on {_listed(behind)}." if behind else "")
+
+
+def _failures(verdict: Verdict) -> str:
+    failed = [f"{task.scores.count(None)} on {task.task}" for task in verdict.tasks if None in task.scores]
+    runs = sum(len(task.scores) for task in verdict.tasks)
+    if not failed:
+        return f"No seed failed, in {counted(runs, 'run')}."
+    count = sum(task.scores.count(None) for task in verdict.tasks)
+    return f"{count} of {counted(runs, 'run')} failed, which counts as an area of 0: {_listed(failed)}."
+
+
+def words(verdict: Verdict, name: str, baselines: Baselines) -> str:
+    found, seeds = abilities(verdict, baselines), len(verdict.tasks[0].scores)
+    rows = Table(["", "", ""], [_comparison_row(each) for ability in found for each in ability.comparisons])
+    lines, blocks = iter(rows.text().splitlines()), []
+    for ability in found:
+        reaches = f" Reach: {'; '.join(ability.reaches)}." if ability.reaches else ""
+        heading = _paragraph(f"{ability.name}: area {ability.area:.2f}.{reaches}")
+        blocks.append("\n".join([heading, *(next(lines) for _ in ability.comparisons)]))
+    method = f"Differences are in area. Their intervals hold together with {1 - RISK:.0%} confidence"
+    if seeds == 1:
+        method = (
+            f"This is one seed at one rate, beside the baselines at that rate. {method} if its seeds vary as theirs do"
+        )
+    left_out = [f" {task} is left out, as {reason}." for task, reason in verdict.left_out.items()]
+    ending = _paragraph(f"{_failures(verdict)}{''.join(left_out)}" + (f" {method}." if baselines.rivals else ""))
+    return "\n\n".join([_paragraph(_answer(name, found)), *blocks, ending])
+
+
+def ladder_table(verdict: Verdict, results: Mapping[str, Result]) -> Table:
+    """ESS, state and speed are those of the first seed that has a score, on the longest trained rung."""
+    rows: list[list[Cell]] = []
+    layer = layer_of(verdict)
+    for task in verdict.tasks:
+        assert task.ladder is not None
+        run = next((results[key] for key in task.chosen if key in results and results[key].status == "ok"), None)
+        size, levels = task.ladder.size, task.ladder.levels
+        lacking = [
+            level for level, found in zip(levels, layer[task.task].by_rung(len(levels)), strict=True) if not found
+        ]
+        notes = ["edge of grid"] if task.at_edge else []
+        notes += [f"{task.scores.count(None)} failed"] if None in task.scores else []
+        notes += [f"no score at {', '.join(map(str, lacking))}"] if lacking and run else []
+        notes += ["state is a lower bound"] if size.lower_bound else []
+        memory, speed = run and run.memory, run and run.throughput
+        used: list[Cell] = (
+            [memory.ess, memory.tss, memory.state.used if memory.state else None] if memory else [None] * 3
+        )
+        cells: list[Cell] = [
+            task.task,
+            task.mean,
+            task.spread,
+            _reach_text(layer[task.task], task.ladder),
+            f"{task.lr:g}",
+        ]
+        tokens = speed.train_tokens_per_s if speed and speed.alone else None
+        rows.append([*cells, *used, size.state, size.parameters, tokens, ", ".join(notes)])
+    measures = ["ESS", "TSS", "used", "state", "parameters", "tokens/s"]
+    return Table(["ladder", "area", "spread", "reach", "lr", *measures, "note"], rows)

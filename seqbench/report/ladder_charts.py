@@ -1,0 +1,110 @@
+"""The figures of a suite of ladders: a layer in front, and the baselines behind it."""
+
+import math
+import statistics
+from collections.abc import Iterator, Mapping
+from itertools import pairwise
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from seqbench.report.abilities import HEADLINE, ladders_of, layer_of
+from seqbench.report.comparison import CONTROL, Climbs, Layer
+from seqbench.report.figures import literal, log_axis, new_figure
+from seqbench.runs.ladder import SOLVED
+from seqbench.runs.verdict import LadderVerdict, Verdict
+
+_COLUMNS = 4
+_COLOURS = ("#0072b2", "#009e73", "#e69f00", "#cc79a7", "#56b4e9")  # Okabe and Ito's, which most people tell apart.
+_OWN: dict[str, Any] = {"color": "black", "linewidth": 2, "marker": "o", "markersize": 4, "zorder": 3}
+
+
+def _styles(baselines: Mapping[str, Layer]) -> Iterator[tuple[str, str, dict[str, Any]]]:
+    """Each baseline, its name in the legend, and its line. The headline ones and the best others have colours."""
+    others = sorted(
+        set(baselines) - {*HEADLINE, CONTROL}, key=lambda n: (-sum(c.mean for c in baselines[n].values()), n)
+    )
+    for place, name in enumerate([*HEADLINE, *others]):
+        if name in baselines and place < len(_COLOURS):
+            yield name, name, {"color": _COLOURS[place], "linewidth": 1.2, "zorder": 2}
+        elif name in baselines:
+            yield name, "other baselines", {"color": "#ccc", "linewidth": 0.8, "zorder": 1}
+    if CONTROL in baselines:
+        yield CONTROL, "no mixing", {"color": "#888", "linewidth": 1, "linestyle": ":", "zorder": 1}
+
+
+def _legend(figure: Figure, label: str, baselines: Mapping[str, Layer], columns: int) -> None:
+    entries = {shown: style for _, shown, style in _styles(baselines)}
+    own = f"{label} (this run)" if label in entries else label
+    lines = [Line2D([], [], **style) for style in (_OWN, *entries.values())]
+    names = [literal(name) for name in (own, *entries)]
+    figure.legend(lines, names, loc="outside lower center", ncols=min(len(lines), columns), frameon=False)
+
+
+def _line(axes: Axes, levels: list[float], climbs: Climbs, style: dict[str, Any], band: bool = False) -> None:
+    seeds = [found or [math.nan] for found in climbs.by_rung(len(levels))]
+    axes.plot(levels, [statistics.fmean(found) for found in seeds], **style)
+    if band:
+        axes.fill_between(levels, [*map(min, seeds)], [*map(max, seeds)], color="black", alpha=0.15, linewidth=0)
+
+
+def _panel(axes: Axes, key: str, ladder: LadderVerdict, own: Climbs, baselines: Mapping[str, Layer]) -> None:
+    levels = ladder.levels
+    for name, _, style in _styles(baselines):
+        _line(axes, levels, baselines[name][key], style)
+    _line(axes, levels, own, _OWN, band=True)
+    axes.set(xscale="log", xlim=(levels[0] / 1.2, levels[-1] * 1.2), ylim=(-0.03, 1.03), xlabel=literal(ladder.unit))
+    edges = [levels[0] / 1.2, *(math.sqrt(a * b) for a, b in pairwise(levels)), levels[-1] * 1.2]
+    for place in (place for place, trained in enumerate(ladder.trained) if not trained):
+        axes.axvspan(edges[place], edges[place + 1], color="#f0f0f0", linewidth=0, zorder=0)
+    axes.axhline(SOLVED, color="#bbb", linewidth=0.6, linestyle="--", zorder=0)
+    axes.set_xticks(levels, [f"{level:g}" for level in levels])
+    axes.minorticks_off()
+    axes.tick_params(labelsize=8)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def ladders_figure(verdict: Verdict, label: str, baselines: Mapping[str, Layer]) -> Figure:
+    layer, ladders = layer_of(verdict), ladders_of(verdict)
+    columns, rows = min(_COLUMNS, len(ladders)), math.ceil(len(ladders) / _COLUMNS)
+    figure, seeds = new_figure(max(7.5, 3.0 * columns), 2.3 * rows + 1.2), len(verdict.tasks[0].scores)
+    about = "one seed" if seeds == 1 else f"the mean and range of {seeds} seeds"
+    figure.suptitle(literal(f"{label} on {verdict.suite}: {about}. Shaded rungs are untrained."), fontsize=11)
+    for place, task in enumerate(verdict.tasks):
+        axes = figure.add_subplot(rows, columns, place + 1)
+        axes.set_title(literal(task.task if task.task == task.group else f"{task.group}: {task.task}"), fontsize=10)
+        axes.set_ylabel("" if place % columns else "accuracy or R²")
+        _panel(axes, task.task, ladders[task.task], layer[task.task], baselines)
+    _legend(figure, label, baselines, max(4, 2 * columns))
+    return figure
+
+
+def frontier_figure(verdict: Verdict, label: str, baselines: Mapping[str, Layer]) -> Figure:
+    """Area against state, with a point for each ladder of the suite."""
+    figure, keys, missing = new_figure(7.5, 5), list(ladders_of(verdict)), []
+    axes = figure.add_subplot()
+    layers = [(name, baselines[name], style | {"marker": "."}) for name, _, style in _styles(baselines)]
+    for name, layer, style in (*layers, (label, layer_of(verdict), _OWN)):
+        points = [(layer[key].size.state or 0, layer[key]) for key in keys if layer[key].size.state]
+        missing += [name] if len(points) < len(keys) else []
+        axes.plot([state for state, _ in points], [climbs.mean for _, climbs in points], **style)
+        for state, climbs in points:
+            axes.vlines(state, min(climbs.counted), max(climbs.counted), color=style["color"], linewidth=0.8)
+            if climbs.size.lower_bound:
+                axes.plot(state, climbs.mean, marker=">", markersize=10, fillstyle="none", color=style["color"])
+    log_axis(axes)
+    axes.set(xlabel="the whole model's state on the top rung, in numbers", ylabel="area", ylim=(-0.03, 1.03))
+    axes.spines[["top", "right"]].set_visible(False)
+    notes = "A bar is the range of the seeds, and an open arrow marks a lower bound."
+    notes += f"\nNot shown where it has no state size: {', '.join(missing)}." if missing else ""
+    figure.suptitle(literal(f"{label} on {verdict.suite}"), fontsize=11)
+    axes.set_title(literal(notes), fontsize=9)
+    _legend(figure, label, baselines, 4)
+    return figure
+
+
+def verdict_figure(verdict: Verdict, label: str, baselines: Mapping[str, Layer]) -> Figure:
+    """A suite that has one ladder at several sizes is drawn against state."""
+    return (frontier_figure if verdict.suite.startswith("frontier") else ladders_figure)(verdict, label, baselines)
