@@ -45,9 +45,9 @@ class Stage(NamedTuple):
         rows = getattr(self.spec.train, f"{split}_rows") or getattr(self.task.rows, split)
         return learner.score(self.task, self.source, split, rows, size)
 
-    def require_causal(self, learner: Learner) -> None:
+    def require_causal(self, learner: Learner, brief: bool = False) -> None:
         inputs = ess_inputs(self.spec, self.task, self.source, min(8, learner.eval_rows))
-        require_no_leak(self.spec, self.task, learner.model, inputs.to(learner.device))
+        require_no_leak(self.spec, self.task, learner.model, inputs.to(learner.device), brief)
 
 
 class Course:
@@ -152,7 +152,7 @@ class Climb(Course):
         if found.reason:
             return found
         try:
-            stage.require_causal(learner)
+            stage.require_causal(learner, brief=stage is not self.main)
             devices.seed_all(self.spec.seed)
             validation, test = (self._score(index, learner, split) for split in ("validation", "test"))
         except Exception as error:

@@ -22,7 +22,7 @@ from seqbench_baselines.outputs import output_of
 from seqbench_baselines.stepping import NoSteps, checked_state
 from seqbench_generators.task import Task
 
-_TRAINED_TOKENS, _QUICK_TOKENS, _FULL_TOKENS = 2**12, 2**15, 2**19
+_BRIEF_TOKENS, _TRAINED_TOKENS, _QUICK_TOKENS, _FULL_TOKENS = 2**10, 2**12, 2**15, 2**19
 _ODD_LENGTHS = (1, 2, 3, 7, 33, 67, 131)
 _STATE_SECONDS, _DECODED_STEPS = 12.0, 128
 
@@ -269,14 +269,15 @@ def require_sound(spec: RunSpec, task: Task, device: torch.device, rungs: Sequen
             raise CheckFailed(f"{subject.name} cannot run on {task.name}: {fault}") from None
 
 
-def require_no_leak(spec: RunSpec, task: Task, model: nn.Module, inputs: Tensor) -> None:
+def require_no_leak(spec: RunSpec, task: Task, model: nn.Module, inputs: Tensor, brief: bool = False) -> None:
     """Test each mixer of a trained model, a baseline too, at the length of `inputs`, which are rows of the task."""
+    tokens = _BRIEF_TOKENS if brief else _TRAINED_TOKENS
     if not task.causal:
         return
     for index, (layer, real) in enumerate(_layer_inputs(model, inputs).items()):
         subject = Subject(type(layer).__name__, layer, task, spec.model.width, inputs.device)
         try:
-            subject.require_no_leak(inputs.shape[1], _TRAINED_TOKENS, spec.train.precision == "bf16", real)
+            subject.require_no_leak(inputs.shape[1], tokens, spec.train.precision == "bf16", real)
         except Leak as leak:
             raise Leak(f"{subject.name} in layer {index}, once trained: {leak}") from None
 

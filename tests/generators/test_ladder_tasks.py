@@ -55,10 +55,10 @@ def test_training_rows_keep_the_targets_that_are_not_scored(name, params):
 def test_hops_trains_on_every_count_and_can_be_scored_on_the_longest():
     task = get_task("hops", hops=3, scored="longest")
     counts = {split: set(task.batch(split, 0, 20)[0][:, 24::2].flat) for split in ("train", "test")}
-    assert counts == {"train": {33, 34, 35}, "test": {35}}
+    assert counts == {"train": {13, 14, 15}, "test": {15}}
     task, (inputs, targets) = get_task("hops"), get_task("hops").batch("test", 0, 20)
     tally = task.scoring(task)
-    tally.add(inputs, targets, np.where(np.roll(inputs, 1, 1) == 33, targets, 40))
+    tally.add(inputs, targets, np.where(np.roll(inputs, 1, 1) == 13, targets, 40))
     assert tally.metrics()["accuracy_by_hops"] == {"1": 1.0, "2": 0.0}
 
 

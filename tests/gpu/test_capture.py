@@ -46,7 +46,7 @@ def losses(model, task, captured, steps):
     spec = resolve(model, task, SMALL, 0, torch.device("cpu"))
     torch.manual_seed(0)
     learner = Learner(build_model(spec.model, task), task, spec.train, META)
-    step = capture.CapturedStep(learner) if captured else learner.train_step
+    step = capture.CapturedSteps(learner) if captured else learner.train_step
     batches = (training_batches(task, *task.take("train", np.array(rows)))[0].to(META) for rows in steps)
     return [float(step([batch], 0.01 * (1 + index % 3))) for index, batch in enumerate(batches)]
 
@@ -59,6 +59,11 @@ def assert_same_curve(model, task, steps):
 def test_replays_follow_new_batches_and_rates(card, model):
     assert_same_curve(model, "shift", np.arange(12).reshape(6, 2))
     assert len(card) == 1
+
+
+def test_each_shape_of_batch_gets_a_graph_of_its_own(card):
+    assert_same_curve("dlr", "shift", [range(step, step + 1 + step % 2) for step in range(12)])
+    assert len(card) == 2
 
 
 def test_fewer_scored_positions_are_padded_and_more_get_a_new_graph(card):
@@ -107,3 +112,17 @@ def test_on_a_card_the_captured_loss_curve_is_the_eager_one(model):
     )
     assert "cuda-graph" in captured.paths
     assert [p.loss for p in captured.curves[1:]] == pytest.approx([p.loss for p in eager.curves[1:]], rel=2e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("model", "ladder"), [("gla", "recall"), ("attention", "parity"), ("dlr", "reverse")])
+def test_on_a_card_a_ladder_climbs_as_on_a_cpu_with_or_without_graphs(model, ladder):
+    settings = {"train.steps": 40, "train.lr": 1e-3, "train.precision": "fp32", "train.state_budget": 0}
+    ways = ("cpu", False), ("cuda", False), ("cuda", True)
+    plain, *others = (
+        evaluate(model, ladder=ladder, settings=settings | {"train.graph": on}, device=d) for d, on in ways
+    )
+    assert "cuda-graph" in others[1].paths
+    for other in others:
+        assert [p.loss for p in other.curves[1:]] == pytest.approx([p.loss for p in plain.curves[1:]], rel=2e-3)
+        assert [rung.score for rung in other.rungs] == pytest.approx([rung.score for rung in plain.rungs], abs=0.02)

@@ -1,4 +1,8 @@
 import json
+import os
+import socket
+import subprocess
+import sys
 import textwrap
 from pathlib import Path
 
@@ -67,6 +71,19 @@ def layer_file(tmp_path):
         return f"{tmp_path / path}:Mine"
 
     return write
+
+
+def on_two_ranks(out, *arguments):
+    """The result.json of an `eval` under torchrun."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    command = [sys.executable, *launch, "-m", "seqbench", "eval", *arguments, "--out", out, "--device", "cpu"]
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=200)
+    assert (done.returncode, done.stdout.count("saved in")) == (0, 1), done.stderr
+    return json.loads(Path(out, "result.json").read_text())
 
 
 def repeatable(result):

@@ -17,12 +17,25 @@ tasks = [
 ]
 """  # noqa: E501
 
+TINY_LADDERS = """
+summary = "Two ladders"
+ranked = true
+rates = [1e-3, 3e-3, 1e-2]
+margin = 0.001
+widen = true
+seeds = [0, 1, 2]
+model = { width = 8, layers = 1 }
+train = { steps = 12, batch_size = 2, evaluations = 1, validation_rows = 2, test_rows = 2, ess_budget = 0.01, state_budget = 0.01, threads = 1 }
+ladders = [{ name = "reverse", group = "fixed kernels" }, { name = "selective-copy", group = "copying" }]
+"""  # noqa: E501
+
 
 def suite_folder(parent):
     from seqbench.experiments import suites
 
     folder = shutil.copytree(suites._FOLDER, Path(parent, "suite-files"))
     (folder / "tiny-v1.toml").write_text(TINY_SUITE)
+    (folder / "rungs-v1.toml").write_text(TINY_LADDERS)
     return folder
 
 

@@ -1,8 +1,5 @@
 import json
 import os
-import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +16,7 @@ from seqbench.models.resolve import resolve
 from seqbench.runs.spec import TrainConfig
 from seqbench_baselines.registry import MIXERS
 from seqbench_generators.registry import TASKS
-from tests.seqbench.conftest import TINY, repeatable, sets
+from tests.seqbench.conftest import TINY, on_two_ranks, repeatable, sets
 
 CPU = torch.device("cpu")
 
@@ -244,16 +241,7 @@ def test_a_compiled_run_on_cuda(tiny_eval, model):
 def test_two_ranks_with_accumulation_match_one_process(tiny_eval):
     settings = ["train.batch_size=7"]  # Uneven pieces, with uneven numbers of targets.
     alone = tiny_eval("gla", "listops", *settings, out="one")
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    command = ["-m", "seqbench", "eval", "--model", "gla", "--task", "listops", "--out", "two", "--device", "cpu"]
-    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    arguments = [sys.executable, *launch, *command, *sets(*TINY, *settings, "train.accumulation=2")]
-    done = subprocess.run(arguments, env=env, capture_output=True, text=True, timeout=200)
-    assert (done.returncode, done.stdout.count("saved in")) == (0, 1), done.stderr
-    spread = json.loads(Path("two/result.json").read_text())
+    spread = on_two_ranks("two", "--model", "gla", "--task", "listops", *sets(*TINY, *settings, "train.accumulation=2"))
     assert [p["loss"] for p in spread["curves"][1:]] == pytest.approx(
         [p["loss"] for p in alone["curves"][1:]], rel=1e-5
     )
