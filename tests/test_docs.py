@@ -10,6 +10,7 @@ import torch
 
 import seqbench
 from seqbench.runs.spec import TrainConfig
+from seqbench.tasks.ladders import ladder_names
 from seqbench_baselines.config import BackboneConfig
 from seqbench_baselines.registry import MIXERS
 from seqbench_generators.registry import TASKS
@@ -27,7 +28,7 @@ def blocks(name, language):
 
 
 def follow(cli, name, example=0):
-    for file in re.findall(r"Save this as `(.*?)`", text(name))[example : example + 1]:
+    for file in re.findall(r"Save this as `(.*?\.py)`", text(name))[example : example + 1]:
         Path(file).write_text(blocks(name, "python")[example])
     for line in blocks(name, "sh")[example].splitlines():
         code, _, err = cli(*shlex.split(line)[1:])
@@ -55,6 +56,12 @@ def test_from_a_task_s_file_to_its_scores(cli, monkeypatch):
     assert follow(cli, "your-task")["metrics"]["accuracy"] > 0.9
 
 
+def test_from_a_ladder_s_file_to_its_rungs(cli):
+    Path("sums.toml").write_text(blocks("ladders", "toml")[0])
+    result = follow(cli, "ladders")
+    assert [(rung["level"], rung["score"] > 0.8) for rung in result["rungs"][:3]] == [(8, True), (16, True), (32, True)]
+
+
 def test_measuring_a_finished_run(cli):
     result = follow(cli, "identity")
     assert (list(result["lengths"]), result["train"]["ess_samples"]) == (["64"], 16)
@@ -74,6 +81,7 @@ def test_every_name_and_key_is_documented():
     for page, names in (
         ("tasks", TASKS),
         ("models", [*MIXERS, *(f"model.{key}" for key in BackboneConfig.model_fields)]),
+        ("ladders", ladder_names()),
         ("training", TrainConfig.model_fields),
     ):
         assert [name for name in names if f"`{name}`" not in text(page)] == []

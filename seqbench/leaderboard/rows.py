@@ -11,6 +11,8 @@ from seqbench.leaderboard.validate import Reader
 from seqbench.report.tables import Cell, Table
 from seqbench.runs.verdict import mean
 
+_FIRST = "ladder-v1"
+
 
 class Row:
     def __init__(self, entry: Entry, scores: dict[str, TaskScores]) -> None:
@@ -95,4 +97,4 @@ def boards(reader: Reader, entries: list[Entry]) -> list[Board]:
         for name, rank in order.items():
             rows[name].rank = rank
         found.append(Board(load_suite(suite), [rows[name] for name in dict.fromkeys([*order, *rows])]))
-    return sorted(found, key=lambda board: -len(board.rows))
+    return sorted(found, key=lambda board: (not board.rows, board.suite.name != _FIRST, -len(board.rows)))

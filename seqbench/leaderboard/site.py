@@ -11,9 +11,11 @@ from seqbench.core.errors import BadInput
 from seqbench.core.files import read_text, write_text
 from seqbench.leaderboard.rows import Board, Row
 from seqbench.leaderboard.scatter import HEIGHT, WIDTH, scatter
+from seqbench.leaderboard.schema import RunRecord
 from seqbench.report.results import at_lengths
 from seqbench.report.tables import Cell, Table, markdown_text, number
 from seqbench.runs.verdict import mean
+from seqbench.tasks.ladders import Ladder, Level
 
 _MARK = '<meta name="generator" content="seqbench">'
 _START, _END = "<!-- `seqbench leaderboard build` writes from here -->", "<!-- to here -->"
@@ -34,7 +36,13 @@ def _csv(board: Board) -> str:
     return Table([*short.header, "hardware", "author", "description", *tasks], rows).csv() + "\n"
 
 
-def _task_table(row: Row) -> Table:
+def _rungs(seeds: list[RunRecord], levels: list[Level]) -> str:
+    """The mean score at each level."""
+    means = (mean(run.rungs[place] for run in seeds if run.rungs) for place in range(len(levels)))
+    return ", ".join(f"{number(score)} at {level:g}" for level, score in zip(levels, means, strict=True))
+
+
+def _task_table(row: Row, ladders: dict[str, list[Level]]) -> Table:
     rows: list[list[Cell]] = []
     for key, scores in row.scores.items():
         record, summary = row.entry.tasks[key], row.entry.submission.tasks[key]
@@ -42,7 +50,8 @@ def _task_table(row: Row) -> Table:
         sizes = [row.state(key, "ess"), row.state(key, "tss"), record.parameters]
         speed = record.speed.train_tokens_per_s if record.speed else None
         lengths = ", ".join(at_lengths([run.score_at_length for run in row.entry.chosen(key)], scores.floor))
-        rows.append([key, scores.mean, summary.spread, scores.floor, seeds, f"{summary.lr:g}", *sizes, speed, lengths])
+        notes = lengths or _rungs(row.entry.chosen(key), ladders.get(key, []))
+        rows.append([key, scores.mean, summary.spread, scores.floor, seeds, f"{summary.lr:g}", *sizes, speed, notes])
     return Table(["task", "score", "spread", "floor", "seeds", "lr", "ESS", "TSS", "parameters", "tokens/s", ""], rows)
 
 
@@ -62,8 +71,10 @@ def write_site(boards: list[Board], out: Path, overwrite: bool) -> None:
     files, entry_page = {out / "index.html": index}, pages.get_template("entry.html")
     for board in boards:
         files[out / f"{board.suite.name}.csv"] = _csv(board)
+        loaded = {task.key: task.load() for task in board.suite.tasks if task.ladder}
+        ladders = {key: [rung.level for rung in one.tested] for key, one in loaded.items() if isinstance(one, Ladder)}
         for row in board.rows:
-            page = entry_page.render(row=row, table=_task_table(row))
+            page = entry_page.render(row=row, table=_task_table(row, ladders))
             files[out / "entries" / board.suite.name / f"{row.name}.html"] = page
     if not (overwrite or _is_ours(out / "index.html")) and (there := [path for path in files if path.exists()]):
         raise BadInput(f"{there[0]} exists and is not seqbench's: choose another --out, or pass --overwrite")
