@@ -43,7 +43,7 @@ def python(options, *arguments):
 
 
 def tests(options, *chosen):
-    workers = ["-n", min(6, os.cpu_count())] if find_spec("xdist") else []
+    workers = ["-n", min(6, os.cpu_count()), "--dist", "worksteal"] if find_spec("xdist") else []
     marks = "gpu" if options.device == "cuda" else "not gpu"
     printed, code = python(options, "-m", "pytest", "-v", "-rN", "--tb=short", "-m", marks, *workers, *chosen)
     print(printed, file=sys.stderr)
@@ -83,7 +83,12 @@ def evaluate(options, out, *arguments):
     return re.sub(r"^saved in.*", "", printed, flags=re.M).strip(), code
 
 
-OTHER_TESTS = ["tests/baselines", "tests/gpu/test_capture.py", "tests/seqbench/harness/test_eval.py"]
+OTHER_TESTS = [
+    "tests/gpu/test_capture.py",
+    "tests/gpu/test_fitting.py",
+    "tests/baselines",
+    "tests/seqbench/harness/test_eval.py",
+]
 STAGES = {
     "tests": lambda options: tests(options, *OTHER_TESTS),
     "fla": lambda options: tests(options, "tests/gpu/test_fla.py"),

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from seqbench import use_backend
+from seqbench import evaluate, use_backend
 from seqbench_baselines.operators import fla
 from tests.baselines import oracles
 from tests.gpu import speed
@@ -97,3 +97,14 @@ def test_the_benchmark_s_direct_call_does_the_operator_s_work(ops):
 def test_the_real_kernels_on_a_card(form):
     pytest.importorskip("fla.ops")
     assert assert_matches(form, torch.bfloat16, "cuda", 5e-2, 300, n=32, channels=32).startswith("fla.")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model", ["gla", "gated-deltanet"])
+def test_on_a_card_a_graph_holds_the_real_kernels(model):
+    pytest.importorskip("fla.ops")
+    settings = {"train.steps": 40, "train.evaluations": 5, "train.ess_budget": 0}
+    eager, captured = (evaluate(model, "mqar", settings | {"train.graph": on}, device="cuda") for on in (False, True))
+    assert captured.paths == [*eager.paths, "cuda-graph"]
+    assert any(path.startswith("fla.") for path in captured.paths)
+    assert [p.loss for p in captured.curves[1:]] == pytest.approx([p.loss for p in eager.curves[1:]], rel=2e-3)
