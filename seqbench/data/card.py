@@ -59,17 +59,19 @@ def _globs(manifest: Manifest) -> dict[str, str]:
 
 def card(manifest: Manifest) -> str:
     task, rows = manifest.generator, manifest.rows._asdict()
+    # A parameter that the task has gained since is left out, so the card of an older dataset stays as it was.
+    params = {k: v for k, v in task.settable.items() if k in manifest.task.params or k not in task.params}
     options = [f"--{name} {value}" for name, value in (rows | {"seed": manifest.seed}).items()]
     return _CARD.format(
         task=task,
         manifest=manifest,
         summary=task.summary(),
-        params=json.dumps(task.settable),
+        params=json.dumps(params),
         data_files="\n".join(f"  - split: {name}\n    path: {glob}" for name, glob in _globs(manifest).items()),
         splits="\n".join(f"| {name} | {count:,} |" for name, count in rows.items()),
         columns="\n".join(f"| `{name}` | {c.dtype} | {c.shape} |" for name, c in manifest.columns.items()),
         targets=task.scoring.layout,
-        options=" ".join(options + [f"--set task.{key}={value}" for key, value in task.settable.items()]),
+        options=" ".join(options + [f"--set task.{key}={value}" for key, value in params.items()]),
     )
 
 

@@ -1,9 +1,14 @@
-"""A ladder on disk: an ordinary dataset folder for each rung, side by side."""
+"""A ladder on disk: an ordinary dataset folder for each rung, and an index of them."""
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field, ValidationError
 
 from seqbench.core.errors import BadInput, CheckFailed
+from seqbench.core.files import read_json, write_json
+from seqbench.core.names import explain
 from seqbench.data import output
 from seqbench.data.download import download
 from seqbench.data.generate import generate
@@ -12,27 +17,44 @@ from seqbench.data.pins import ladder_pin
 from seqbench.tasks.ladders import Ladder, Rung
 from seqbench_generators.task import Rows
 
+INDEX = "ladder.json"
+
+
+class _Index(BaseModel):
+    format: Literal[1] = 1
+    name: str
+    rungs: list[Annotated[str, Field(pattern=r"^rung-[\w.+-]+$")]] = Field(min_length=1)
+
 
 def folder_name(rung: Rung) -> str:
     return f"rung-{rung.level}" if rung.tested else f"rung-{rung.level}-untested"
 
 
 def rung_folders(path: Path) -> list[Path]:
-    """Empty unless `path` holds a ladder."""
-    found = [] if (path / MANIFEST).exists() else [folder for folder in path.glob("rung-*") if folder.is_dir()]
-    return sorted(found, key=lambda folder: (len(folder.name), folder.name))
+    """Empty unless `path` holds a ladder. One that was cut short may lack some of them."""
+    if not (path / INDEX).is_file():
+        return []
+    try:
+        return [path / name for name in _Index.model_validate(read_json(path / INDEX)).rungs]
+    except ValidationError as error:
+        raise BadInput(
+            f"{path / INDEX} is damaged, or is newer than this seqbench: {explain(error, 'ladder')}"
+        ) from None
 
 
-def _require_no_dataset(out: Path) -> None:
+def _claim(out: Path, ladder: Ladder, folders: list[Path], overwrite: bool) -> None:
     if (out / MANIFEST).exists():
         raise BadInput(f"{out} holds one task's dataset: give the ladder a folder of its own")
+    if not overwrite and rung_folders(out) not in ([], folders):
+        raise BadInput(f"{out} holds other rungs: choose another --out, or pass --overwrite")
+    with output.writing(out):
+        write_json(out / INDEX, _Index(name=ladder.name, rungs=[folder.name for folder in folders]).model_dump())
 
 
 def generate_rungs(
     ladder: Ladder, out: Path, counts: Mapping[str, int], seed: int, workers: int | None, overwrite: bool
 ) -> dict[Path, Manifest]:
     """`counts` replace the official ones, by split. An untrained rung never has training rows."""
-    _require_no_dataset(out)
     plans: dict[Path, tuple[Rung, Rows]] = {}
     for rung in ladder.rungs:
         rows = rung.official_rows._replace(**counts)
@@ -40,6 +62,7 @@ def generate_rungs(
             plans[out / folder_name(rung)] = rung, rows
     missing = sum(sum(rows) * rung.task.row_bytes for folder, (rung, rows) in plans.items() if not folder.exists())
     output.require_room(out, missing, "ask for fewer rows, or choose another disk")
+    _claim(out, ladder, list(plans), overwrite)
     return {
         folder: generate(rung.task, folder, rows, seed, workers, overwrite) for folder, (rung, rows) in plans.items()
     }
@@ -53,8 +76,8 @@ def build_official_rungs(ladder: Ladder, out: Path, workers: int | None, overwri
 
 
 def download_rungs(ladder: Ladder, out: Path, source: str, overwrite: bool) -> dict[Path, Manifest]:
-    _require_no_dataset(out)
     names = {folder_name(rung): rung.task for rung in ladder.rungs}
+    _claim(out, ladder, [out / name for name in names], overwrite)
     found = {out / name: download(task, out / name, source, overwrite, name) for name, task in names.items()}
     return _checked(ladder, found)
 

@@ -13,9 +13,10 @@ from seqbench.core.settings import Settings, section
 from seqbench.core.sources import text_hash
 from seqbench.experiments.runner import Machines, running
 from seqbench.experiments.suites import Suite, SuiteTask
+from seqbench.harness.course import why_no_rung
 from seqbench.harness.run import preflight
 from seqbench.models.classes import ModelArgument, locate_parts
-from seqbench.models.resolve import has_whole_model, require_length, resolve
+from seqbench.models.resolve import has_whole_model, model_keys, require_length, resolve
 from seqbench.runs.folder import RunFolders, holds_finished
 from seqbench.runs.result import Result, read_stored
 from seqbench.runs.spec import LENGTH_KEYS, MEASUREMENTS, ModelSpec, RunSpec, TrainConfig
@@ -76,6 +77,8 @@ def plan_suite(suite: Suite, model: ModelArgument, options: Settings, machines: 
         if whole and task.bottleneck and len(suite.tasks) > 1:
             log.warning("warning: %s is left out, as %s", entry.label, _BOTTLENECK)
             continue
+        if whole and entry.variant and (fixed := set(entry.model) - set(model_keys(locate_parts(model)))):
+            raise BadInput(f"{suite.name} varies {fixed.pop()}, so a whole model needs an argument of that name")
         base = resolve(model, what, suite.settings(entry) | options, suite.seeds[0], machines.training_device())
         lengths = {key: tuple(n for n in getattr(asked, key) if _has_length(task, n)) for key in LENGTH_KEYS}
         base = base.model_copy(update={"train": base.train.with_lengths_of(asked.model_copy(update=lengths))})
@@ -118,9 +121,20 @@ def _lean(specs: Iterable[RunSpec]) -> list[RunSpec]:
     return [spec.with_train(state_budget=0) if spec.ladder else spec for spec in specs]
 
 
+def _with_a_rung(trials: list[Trial], machines: Machines) -> tuple[list[Trial], dict[str, str]]:
+    """Less the ladders that the model cannot train on, and why. If that is all of them, the first is left to fail."""
+    reasons = {t.entry.label: reason for t in trials if (reason := why_no_rung(t.base, machines.local_device()))}
+    kept = [trial for trial in trials if trial.entry.label not in reasons]
+    for label, reason in reasons.items() if kept else ():
+        log.warning("warning: %s is left out, as %s", label, reason)
+    return (kept, reasons) if kept else (trials, {})
+
+
 def run_suite(suite: Suite, trials: list[Trial], options: Settings, out: Path, machines: Machines) -> Finished:
     """The verdict is filed under its content, so one folder can hold many models."""
     stored = RunFolders(out / "runs")
+    left_out = {entry.label: _BOTTLENECK for entry in suite.tasks if entry not in [trial.entry for trial in trials]}
+    trials, refused = _with_a_rung(trials, machines)
     for trial in trials:
         if not all(holds_finished(stored.of(spec), spec) for spec in trial.grid.values()):
             preflight(trial.base, machines.local_device(), here=not machines.slurm)
@@ -142,16 +156,15 @@ def run_suite(suite: Suite, trials: list[Trial], options: Settings, out: Path, m
             folders = [runner.folders.of(spec).name for spec in (*trial.grid.values(), *specs[1:])]
             seeds = [results[spec.id] for spec in specs]
             tasks.append(judge(trial.entry.label, trial.entry.group, trial.validation(results), seeds, folders))
-        planned = [trial.entry for trial in trials]
         leaked = any(result.status == "leaked" for result in results.values())
         verdict = Verdict(
             suite=suite.name,
-            ranked=suite.ranked and model.backbone is not None and not leaked,
+            ranked=suite.ranked and model.backbone is not None and not leaked and not refused,
             model=model.name,
             options={key: _resolved(model, key) for key in section(options, "model")},
             source_hash=model.source_hash,
             tasks=tasks,
-            left_out={entry.label: _BOTTLENECK for entry in suite.tasks if entry not in planned},
+            left_out=left_out | refused,
         )
         content = text_hash(spec.id.encode() for spec in first)[:10]
         path = _earlier_file(out, verdict) or out / f"{suite.name}-{model.file_name}-{content}.verdict.json"

@@ -98,10 +98,10 @@ class Suite(Frozen):
         edge, beyond = (-math.inf if (score := validation[each]) is None else score for each in (rate, tried[-1]))
         return tried[-1] if tried != grid and beyond > edge + self.margin else rate
 
-    def only(self, names: Sequence[str]) -> "Suite":
+    def only(self, names: Sequence[str], owner: str = "") -> "Suite":
         """Those of its tasks, or all if none is named. A name also stands for its variants. A part is unranked."""
         known = dict.fromkeys(name for task in self.tasks for name in (task.stem, task.key))
-        chosen = {choose(name.partition("/")[0], known, f"task of {self.name}") for name in names}
+        chosen = {choose(name.partition("/")[0], known, f"task of {owner or self.name}") for name in names}
         tasks = tuple(task for task in self.tasks if chosen & {task.stem, task.key} or not names)
         return self.model_copy(update={"tasks": tasks, "ranked": self.ranked and tasks == self.tasks})
 

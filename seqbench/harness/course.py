@@ -4,6 +4,7 @@ import itertools
 import logging
 import math
 from bisect import bisect_right
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -19,8 +20,8 @@ from seqbench.harness.memory import ess_inputs
 from seqbench.models.build import build_model
 from seqbench.models.check import require_no_leak
 from seqbench.runs.ladder import area, reach
-from seqbench.runs.result import RungResult
-from seqbench.runs.spec import LadderSpec, RungSpec, RunSpec
+from seqbench.runs.result import RUNG_LACKED_MEMORY, RungResult
+from seqbench.runs.spec import LadderSpec, RunSpec
 from seqbench_generators.scoring import Metrics
 from seqbench_generators.task import Task
 
@@ -85,7 +86,8 @@ class Climb(Course):
     def __init__(self, spec: RunSpec, ladder: LadderSpec, device: torch.device) -> None:
         self.spec, self.ladder = spec, ladder
         self.stages = [Stage.of(spec.at_rung(rung)) for rung in ladder.rungs]
-        self.refusals = _refusals(spec, ladder, self.stages, device)
+        refusals = _refusals(spec, device)
+        self.refusals = refusals if _can_train(spec, refusals) else {}  # Then it fails, with its own traceback.
         self.trained = [i for i, rung in enumerate(ladder.rungs) if rung.trained and i not in self.refusals]
         self.tested = [ladder.rungs.index(rung) for rung in ladder.tested]
         self.main = self.stages[max(self.trained, key=lambda i: (self.stages[i].task.length, ladder.rungs[i].level))]
@@ -170,35 +172,43 @@ def open_course(spec: RunSpec, device: torch.device) -> Course:
 
 
 def _reason(error: BaseException) -> str:
-    return f"it raised {error!r:.200}"
+    return RUNG_LACKED_MEMORY if devices.is_out_of_memory(error) else f"it raised {error!r:.200}"
 
 
-def _refusals(spec: RunSpec, ladder: LadderSpec, stages: list[Stage], device: torch.device) -> dict[int, str]:
-    """Why a user's model cannot take some rungs, by their places. If it takes no trained one, it fails as on a task.
+def why_no_rung(spec: RunSpec, device: torch.device) -> str | None:
+    """If the model can train on none of the ladder's rungs."""
+    refusals = _refusals(spec, device)
+    return None if _can_train(spec, refusals) else f"it takes no trained rung: {next(iter(refusals.values()))}"
+
+
+def _refusals(spec: RunSpec, device: torch.device) -> dict[int, str]:
+    """Why a user's model cannot take some rungs, by their places.
 
     The CPU is tried first, as an index out of range would leave a CUDA device unusable.
     """
-    if not any(part.location for part in spec.model.parts):
-        return {}
-    for place in dict.fromkeys([torch.device("cpu"), device]):
-        with suppress(Exception):
-            model = build_model(spec.model, spec.task.load()).to(place)
-            errors = {i: error for i, stage in enumerate(stages) if (error := _try(model, stage, place))}
-            if _can_train(spec, [rung for i, rung in enumerate(ladder.rungs) if i not in errors]):
-                return errors
-    return {}
+    found: dict[int, str] = {}
+    if spec.ladder and any(part.location for part in spec.model.parts):
+        tasks = [rung.task.load() for rung in spec.ladder.rungs]
+        for place in dict.fromkeys([torch.device("cpu"), device]):
+            with suppress(Exception):  # The checks before a run say why it cannot be built.
+                model = build_model(spec.model, spec.task.load()).to(place)
+                found = {index: error for index, task in enumerate(tasks) if (error := _try(model, task, place))}
+                if _can_train(spec, found):
+                    break
+    return found
 
 
-def _can_train(spec: RunSpec, taken: list[RungSpec]) -> bool:
+def _can_train(spec: RunSpec, refusals: Collection[int]) -> bool:
     """A whole model is built for the top rung, and so must take it."""
-    return any(rung.trained and (spec.model.backbone or rung.task == spec.task) for rung in taken)
+    taken = [rung for index, rung in enumerate(spec.ladder.rungs if spec.ladder else ()) if index not in refusals]
+    return not refusals or any(rung.trained and (spec.model.backbone or rung.task == spec.task) for rung in taken)
 
 
 @torch.no_grad()
-def _try(model: torch.nn.Module, stage: Stage, device: torch.device) -> str | None:
+def _try(model: torch.nn.Module, task: Task, device: torch.device) -> str | None:
     try:
-        if stage.task.length <= _LONGEST_TRIAL:
-            model(model_inputs(stage.task, stage.source("train", np.arange(2))[0]).to(device))
+        if task.length <= _LONGEST_TRIAL:
+            model(model_inputs(task, task.batch("train", 0, 2)[0]).to(device))
     except Exception as error:
         return None if devices.is_out_of_memory(error) else _reason(error)
     return None

@@ -13,8 +13,11 @@ from seqbench.runs.result import MeasuredState, Memory, ModelState, Result, Rung
 from seqbench.runs.spec import ESS_KEYS, TrainConfig
 
 
-def measure(earlier: Result, course: Course, learner: Learner, timed: bool) -> Result:
-    """`earlier`, with what the course's spec asks for and it lacks. Raises Leak."""
+def measure(earlier: Result, course: Course, learner: Learner, timed: bool, again: bool = False) -> Result:
+    """`earlier`, with what the course's spec asks for and it lacks. Raises Leak.
+
+    It is measured `again` by a later command, when a rung that lacked memory may have it.
+    """
     result, (spec, task, _), asked = earlier.model_copy(deep=True), course.main, course.spec.train
     config = asked.with_lengths_of(TrainConfig(**earlier.train))
 
@@ -27,6 +30,10 @@ def measure(earlier: Result, course: Course, learner: Learner, timed: bool) -> R
             stage.require_causal(learner)
         result.tested_for_leaks = True
 
+    retested = again and result.needs_rungs
+    if retested:
+        result = result.model_copy(update=course.test(learner))
+
     for length in result.untested_lengths(asked):
         other, result.lengths[length] = at_length(length), None
         with optional(f"{spec.model.name} has no score at length {length}"):
@@ -36,11 +43,11 @@ def measure(earlier: Result, course: Course, learner: Learner, timed: bool) -> R
             result.lengths[length] = metrics and metrics | {"floor": other.task.floor()}
 
     result.train = config.model_dump(mode="json")
-    if earlier.needs_ess(asked):
+    if retested or earlier.needs_ess(asked):
         _add_ess(result, course, learner)
     else:
         result.train |= {key: earlier.train[key] for key in ESS_KEYS}
-    if earlier.needs_state(asked):
+    if retested or earlier.needs_state(asked):
         started = time.perf_counter()
         _add_state(result, course, learner)
         result.seconds["state"] = time.perf_counter() - started

@@ -170,7 +170,7 @@ def _measure_again(result: Result, spec: RunSpec, folder: Path, device: torch.de
             cut = course.cut(device)
         try:
             learner = Learner(model, course.main.task, course.main.spec.train, device, cut=cut)
-            result = measure(result, course, learner, alone)
+            result = measure(result, course, learner, alone, again=True)
         except Leak as leak:
             failure = _unscored(spec, device, "leaked", str(leak), result.model.parameter_count)
             result = failure.model_copy(update={"id": result.id})

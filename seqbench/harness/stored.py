@@ -14,13 +14,23 @@ from seqbench_baselines.backbones import Backbone, WholeModel
 
 
 def stored_run(folder: Path) -> tuple[RunSpec, Result]:
+    """A ladder's run stands as one on its longest trained rung that has a score."""
     if not (folder / RESULT_NAME).is_file():
         hint = "repeat its eval command to finish it" if (folder / SPEC_NAME).is_file() else "name one run's folder"
         raise BadInput(f"{folder} holds no {RESULT_NAME}: {hint}")
     result = read_stored(Result, folder / RESULT_NAME)
     if result.status != "ok":
         raise BadInput(f"the run in {folder} ended as {result.status}, so it has no model")
-    return read_spec(folder), result
+    spec = read_spec(folder)
+    if not spec.ladder:
+        return spec, result
+    pairs = zip(spec.ladder.tested, result.rungs, strict=True)
+    rung, found = max(
+        pairs, key=lambda pair: (pair[1].score is not None, pair[1].trained, pair[1].length, pair[1].level)
+    )
+    spec = spec.at_rung(rung)
+    fields = {"metric": spec.metric, "metrics": found.metrics | {"floor": found.floor}, "validation": found.validation}
+    return spec, result.model_copy(update=fields | {"task": rung.task, "ladder": None, "rungs": []})
 
 
 def stored_model(folder: Path, spec: RunSpec) -> tuple[Backbone | WholeModel, Source]:

@@ -6,8 +6,8 @@ from pathlib import Path
 from seqbench.core.files import read_json
 from seqbench.experiments.suites import full_suite
 from seqbench.leaderboard.scoring import TaskScores, ranks, standing
-from seqbench.report.abilities import HEADLINE, Baselines
-from seqbench.report.comparison import Climbs, Layer
+from seqbench.report.abilities import HEADLINE
+from seqbench.report.comparison import Baselines, Climbs, Layer
 from seqbench.report.tables import Cell, Table
 from seqbench.runs.verdict import Verdict
 

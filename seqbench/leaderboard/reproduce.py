@@ -43,8 +43,9 @@ def reproduce(
     reader.require_sound()
     assert entry is not None
     submission = entry.submission
-    tasks = [choose(task.partition("/")[0], submission.tasks, f"task of {submission.name}") for task in only]
-    suite = load_suite(submission.suite).only(tasks or list(submission.tasks))
+    suite = load_suite(submission.suite)
+    entered = tuple(task for task in suite.tasks if task.key in submission.tasks)
+    suite = suite.model_copy(update={"tasks": entered, "ranked": entered == suite.tasks}).only(only, submission.name)
     out = out or Path("runs", f"reproduce-{submission.name}")
 
     files = [str(entry.folder / SOURCE / file) for file in submission.model.files]

@@ -69,10 +69,9 @@ def _over(ladder: Ladder, parts: list[Part], settings: Settings) -> Settings:
 
 
 def lengths_for(task: Task | Ladder, eval_lengths: tuple[int, ...]) -> dict[str, int]:
-    """A ladder has no one length, so under every name a layer is told the longest."""
     if isinstance(task, Ladder):
         longest = max(*(rung.task.length for rung in task.rungs), *lengths_for(task.top, eval_lengths).values())
-        return told_lengths(longest, longest)
+        return told_lengths(task.top.length, longest)
     return told_lengths(task.length, max([task.length, *(task.at_length(n).length for n in eval_lengths)]))
 
 

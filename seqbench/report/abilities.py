@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from seqbench.core.names import counted
-from seqbench.report.comparison import CONTROL, RISK, Climbs, Gap, Layer, gap, mean_area, usual_noise
+from seqbench.report.comparison import CONTROL, RISK, Baselines, Climbs, Gap, Layer, difference, mean_area, risk_of_each
 from seqbench.report.tables import Cell, Table, number
 from seqbench.runs.result import Result
 from seqbench.runs.verdict import LadderVerdict, Verdict, mean
@@ -14,15 +14,6 @@ HEADLINE = ("attention", "dlr", "gla")
 _OVERALL, _COLUMNS = "overall", 110
 _LARGER = 1.05  # A size counts as larger from this ratio on.
 _TOO_WIDE = 0.15
-
-
-class Baselines(NamedTuple):
-    """By name."""
-
-    full: Mapping[str, Layer]
-    """Each at its best rate, on all its seeds."""
-    rivals: Mapping[str, Layer]
-    """The same; or, for a layer that has had one rate only, their runs at that rate."""
 
 
 class Comparison(NamedTuple):
@@ -65,14 +56,19 @@ def abilities(verdict: Verdict, baselines: Baselines) -> list[Ability]:
     if len(groups) > 1:
         weights[_OVERALL] = {key: 1 / len(keys) / len(groups) for keys in groups.values() for key in keys}
     rivals = {name: rival for name, rival in baselines.rivals.items() if name != CONTROL}
-    noise = {key: usual_noise(baselines.full, key) for key in ladders} if rivals else {}
+    full = {name: rival for name, rival in baselines.full.items() if name != CONTROL}
+    # The best is picked from among all the baselines, so each of them counts as a comparison.
+    differences = {
+        (name, rival): difference(layer, rival, Baselines(full, rivals), shares)
+        for name, shares in weights.items()
+        for rival in rivals
+    }
 
-    found = []
+    found, risk = [], risk_of_each(differences.values())
     for name, shares in weights.items():
         best, comparisons = max(rivals, key=lambda rival: mean_area(rivals[rival], shares), default=None), []
         for rival in (rival for rival in dict.fromkeys([*HEADLINE, best]) if rival in rivals):
-            # The best is picked from among all the baselines, so each of them counts as a comparison.
-            apart = gap(layer, rivals[rival], noise, shares, len(weights) * len(rivals))
+            apart = differences[name, rival].at(risk)
             sizes = list(_larger(layer, rivals[rival], list(shares))) if apart.word == "ahead of" else []
             comparisons.append(Comparison(rival, rival == best, apart, sizes))
         reaches = [f"{_reach_text(layer[key], ladders[key])} on {key}" for key in groups.get(name, [])]
@@ -81,7 +77,7 @@ def abilities(verdict: Verdict, baselines: Baselines) -> list[Ability]:
 
 
 def _reach_text(climbs: Climbs, ladder: LadderVerdict) -> str:
-    return climbs.reach(ladder.levels).text(ladder.levels, ladder.unit)
+    return climbs.reach(ladder.levels).text(ladder.unit)
 
 
 def _larger(layer: Layer, rival: Layer, keys: list[str]) -> Iterator[str]:
@@ -138,12 +134,15 @@ def words(verdict: Verdict, name: str, baselines: Baselines) -> str:
         reaches = f" Reach: {'; '.join(ability.reaches)}." if ability.reaches else ""
         heading = _paragraph(f"{ability.name}: area {ability.area:.2f}.{reaches}")
         blocks.append("\n".join([heading, *(next(lines) for _ in ability.comparisons)]))
-    method = f"Differences are in area. Their intervals hold together with {1 - RISK:.0%} confidence"
+    method = f"Differences are in area, with intervals over seeds that keep the false discovery rate to {RISK:.0%}"
     if seeds == 1:
-        method = (
-            f"This is one seed at one rate, beside the baselines at that rate. {method} if its seeds vary as theirs do"
+        method += (
+            ". This is one seed at one rate, beside the baselines at that rate: it is taken to be as steady as they"
         )
     left_out = [f" {task} is left out, as {reason}." for task, reason in verdict.left_out.items()]
+    known = max(map(len, baselines.full.values()), default=0)
+    if (ran := len(verdict.tasks)) < known:
+        left_out.append(f" Only {ran} of the {known} ladders were run, and each ability stands for those alone.")
     ending = _paragraph(f"{_failures(verdict)}{''.join(left_out)}" + (f" {method}." if baselines.rivals else ""))
     return "\n\n".join([_paragraph(_answer(name, found)), *blocks, ending])
 

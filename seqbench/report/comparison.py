@@ -2,10 +2,10 @@
 
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from scipy.special import fdtri, stdtrit
+from scipy.special import stdtr, stdtrit
 
 from seqbench.runs.ladder import Reach, reach
 from seqbench.runs.result import Record
@@ -13,7 +13,7 @@ from seqbench.runs.verdict import Size
 
 CONTROL = "none"
 RISK = 0.05
-"""Of any false "ahead" or "behind" in a whole verdict."""
+"""The share of a verdict's claims of "ahead" and "behind" that may be expected to be false."""
 _LEAST_SPREAD = 0.002  # Where every seed is perfect, a few rows more or less are no difference.
 
 
@@ -34,13 +34,10 @@ class Climbs(Record):
     def mean(self) -> float:
         return statistics.fmean(self.counted)
 
-    @property
-    def variance(self) -> float:
-        return statistics.variance(self.counted) if self.areas[1:] else 0.0
-
     def by_rung(self, rungs: int) -> list[list[float]]:
-        """The seeds that have a score on each."""
-        return [[score for seed in self.scores if seed and (score := seed[i]) is not None] for i in range(rungs)]
+        """Each seed's score, with 0 for one that has none; or nothing, on a rung where none has."""
+        columns = [[seed[place] if seed else None for seed in self.scores] for place in range(rungs)]
+        return [[score or 0.0 for score in column] if set(column) != {None} else [] for column in columns]
 
     def reach(self, levels: Sequence[float]) -> Reach:
         """Of the mean over seeds."""
@@ -49,26 +46,17 @@ class Climbs(Record):
 
 Layer = Mapping[str, Climbs]
 """By ladder."""
+Weights = Mapping[str, float]
+"""Of some ladders. They sum to 1."""
 
 
-class Noise(NamedTuple):
-    variance: float
-    freedom: int
+class Baselines(NamedTuple):
+    """By name."""
 
-
-def usual_noise(baselines: Mapping[str, Layer], ladder: str) -> Noise:
-    """Between seeds, pooled over the baselines. The control learns too little to vary."""
-    climbs = [layer[ladder] for name, layer in baselines.items() if name != CONTROL or len(baselines) == 1]
-    variance = statistics.fmean(each.variance for each in climbs)
-    return Noise(max(variance, _LEAST_SPREAD**2), sum(len(each.areas) - 1 for each in climbs))
-
-
-def _noise_of_mean(climbs: Climbs, usual: Noise) -> Noise:
-    """Three seeds can agree by chance, so the usual spread is the least. One far above it stands on its own seeds."""
-    seeds = len(climbs.areas)
-    if seeds > 1 and climbs.variance > usual.variance * fdtri(seeds - 1, usual.freedom, 0.99):
-        return Noise(climbs.variance / seeds, seeds - 1)
-    return Noise(max(climbs.variance, usual.variance) / seeds, usual.freedom)
+    full: Mapping[str, Layer]
+    """Each at its best rate, on all its seeds."""
+    rivals: Mapping[str, Layer]
+    """The same; or, for a layer that has had one rate only, their runs at that rate."""
 
 
 class Gap(NamedTuple):
@@ -82,19 +70,56 @@ class Gap(NamedTuple):
         return "level with" if abs(self.value) <= self.margin else "ahead of" if self.value > 0 else "behind"
 
 
-def gap(layer: Layer, baseline: Layer, noise: Mapping[str, Noise], weights: Mapping[str, float], family: int) -> Gap:
-    """Over the ladders in `weights`. It is Welch's interval, with Bonferroni's allowance for `family` comparisons."""
-    parts = []
-    for ladder, weight in weights.items():
-        sides = [_noise_of_mean(side[ladder], noise[ladder]) for side in (layer, baseline)]
-        if sides[0].freedom == sides[1].freedom == noise[ladder].freedom:  # Both rest on the one pooled estimate.
-            sides = [Noise(sides[0].variance + sides[1].variance, sides[0].freedom)]
-        parts += [Noise(weight**2 * side.variance, side.freedom) for side in sides]
-    variance = sum(part.variance for part in parts)
-    freedom = variance**2 / sum(part.variance**2 / part.freedom for part in parts)
-    margin = float(stdtrit(freedom, 1 - RISK / family / 2)) * math.sqrt(variance)
-    return Gap(mean_area(layer, weights) - mean_area(baseline, weights), margin)
-
-
-def mean_area(layer: Layer, weights: Mapping[str, float]) -> float:
+def mean_area(layer: Layer, weights: Weights) -> float:
     return sum(weight * layer[ladder].mean for ladder, weight in weights.items())
+
+
+class _Noise(NamedTuple):
+    variance: float
+    freedom: float
+
+
+class Difference(NamedTuple):
+    """Of a layer's area from a baseline's, with two estimates of its variance. The more cautious one always counts.
+
+    Welch's allows for a layer whose seeds vary more than others'. The one that is pooled over the baselines allows for
+    three seeds that agree by chance.
+    """
+
+    value: float
+    estimates: list[_Noise]
+
+    @property
+    def p_value(self) -> float:
+        return max(2 * float(stdtr(freedom, -abs(self.value) / math.sqrt(var))) for var, freedom in self.estimates)
+
+    def at(self, risk: float) -> Gap:
+        margins = (float(stdtrit(freedom, 1 - risk / 2)) * math.sqrt(var) for var, freedom in self.estimates)
+        return Gap(self.value, max(margins))
+
+
+def _between_seeds(layer: Layer, weights: Weights) -> _Noise:
+    """Of each seed's mean over the ladders, as one seed's luck may carry from ladder to ladder."""
+    seeds = zip(*([weight * area for area in layer[key].counted] for key, weight in weights.items()), strict=True)
+    means = [sum(seed) for seed in seeds]
+    return _Noise(max(_LEAST_SPREAD**2, statistics.variance(means) if means[1:] else 0.0), len(means) - 1)
+
+
+def difference(layer: Layer, name: str, baselines: Baselines, weights: Weights) -> Difference:
+    """From the baseline `name`. One seed shows no spread, so it is given the largest of the baselines'."""
+    rival, each = baselines.rivals[name], {n: _between_seeds(other, weights) for n, other in baselines.full.items()}
+    own = _between_seeds(layer, weights)
+    counts = [min(len(side[key].areas) for key in weights) for side in (layer, rival)]
+    sides = zip((own if own.freedom else max(each.values()), each[name]), counts, strict=True)
+    parts = [_Noise(noise.variance / count, noise.freedom) for noise, count in sides]
+    total = sum(part.variance for part in parts)
+    welch = _Noise(total, total**2 / sum(part.variance**2 / part.freedom for part in parts))
+    usual = statistics.fmean(noise.variance for noise in each.values())
+    pooled = _Noise(sum(usual / count for count in counts), sum(noise.freedom for noise in each.values()))
+    return Difference(mean_area(layer, weights) - mean_area(rival, weights), [welch, pooled])
+
+
+def risk_of_each(differences: Collection[Difference]) -> float:
+    """Benjamini and Hochberg's level, at which the expected share of false claims among them all is at most RISK."""
+    ordered, count = sorted(each.p_value for each in differences), max(1, len(differences))
+    return RISK * max((rank for rank, p in enumerate(ordered, 1) if p < RISK * rank / count), default=1) / count

@@ -8,9 +8,9 @@ from pathlib import Path
 from jinja2 import Environment, StrictUndefined
 from matplotlib.figure import Figure
 
-from seqbench.report.abilities import Baselines
 from seqbench.report.charts import Chart, charts
 from seqbench.report.collect import Found
+from seqbench.report.comparison import Baselines
 from seqbench.report.ladder_charts import verdict_figure
 from seqbench.report.results import breakdown_table, model_label, sections, speed_table
 from seqbench.report.tables import number

@@ -4,8 +4,9 @@ import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from seqbench.report.abilities import Baselines, ladder_table, words
+from seqbench.report.abilities import ladder_table, words
 from seqbench.report.collect import Found, settings_of, varying_keys
+from seqbench.report.comparison import Baselines
 from seqbench.report.tables import Cell, Table, markdown_text, number
 from seqbench.runs.ladder import reach
 from seqbench.runs.result import NEVER_MEASURED, NO_OPERATOR, Result
@@ -63,7 +64,7 @@ def _speed_note(result: Result) -> list[str]:
 
 def _reach_note(result: Result) -> list[str]:
     levels, scores = [rung.level for rung in result.rungs], [rung.score for rung in result.rungs]
-    return [f"reach {reach(levels, scores).text(levels, result.ladder.unit)}"] if result.ladder and levels else []
+    return [f"reach {reach(levels, scores).text(result.ladder.unit)}"] if result.ladder and levels else []
 
 
 def run_table(results: Sequence[Result]) -> Table:

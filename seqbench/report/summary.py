@@ -71,7 +71,7 @@ def _score_rows(result: Result) -> list[tuple[str, str]]:
     levels, scores = [rung.level for rung in result.rungs], [rung.score for rung in result.rungs]
     return [
         *metric_rows({"area": result.score}),
-        ("reach", reach(levels, scores).text(levels, result.ladder.unit)),
+        ("reach", reach(levels, scores).text(result.ladder.unit)),
     ]
 
 

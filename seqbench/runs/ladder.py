@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from seqbench_generators.scoring import normalized
@@ -19,10 +20,12 @@ class Reach(NamedTuple):
     """0 if the lowest rung is not solved."""
     open_ended: bool
     """Whether the ladder, or the rungs that the model can take, ended before its score fell."""
+    lowest: float
+    """The lowest level that has a score."""
 
-    def text(self, levels: Sequence[float], unit: str) -> str:
+    def text(self, unit: str) -> str:
         if not self.level:
-            return f"under {levels[0]:,g} {unit}"
+            return f"under {self.lowest:,g} {unit}"
         digits = f"{self.level:,.0f}" if self.level >= 10 else f"{self.level:.2g}"
         return f"{'at least ' if self.open_ended else ''}{digits} {unit}"
 
@@ -32,14 +35,11 @@ def reach(levels: Sequence[float], scores: Sequence[float | None]) -> Reach:
 
     A rung without a score says nothing of those above it: a layer may take only whole chunks, say.
     """
-    last: tuple[float, float] | None = None
-    for level, score in zip(levels, scores, strict=True):
-        if score is None:
-            continue
-        if score < SOLVED:
-            if last is None:
-                return Reach(0.0, False)
-            share = (last[1] - SOLVED) / (last[1] - score)
-            return Reach(last[0] * (level / last[0]) ** share, False)
-        last = level, score
-    return Reach(float(last[0]), True) if last else Reach(0.0, False)
+    points = [(level, score) for level, score in zip(levels, scores, strict=True) if score is not None]
+    lowest, first_score = points[0] if points else (levels[0], 0.0)
+    if first_score < SOLVED:
+        return Reach(0.0, False, lowest)
+    for (low, above), (high, below) in pairwise(points):
+        if below < SOLVED:
+            return Reach(low * (high / low) ** ((above - SOLVED) / (above - below)), False, lowest)
+    return Reach(float(points[-1][0]), True, lowest)

@@ -17,6 +17,7 @@ Status = Literal["ok", "diverged", "out-of-memory", "leaked"]
 
 MEASURING_FAILED = "measuring it raised an error or ran out of memory"
 NEVER_MEASURED = "it was not measured, which repeating its command does"
+RUNG_LACKED_MEMORY = "it ran out of memory, and repeating the command tries it again"
 NO_OPERATOR = "it applies no seqbench operator, and has neither operator(x) nor mix(x, values)"
 
 
@@ -299,11 +300,15 @@ class Result(Record):
         had = self.train.get("state_budget")
         return failed or had == 0 or config.state_budget not in (None, had)
 
+    @property
+    def needs_rungs(self) -> bool:
+        return any(rung.reason == RUNG_LACKED_MEMORY for rung in self.rungs)
+
     def lacks(self, config: TrainConfig) -> bool:
         """Whether `config` asks for something, other than speed, that this does not have."""
         logs = config.tensorboard and not self.train.get("tensorboard")
         wanted = logs or not self.tested_for_leaks or self.untested_lengths(config) or self.needs_ess(config)
-        return self.status == "ok" and bool(wanted or self.needs_state(config))
+        return self.status == "ok" and bool(wanted or self.needs_state(config) or self.needs_rungs)
 
     def needs_timing(self, config: TrainConfig) -> bool:
         speed = self.throughput

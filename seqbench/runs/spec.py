@@ -219,7 +219,9 @@ def open_data(path: Path, settings: Settings) -> tuple[Task, tuple[DataSpec, Row
     from seqbench.data.verify import verify
 
     if rungs := rung_folders(path):
-        raise BadInput(f"{path} holds a ladder: train on its rows with --ladder, or on one rung with --data {rungs[0]}")
+        raise BadInput(
+            f"{path} holds a ladder: name one rung, as in --data {rungs[0]}, or draw its rows with --ladder NAME"
+        )
     if given := section(settings, "task"):
         raise BadInput(f"task.{next(iter(given))} cannot be set with --data: the folder fixes the task")
     manifest = verify(path)

@@ -1,11 +1,14 @@
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from seqbench.data import pins
+from seqbench.data.card import card
 from seqbench.data.folder import Folder
+from seqbench.data.manifest import read_manifest
 from seqbench.tasks import ladders
 
 
@@ -25,6 +28,8 @@ def test_each_rung_is_a_dataset_with_the_rows_that_a_run_sees(cli):
         np.testing.assert_array_equal(folder.take("test", np.arange(50))[0], rung.task.batch("test", 0, 50)[0])
     assert cli("verify", "d").out.count("is sound") == 3
     assert "--data d/rung-2" in cli("eval", "--model", "gla", "--data", "d").err
+    shutil.rmtree("d/rung-16")
+    assert cli("verify", "d").code != 0
 
 
 def test_a_copy_is_the_official_ladder(cli, contents):
@@ -45,3 +50,9 @@ def test_what_is_not_official_or_is_in_the_way_is_refused(cli, made):
     assert "no official dataset" in cli("download", "pairs", "--out", "d", "--set", "task.vocab_size=64").err
     assert "a folder of its own" in cli("generate", "pairs", "--out", made).err
     assert not Path("d").exists()
+
+
+def test_the_card_of_a_dataset_from_before_a_parameter_is_not_an_edit(made, edit_manifest):
+    then = (made / "README.md").read_text().replace(', "gap": 0', "").replace(" --set task.gap=0", "")
+    edit_manifest(made, lambda manifest: manifest["task"]["params"].pop("gap"))
+    assert card(read_manifest(made)) == then

@@ -110,3 +110,14 @@ def test_from_a_suite_of_ladders_to_the_board_and_a_verdict(cli, tiny_suite, inl
         with editing("draft/tasks/reverse.json") as record:
             change(record["runs"])
         assert message in cli("leaderboard", "validate", "draft").err
+
+
+def test_a_ladder_on_which_a_layer_takes_no_rung_is_left_out(cli, tiny_suite, inline, layer_file, monkeypatch):
+    monkeypatch.setattr("seqbench.experiments.suites._QUICK", {"look": "rungs-v1"})
+    model = layer_file("def forward(self, x):\n    assert x.shape[1] % 16 == 0, 'whole chunks'\n    return x.cumsum(1)")
+    code, out, err = cli("eval", "--model", model, "--suite", "look", "--out", "s")
+    assert code == 0, err
+    assert "no score at 4" in out
+    assert "selective-copy is left out, as it takes no trained rung: it raised AssertionError" in " ".join(out.split())
+    code, _, err = cli("eval", "--model", model, "--suite", "look", "--out", "s", "--only", "selective-copy")
+    assert (code, "AssertionError: whole chunks" in err) == (1, True)

@@ -45,12 +45,13 @@ def course_of(ladder, **train):
         ([0.89, 1, 1, 1], 0, "under 4 pairs"),
         ([1, 1, None, None], 8, "at least 8 pairs"),
         ([None, 1, None, 0.8], 16, "16 pairs"),
+        ([None, None, 0.85, 1], 0, "under 16 pairs"),
         ([None] * 4, 0, "under 4 pairs"),
     ],
 )
 def test_the_reach_is_where_the_score_first_falls_below_nine_tenths(scores, level, text):
     found = reach([4, 8, 16, 32], scores)
-    assert (found.level, found.text([4, 8, 16, 32], "pairs")) == (pytest.approx(level), text)
+    assert (found.level, found.text("pairs")) == (pytest.approx(level), text)
 
 
 @given(st.lists(st.floats(0, 1), min_size=4, max_size=4), st.floats(0, 1))
@@ -134,7 +135,9 @@ def test_two_ranks_match_one_process(climb):
     ("condition", "trained", "scored"),
     [("<= 16", [4, 8, 16], [4, 8, 16]), ("<= 8", [4, 8], [4, 8]), ("% 8 == 0", [8, 16], [8, 16, 32])],
 )
-def test_a_rung_that_a_layer_cannot_take_is_marked_and_the_rest_stand(climb, layer_file, condition, trained, scored):
+def test_a_rung_that_a_layer_cannot_take_is_marked_and_the_rest_stand(
+    cli, climb, layer_file, condition, trained, scored
+):
     model = layer_file(
         f"def forward(self, x):\n    assert x.shape[1] {condition}, 'no such length'\n    return x.cumsum(1)"
     )
@@ -144,6 +147,23 @@ def test_a_rung_that_a_layer_cannot_take_is_marked_and_the_rest_stand(climb, lay
     assert all("no such length" in rung["reason"] for rung in result["rungs"] if rung["score"] is None)
     assert result["metrics"]["area"] == pytest.approx(sum(max(0, r["score"] or 0) for r in result["rungs"]) / 4)
     assert result["throughput"]["length"] == trained[-1]
+    assert cli("ess", "run", "--model", model).code == 0
+
+
+def test_a_rung_that_lacked_memory_is_tried_again(climb, layer_file, monkeypatch):
+    forward = "def forward(self, x):\n    import os\n    if x.shape[1] == 32 and 'BUSY' in os.environ:\n"
+    model = layer_file(f"{forward}        raise MemoryError\n    return x.cumsum(1)")
+    with monkeypatch.context() as patch:
+        patch.setenv("BUSY", "1")
+        assert "ran out of memory" in climb(model)["rungs"][3]["reason"]
+    assert repeatable(climb(model)) == repeatable(climb(model, out="calm"))
+
+
+def test_a_layer_is_distilled_on_the_longest_trained_rung(cli, climb):
+    top = climb()["rungs"][2]
+    assert cli("distill", "run", "--layer", "0", "--out", "d", *sets("model.state=2", "train.steps=2")).code == 0
+    found = json.loads(Path("d/distill.json").read_text())
+    assert (found["metric"], found["teacher_score"]) == ("r2", top["score"])
 
 
 def test_a_layer_that_takes_no_rung_fails_with_its_own_error(cli, climb, layer_file):
@@ -159,9 +179,9 @@ def test_a_leak_on_one_rung_alone_is_refused(cli, climb, layer_file):
     assert (code, "sees the future: at length 32" in err) == (1, True)
 
 
-def test_a_layer_is_told_the_longest_rung(climb, layer_file):
+def test_a_layer_is_told_the_longest_trained_rung_and_the_longest_of_all(climb, layer_file):
     model = layer_file("def forward(self, x): return x", signature="width, seq_len, l_max=3")
-    assert climb(model)["model"]["params"].items() >= {"seq_len": 32, "l_max": 32}.items()
+    assert climb(model)["model"]["params"].items() >= {"seq_len": 16, "l_max": 32}.items()
 
 
 @pytest.mark.parametrize(

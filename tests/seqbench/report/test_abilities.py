@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy import stats
 
-from seqbench.report.abilities import Baselines, abilities, words
-from seqbench.report.comparison import Climbs, gap, usual_noise
+from seqbench.report.abilities import abilities, words
+from seqbench.report.comparison import Baselines, Climbs, Difference, difference, risk_of_each
 from seqbench.report.ladder_charts import frontier_figure, ladders_figure
 from seqbench.runs.verdict import LadderVerdict, Size, TaskVerdict, Verdict
 
@@ -46,8 +48,8 @@ def said(layer):
 def test_it_answers_the_question_in_words():
     text = said(around(0.6, 0.8, 0.8))
     assert text.startswith("Mine is ahead of all of attention, DLR and GLA on state tracking. recall: area 0.60.")
-    assert "Reach: 5.7 steps on recall. behind attention -0.38 [-0.41, -0.35] the best baseline ahead of dlr" in text
-    assert "level with gla +0.00 [-0.03, +0.03]" in text
+    assert "Reach: 5.7 steps on recall. behind attention -0.38 [-0.40, -0.36] the best baseline ahead of dlr" in text
+    assert "level with gla +0.00 [-0.02, +0.02]" in text
     assert "behind deltanet -0.10 [-0.12, -0.08] the best baseline" in text
     assert "No seed failed, in 9 runs." in text
     assert "its state" not in text
@@ -70,37 +72,59 @@ def test_it_says_when_the_layer_is_larger_than_what_it_beats(size, note):
 
 def test_a_failed_seed_counts_and_is_named():
     text = said({"recall": climbs([0.9, None, 0.9])})
-    assert "area 0.60" in text
+    assert "area 0.60. Reach: under 4 steps" in text
+    assert "Only 1 of the 3 ladders were run" in text
     assert "1 of 3 runs failed, which counts as an area of 0: 1 on recall." in text
     assert text.count("the seeds differ too much to tell") == 3
 
 
 def test_one_seed_is_marked_and_has_wider_intervals():
-    one, three = ({"recall": climbs([0.7] * seeds)} for seeds in (1, 3))
+    one, three = ({"recall": climbs(areas)} for areas in ([0.7], [0.69, 0.7, 0.71]))
     assert ("This is one seed" in said(one), "one seed" in said(three)) == (True, False)
     wide, narrow = (abilities(verdict_of(layer), BASELINES)[0].comparisons[0].gap.margin for layer in (one, three))
-    assert wide == pytest.approx(narrow * 2**0.5)
+    assert wide / narrow == pytest.approx(2**0.5 * stats.t.ppf(0.975, 3.2) / stats.t.ppf(0.975, 4))
 
 
-def test_with_equal_spreads_the_interval_is_student_s():
-    noise = {"recall": usual_noise(LAYERS, "recall")}
-    found = gap(around(0.7, 0.5, 0.5), LAYERS["gla"], noise, {"recall": 1}, 10)
-    assert found == pytest.approx((0.1, stats.t.ppf(1 - 0.05 / 20, 8) * 0.01 * (2 / 3) ** 0.5))
+def test_for_a_noisy_layer_the_interval_is_welch_s():
+    four = {name: layer for name, layer in LAYERS.items() if name != "none"}
+    found = difference({"recall": climbs([0.6, 0.7, 0.75])}, "gla", Baselines(four, four), {"recall": 1})
+    wanted, (value, margin) = stats.ttest_ind([0.6, 0.7, 0.75], [0.59, 0.6, 0.61], equal_var=False), found.at(0.02)
+    assert (found.p_value, value - margin, value + margin) == pytest.approx(
+        (wanted.pvalue, *wanted.confidence_interval(0.98))
+    )
 
 
-@pytest.mark.parametrize(("seeds", "spread"), [(3, 0.02), (1, 0.02), (3, 0.04)])
-def test_equal_layers_are_told_apart_in_at_most_one_verdict_of_twenty(seeds, spread):
-    """In the last case the layer's seeds vary twice as much as the baselines' do."""
+def test_seeds_that_agree_by_chance_get_the_baselines_spread():
+    four = {name: layer for name, layer in LAYERS.items() if name != "none"} | {"gla": {"recall": climbs([0.6] * 3)}}
+    found = difference({"recall": climbs([0.61] * 3)}, "gla", Baselines(four, four), {"recall": 1}).at(0.05)
+    assert (found.word, found.margin) == ("level with", pytest.approx(stats.t.ppf(0.975, 8) * 0.0071, rel=0.01))
+
+
+@given(st.lists(st.floats(0, 6), min_size=1, max_size=12))
+def test_the_claims_are_those_of_benjamini_and_hochberg(values):
+    found = [Difference(value, [(1.0, 8)]) for value in values]
+    adjusted = stats.false_discovery_control([each.p_value for each in found])
+    assert [each.at(risk_of_each(found)).word == "ahead of" for each in found] == list(adjusted < 0.05)
+
+
+@pytest.mark.parametrize(
+    ("seeds", "spread", "dlr_spread", "shared"),
+    [(3, 1, 1, 0), (3, 3, 1, 0), (3, 1, 8, 0), (3, 1, 1, 2), (1, 1, 1, 0), (1, 3, 3, 0)],
+)
+def test_equal_layers_are_told_apart_in_at_most_one_verdict_of_twenty(seeds, spread, dlr_spread, shared):
+    """With a noisy layer, with a noisy baseline, and with luck that a seed has on every ladder."""
     rng, groups, wrong = np.random.default_rng(0), {f"l{i}": f"a{i // 2}" for i in range(6)}, 0
 
     def layer(seeds, spread):
-        return {key: climbs(rng.normal(0.5, spread, seeds).tolist()) for key in groups}
+        luck = rng.normal(0, shared, seeds)
+        return {key: climbs((0.5 + 0.01 * (luck + rng.normal(0, spread, seeds))).tolist()) for key in groups}
 
-    for _ in range(200):
-        layers = {name: layer(3, 0.02) for name in ("attention", "dlr", "gla", "deltanet")}
-        found = abilities(verdict_of(layer(seeds, spread), groups), Baselines(layers, layers))
+    for _ in range(100):
+        full = {name: layer(3, dlr_spread if name == "dlr" else 1) for name in ("attention", "dlr", "gla", "deltanet")}
+        rivals = {name: {key: climbs(c.areas[:seeds]) for key, c in each.items()} for name, each in full.items()}
+        found = abilities(verdict_of(layer(seeds, spread), groups), Baselines(full, rivals))
         wrong += any(each.gap.word != "level with" for ability in found for each in ability.comparisons)
-    assert wrong <= 10
+    assert wrong <= 5
 
 
 def test_the_figures_have_every_ladder_and_every_baseline():
