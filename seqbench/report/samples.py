@@ -85,7 +85,8 @@ def _tokens(task: Task, inputs: Array, targets: Array) -> str:
         blocks.append("input  " + "".join(task.word(int(token)).rjust(width) for token in inputs[part]))
         if line in scored_lines:
             blocks.append(
-                "target " + "".join(("" if y == IGNORE else str(y)).rjust(width) for y in targets[part]).rstrip()
+                "target "
+                + "".join(("" if y == IGNORE else task.word(int(y))).rjust(width) for y in targets[part]).rstrip()
             )
         if following > line + 1:
             blocks.append(f"... {min(len(inputs), following * per_line) - part.stop:,} more positions")

@@ -21,7 +21,7 @@ class Copy(Task):
     name = "copy"
     presets: ClassVar[Presets] = {
         "mini": Preset({"letters": 16}, recipe="mini-small"),
-        "large": Preset({"letters": 300}, Rows(100_000, 1000, 2000), "large"),
+        "paper": Preset({"letters": 300}, Rows(100_000, 1000, 2000), "large"),
     }
 
     letters: int = Field(ge=1, lt=MAX_LENGTH // 2)

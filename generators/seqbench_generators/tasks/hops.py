@@ -21,7 +21,7 @@ class Hops(Task):
     name = "hops"
     presets: ClassVar[Presets] = {
         "mini": Preset({"nodes": 8, "hops": 2, "vocab_size": 12}, recipe="mini-small"),
-        "large": Preset({"nodes": 128, "hops": 8, "vocab_size": 1024}, Rows(100_000, 1000, 2000), "large"),
+        "paper": Preset({"nodes": 128, "hops": 8, "vocab_size": 1024}, Rows(100_000, 1000, 2000), "large"),
     }
 
     nodes: int = Field(ge=2, le=MAX_LENGTH // 5)

@@ -21,7 +21,7 @@ class ModularArithmetic(Task):
     name = "modular-arithmetic"
     presets: ClassVar[Presets] = {
         "mini": Preset({"digits": 8}, recipe="mini-small"),
-        "large": Preset({"digits": 20, "scored": "answer"}, Rows(100_000, 1000, 2000), "state-tracking"),
+        "paper": Preset({"digits": 20, "scored": "answer"}, Rows(100_000, 1000, 2000), "state-tracking"),
     }
 
     digits: int = Field(ge=1, le=MAX_LENGTH // 2)

@@ -18,7 +18,7 @@ class Overwrite(Task):
     name = "overwrite"
     presets: ClassVar[Presets] = {
         "mini": Preset({"writes": 16, "keys": 4, "values": 32}, recipe="mini-small"),
-        "large": Preset({"writes": 512, "keys": 32, "values": 1024}, Rows(100_000, 1000, 2000), "large"),
+        "paper": Preset({"writes": 512, "keys": 32, "values": 1024}, Rows(100_000, 1000, 2000), "large"),
     }
 
     writes: int = Field(ge=1, le=MAX_LENGTH // 3)

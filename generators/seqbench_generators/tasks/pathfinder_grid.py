@@ -23,7 +23,7 @@ class PathfinderGrid(Task):
     causal = False
     presets: ClassVar[Presets] = {
         "mini": Preset({"size": 8, "cells": 8}, recipe="mini-small"),
-        "large": Preset({"size": 32, "cells": 48}, Rows(100_000, 1000, 2000), "large"),
+        "paper": Preset({"size": 32, "cells": 48}, Rows(100_000, 1000, 2000), "large"),
     }
 
     size: int = Field(ge=4, le=256)
