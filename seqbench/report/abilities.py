@@ -5,7 +5,18 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from seqbench.core.names import counted
-from seqbench.report.comparison import CONTROL, RISK, Baselines, Climbs, Gap, Layer, difference, mean_area, risk_of_each
+from seqbench.report.comparison import (
+    CONTROL,
+    RISK,
+    Baselines,
+    Climbs,
+    Gap,
+    Layer,
+    Weights,
+    difference,
+    mean_area,
+    risk_of_each,
+)
 from seqbench.report.tables import Cell, Table, number
 from seqbench.runs.result import Result
 from seqbench.runs.verdict import LadderVerdict, Verdict, mean
@@ -13,7 +24,7 @@ from seqbench.runs.verdict import LadderVerdict, Verdict, mean
 HEADLINE = ("attention", "dlr", "gla")
 _OVERALL, _COLUMNS = "overall", 110
 _LARGER = 1.05  # A size counts as larger from this ratio on.
-_TOO_WIDE = 0.15
+_TOO_WIDE, _LEAST_LEAD = 0.15, 0.005
 
 
 class Comparison(NamedTuple):
@@ -22,6 +33,8 @@ class Comparison(NamedTuple):
     gap: Gap
     sizes: list[str]
     """What the layer has more of, if it is ahead."""
+    only_untrained: bool
+    """Whether it is ahead only by the rungs that were not trained on."""
 
 
 class Ability(NamedTuple):
@@ -69,8 +82,10 @@ def abilities(verdict: Verdict, baselines: Baselines) -> list[Ability]:
         best, comparisons = max(rivals, key=lambda rival: mean_area(rivals[rival], shares), default=None), []
         for rival in (rival for rival in dict.fromkeys([*HEADLINE, best]) if rival in rivals):
             apart = differences[name, rival].at(risk)
-            sizes = list(_larger(layer, rivals[rival], list(shares))) if apart.word == "ahead of" else []
-            comparisons.append(Comparison(rival, rival == best, apart, sizes))
+            ahead = apart.word == "ahead of"
+            sizes = list(_larger(layer, rivals[rival], list(shares))) if ahead else []
+            lead = _on_trained(layer, ladders, shares) - _on_trained(rivals[rival], ladders, shares)
+            comparisons.append(Comparison(rival, rival == best, apart, sizes, ahead and lead < _LEAST_LEAD))
         reaches = [f"{_reach_text(layer[key], ladders[key])} on {key}" for key in groups.get(name, [])]
         found.append(Ability(name, mean_area(layer, shares), reaches, comparisons))
     return found
@@ -78,6 +93,15 @@ def abilities(verdict: Verdict, baselines: Baselines) -> list[Ability]:
 
 def _reach_text(climbs: Climbs, ladder: LadderVerdict) -> str:
     return climbs.reach(ladder.levels).text(ladder.unit)
+
+
+def _on_trained(layer: Layer, ladders: Mapping[str, LadderVerdict], weights: Weights) -> float:
+    """The mean score on the trained rungs."""
+    total = 0.0
+    for key, weight in weights.items():
+        rungs = zip(layer[key].by_rung(len(ladders[key].levels)), ladders[key].trained, strict=True)
+        total += weight * (mean(mean(seeds) or 0.0 for seeds, trained in rungs if trained) or 0.0)
+    return total
 
 
 def _larger(layer: Layer, rival: Layer, keys: list[str]) -> Iterator[str]:
@@ -101,6 +125,7 @@ def _paragraph(text: str) -> str:
 def _comparison_row(comparison: Comparison) -> list[Cell]:
     value, margin = comparison.gap
     notes = ["the best baseline"] if comparison.is_best else []
+    notes += ["only on untrained rungs"] if comparison.only_untrained else []
     notes += [f"with {_listed(comparison.sizes)}"] if comparison.sizes else []
     notes += ["the seeds differ too much to tell"] if comparison.gap.word == "level with" and margin > _TOO_WIDE else []
     interval = f"{value:+.2f} [{value - margin:+.2f}, {value + margin:+.2f}]".replace("-0.00", "+0.00")
@@ -114,6 +139,9 @@ def _answer(name: str, found: list[Ability]) -> str:
     beyond = [ability.name for ability in each if ability.is_beyond_headline()]
     behind = [a.name for a in each if all(c.gap.word == "behind" for c in a.comparisons if c.baseline in HEADLINE)]
     text = f"{name} is ahead of all of attention, DLR and GLA on {_listed(beyond) or 'no ability'}."
+    for ability in (ability for ability in each if ability.name in beyond):
+        if names := [c.baseline for c in ability.comparisons if c.only_untrained and c.baseline in HEADLINE]:
+            text += f" On {ability.name}, its lead over {_listed(names)} comes only from untrained rungs."
     return text + (f" It is behind all three on {_listed(behind)}." if behind else "")
 
 

@@ -31,11 +31,11 @@ LAYERS = {
 BASELINES = Baselines(LAYERS, LAYERS)
 
 
-def verdict_of(layer, groups=GROUPS):
+def verdict_of(layer, groups=GROUPS, trained=(True, True)):
     fixed = {"metric": "area", "floor": 0, "lr": 0.01, "validation": {}, "at_edge": False, "chosen": [], "runs": []}
     tasks = []
     for key, own in layer.items():
-        ladder = LadderVerdict(unit="steps", levels=[4, 16], trained=[True, False], scores=own.scores, size=own.size)
+        ladder = LadderVerdict(unit="steps", levels=[4, 16], trained=trained, scores=own.scores, size=own.size)
         scores = {"scores": own.areas, "mean": own.mean, "spread": None}
         tasks.append(TaskVerdict(task=key, group=groups[key], ladder=ladder, **scores, **fixed))
     return Verdict(suite="ladder-v1", ranked=True, model="Mine", options={}, source_hash="", tasks=tasks)
@@ -68,6 +68,13 @@ def test_it_answers_the_question_in_words():
 def test_it_says_when_the_layer_is_larger_than_what_it_beats(size, note):
     text = said({"recall": climbs([0.59, 0.6, 0.61], size)})
     assert (f"{note} level with gla" in text, text.count("with ")) == (True, 3)
+
+
+def test_it_says_when_a_lead_comes_only_from_untrained_rungs():
+    text = words(verdict_of(around(0.6, 0.8, 0.8), trained=(True, False)), "Mine", BASELINES)
+    assert "its lead over attention, dlr and gla comes only from untrained rungs" in " ".join(text.split())
+    assert all(("only on untrained" in line) == ("  ahead" in line) for line in text.splitlines())
+    assert "untrained" not in said(around(0.6, 0.8, 0.8))
 
 
 def test_a_failed_seed_counts_and_is_named():
