@@ -1,3 +1,4 @@
+import hashlib
 import json
 import shutil
 from collections import Counter
@@ -32,6 +33,22 @@ def test_a_rate_must_gain_a_hundredth_and_one_at_the_edge_widens_the_grid(scores
     suite = load_suite("ladder-v1")
     assert suite.rates_tried(suite.tasks[0], scores) == tuple(scores)[:tried]
     assert suite.chosen_rate(suite.tasks[0], scores) == chosen
+
+
+@pytest.mark.parametrize(
+    ("name", "digest"),
+    [("ladder-v1", "00ec94358008cc76"), ("frontier-v1", "39fd1df0f284947e"), ("mad-v2", "aa7b6544a3ae4610")],
+)
+def test_a_suite_is_frozen_with_its_rungs_and_its_choice_of_rate(name, digest):
+    """A change needs a new suite, never a new digest."""
+    suite = load_suite(name)
+    settings = [suite.seeds, suite.margin, suite.widen]
+    for model in ("dlr", "gla"):
+        for entry, spec, grid in plan_suite(suite, model, {}, CPU):
+            rows = (spec.ladder or spec.task).fingerprint
+            train = spec.train.model_dump(exclude_defaults=True)
+            settings.append([entry.key, entry.group, rows, spec.model.params, train, [*grid]])
+    assert hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16] == digest
 
 
 def test_the_quick_look_and_the_frontier_share_runs_with_the_full_suite():
@@ -75,7 +92,7 @@ def test_variants_are_scored_as_their_paper_does(cli, tiny_suite, inline):
     out = cli("eval", "--model", "none", "--suite", "paper-v9", "--out", "s").out
     scores = [json.loads(path.read_text())["metrics"]["class_accuracy"] for path in Path("s").rglob("result.json")]
     assert ["r", "2", f"{sum(scores) / 2:.3f}"] in map(str.split, out.splitlines())
-    assert cli("leaderboard", "submit", "s", "--name", "none", "--author", "A").code == 0
+    assert cli("leaderboard", "submit", "s", "--name", "none", "--author", "00ec94358008cc76").code == 0
 
 
 def test_from_a_suite_of_ladders_to_the_board_and_a_verdict(cli, tiny_suite, inline, monkeypatch, tmp_path):
@@ -89,7 +106,7 @@ def test_from_a_suite_of_ladders_to_the_board_and_a_verdict(cli, tiny_suite, inl
     assert 0.03 in {result["train"]["lr"] for result in results}
     assert sum(result["memory"]["model_state"]["numbers"] is not None for result in results) == 2
 
-    assert cli("leaderboard", "submit", "s", "--name", "dlr", "--author", "A").code == 0
+    assert cli("leaderboard", "submit", "s", "--name", "dlr", "--author", "00ec94358008cc76").code == 0
     assert cli("leaderboard", "build", "--out", "site").code == 0
     shipped = refresh.derived_files(Path("leaderboard"))[baselines.LADDERS_PATH]
     write_json(
