@@ -154,7 +154,11 @@ class Task(BaseModel):
         """The same problem at another length, for testing a trained model there."""
         if "seq_len" not in self.params:
             raise ValueError(f"{self.name} has no form at other lengths")
-        return self.model_validate({**dict(self), "seq_len": length})
+        return self._with(seq_len=length)
+
+    def _with(self, **changes: object) -> Self:
+        """Without `iter`, `dict` would take a parameter named `keys` for a mapping's method."""
+        return self.model_validate(dict(iter(self)) | changes)
 
     @classmethod
     def summary(cls) -> str:

@@ -121,3 +121,11 @@ def test_every_rung_is_solved_and_the_lowest_has_its_pinned_rows(name):
     pinned = pins.ladder_pin(ladder)
     assert pinned is not None, "pin a new ladder with: python -m seqbench.data.pins"
     assert pinned[0][1] == pins.content_hash(ladder.rungs[0].task, ladder.rungs[0].official_rows)
+
+
+@pytest.mark.parametrize("name", ["overwrite", "copy", "modular-arithmetic", "hops", "listops"])
+def test_a_task_whose_length_follows_from_its_parameters_has_a_longer_form(name):
+    task = get_task(name, **{"hops": {"vocab_size": 16}}.get(name, {}))
+    longer = task.at_length(2 * task.length)
+    assert 2 * task.length - 5 < longer.length <= 2 * task.length
+    assert_solved(longer, *longer.batch("test", 0, 6))

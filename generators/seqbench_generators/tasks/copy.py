@@ -58,7 +58,7 @@ class Copy(Task):
         return 1 / START
 
     def at_length(self, length: int) -> Self:
-        return self.model_validate({**dict(self), "letters": (length - 1) // 2})
+        return self._with(letters=(length - 1) // 2)
 
     def fill(self, rngs: Array, inputs: Array, targets: Array) -> None:
         cue = self.letters + 1

@@ -76,7 +76,7 @@ class Hops(Task):
         return 1 / self.vocab_size
 
     def at_length(self, length: int) -> Self:
-        return self.model_validate({**dict(self), "nodes": length // 5})
+        return self._with(nodes=length // 5)
 
     def breakdowns(self, inputs: Array) -> dict[str, tuple[Array, list[str]]]:
         counts = np.roll(inputs.astype(np.int64), 1, 1) - self.vocab_size - 1

@@ -98,9 +98,7 @@ class ListOps(Task):
         return WORDS[token]
 
     def at_length(self, length: int) -> Self:
-        return self.model_validate(
-            {**dict(self), "min_len": max(1, self.min_len * length // self.max_len), "max_len": length}
-        )
+        return self._with(min_len=max(1, self.min_len * length // self.max_len), max_len=length)
 
     def breakdowns(self, inputs: Array) -> dict[str, tuple[Array, list[str]]]:
         operators, heights = _describe_brackets(inputs, self.max_depth)

@@ -56,7 +56,7 @@ class ModularArithmetic(Task):
         return accuracy_floor(self)
 
     def at_length(self, length: int) -> Self:
-        return self.model_validate({**dict(self), "digits": length // 2})
+        return self._with(digits=length // 2)
 
     def fill(self, rngs: Array, inputs: Array, targets: Array) -> None:
         targets.fill(IGNORE)

@@ -63,7 +63,7 @@ class Overwrite(Task):
         return 1 / self.values
 
     def at_length(self, length: int) -> Self:
-        return self.model_validate({**dict(self), "writes": (length - self.keys) // 2})
+        return self._with(writes=(length - self.keys) // 2)
 
     def fill(self, rngs: Array, inputs: Array, targets: Array) -> None:
         targets.fill(IGNORE)

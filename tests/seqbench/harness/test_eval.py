@@ -148,7 +148,7 @@ def test_a_folder_gives_what_its_stream_gives(cli, tiny_eval):
 def test_the_checkpoint_is_picked_on_validation_and_test_is_scored_once(tiny_eval, monkeypatch):
     scores, seen = iter([0.9, 0.2, 0.7, 0.5, 0.123]), []
 
-    def score(self, task, source, split, rows):
+    def score(self, task, source, split, rows, size):
         seen.append((split, self.model.encoder.weight.sum().item()))
         return {"accuracy": next(scores)}
 

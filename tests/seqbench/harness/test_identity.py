@@ -70,12 +70,14 @@ def test_a_cpu_s_result_is_not_a_gpu_s(tmp_path):
 
 @pytest.mark.parametrize("name", TASKS)
 def test_a_task_can_gain_a_parameter(name):
-    class Later(TASKS[name]):
+    task = seqbench.get_task(name)
+
+    class Later(type(task)):
         added: int = 3
 
-    task = seqbench.get_task(name)
-    later = Later(**dict(task))
-    assert later.fingerprint == task.fingerprint != Later(**dict(task), added=4).fingerprint
+    params = dict(iter(task))
+    later = Later(**params)
+    assert later.fingerprint == task.fingerprint != Later(**params, added=4).fingerprint
     for found, wanted in zip(later.batch("train", 0, 2), task.batch("train", 0, 2), strict=True):
         np.testing.assert_array_equal(found, wanted)
 
