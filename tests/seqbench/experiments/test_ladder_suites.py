@@ -92,7 +92,7 @@ def test_variants_are_scored_as_their_paper_does(cli, tiny_suite, inline):
     out = cli("eval", "--model", "none", "--suite", "paper-v9", "--out", "s").out
     scores = [json.loads(path.read_text())["metrics"]["class_accuracy"] for path in Path("s").rglob("result.json")]
     assert ["r", "2", f"{sum(scores) / 2:.3f}"] in map(str.split, out.splitlines())
-    assert cli("leaderboard", "submit", "s", "--name", "none", "--author", "00ec94358008cc76").code == 0
+    assert cli("leaderboard", "submit", "s", "--name", "none", "--author", "A").code == 0
 
 
 def test_from_a_suite_of_ladders_to_the_board_and_a_verdict(cli, tiny_suite, inline, monkeypatch, tmp_path):
@@ -106,7 +106,7 @@ def test_from_a_suite_of_ladders_to_the_board_and_a_verdict(cli, tiny_suite, inl
     assert 0.03 in {result["train"]["lr"] for result in results}
     assert sum(result["memory"]["model_state"]["numbers"] is not None for result in results) == 2
 
-    assert cli("leaderboard", "submit", "s", "--name", "dlr", "--author", "00ec94358008cc76").code == 0
+    assert cli("leaderboard", "submit", "s", "--name", "dlr", "--author", "A").code == 0
     assert cli("leaderboard", "build", "--out", "site").code == 0
     shipped = refresh.derived_files(Path("leaderboard"))[baselines.LADDERS_PATH]
     write_json(
