@@ -129,7 +129,7 @@ def _comparison_row(comparison: Comparison) -> list[Cell]:
     notes += [f"with {_listed(comparison.sizes)}"] if comparison.sizes else []
     notes += ["the seeds differ too much to tell"] if comparison.gap.word == "level with" and margin > _TOO_WIDE else []
     # An end that rounds to zero keeps its sign, which says whether the interval holds zero.
-    interval = f"{value:+z.2f} [{value - margin:+.2f}, {value + margin:+.2f}]"
+    interval = f"{value:+z.2f} [{max(-1, value - margin):+.2f}, {min(1, value + margin):+.2f}]"
     return [f"  {comparison.gap.word} {comparison.baseline}", interval, "; ".join(notes)]
 
 

@@ -15,6 +15,7 @@ CONTROL = "none"
 HEADLINE = ("attention", "dlr", "gla")
 RISK = 0.05
 """The share of a verdict's claims of "ahead" and "behind" that may be expected to be false."""
+_USUAL_RISK = 0.01  # About what RISK leaves for each comparison of a verdict.
 LEAST_SPREAD = 0.002  # Where every seed is perfect, a few rows more or less are no difference.
 
 
@@ -80,6 +81,11 @@ class _Noise(NamedTuple):
     freedom: float
 
 
+def _margin(noise: _Noise, risk: float) -> float:
+    variance, freedom = noise
+    return float(stdtrit(freedom, 1 - risk / 2)) * math.sqrt(variance)
+
+
 class Difference(NamedTuple):
     """Of a layer's area from a baseline's, with two estimates of its variance. The more cautious one always counts.
 
@@ -95,8 +101,7 @@ class Difference(NamedTuple):
         return max(2 * float(stdtr(freedom, -abs(self.value) / math.sqrt(var))) for var, freedom in self.estimates)
 
     def at(self, risk: float) -> Gap:
-        margins = (float(stdtrit(freedom, 1 - risk / 2)) * math.sqrt(var) for var, freedom in self.estimates)
-        return Gap(self.value, max(margins))
+        return Gap(self.value, max(_margin(noise, risk) for noise in self.estimates))
 
 
 def _between_seeds(layer: Layer, weights: Weights) -> _Noise:
@@ -106,16 +111,24 @@ def _between_seeds(layer: Layer, weights: Weights) -> _Noise:
     return _Noise(max(LEAST_SPREAD**2, statistics.variance(means) if means[1:] else 0.0), len(means) - 1)
 
 
-def difference(layer: Layer, name: str, baselines: Baselines, weights: Weights) -> Difference:
-    """From the baseline `name`.
+def _of_one_seed(name: str, each: Mapping[str, _Noise]) -> _Noise:
+    """One seed shows no spread, so it is given the largest among the baseline `name` and the headline ones.
 
-    One seed shows no spread, so it is given the largest among that baseline and the headline ones. The largest of all
-    would widen every interval whenever the board gained a noisy layer.
+    Three seeds bound that spread loosely. The largest on the whole board bounds it too, and more surely the more layers
+    there are, so the tighter bound counts. Half a degree of freedom for each layer is a rule of thumb, which a test
+    checks on the board's own seeds.
     """
+    near = max(each[other] for other in (*HEADLINE, name) if other in each)
+    board = _Noise(max(each.values()).variance, max(near.freedom, len(each) / 2))
+    return min(near, board, key=lambda noise: _margin(noise, _USUAL_RISK))
+
+
+def difference(layer: Layer, name: str, baselines: Baselines, weights: Weights) -> Difference:
+    """From the baseline `name`."""
     rival, each = baselines.rivals[name], {n: _between_seeds(other, weights) for n, other in baselines.full.items()}
     own = _between_seeds(layer, weights)
     if not own.freedom:
-        own = max(each[other] for other in (*HEADLINE, name) if other in each)
+        own = _of_one_seed(name, each)
     counts = [min(len(side[key].areas) for key in weights) for side in (layer, rival)]
     sides = zip((own, each[name]), counts, strict=True)
     parts = [_Noise(noise.variance / count, noise.freedom) for noise, count in sides]

@@ -6,8 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from seqbench.experiments.suites import load_suite
+from seqbench.leaderboard.baselines import ladder_baselines
 from seqbench.report.abilities import abilities, words
-from seqbench.report.comparison import Baselines, Climbs, Difference, difference, risk_of_each
+from seqbench.report.comparison import CONTROL, HEADLINE, Baselines, Climbs, Difference, difference, risk_of_each
 from seqbench.report.ladder_charts import frontier_figure, ladders_figure
 from seqbench.runs.verdict import LadderVerdict, Size, TaskVerdict, Verdict
 
@@ -164,3 +166,34 @@ def test_the_figures_have_every_ladder_and_every_baseline():
     assert [len(axes.lines) for axes in figure.axes] == [len(LAYERS) + 2] * 3
     assert [text.get_text() for text in figure.legends[0].texts][:5] == [r"\$Mine", *list(LAYERS)[:4]]
     assert "no state size: Mine" in frontier_figure(verdict, "Mine", LAYERS).axes[0].get_title()
+
+
+def test_one_seed_of_a_layer_on_the_board_foretells_its_other_two():
+    """Each layer in turn leaves the board, and each of its seeds gets a verdict beside the others' first seed."""
+    board = ladder_baselines("ladder-v1").full
+    groups = {task.key: task.group for task in load_suite("ladder-v1").tasks}
+
+    def only(layer, seeds):
+        return {key: climbs([each.areas[seed] for seed in seeds]) for key, each in layer.items()}
+
+    def area(layer, ability):
+        return np.mean([layer[key].mean for key, group in groups.items() if group == ability])
+
+    found = []
+    for name in sorted(board.keys() - {*HEADLINE, CONTROL}):
+        full = {other: layer for other, layer in board.items() if other != name}
+        baselines = Baselines(full, {other: only(layer, [0]) for other, layer in full.items()})
+        for seed in range(3):
+            rest = only(board[name], {0, 1, 2} - {seed})
+            for ability in abilities(verdict_of(only(board[name], [seed]), groups), baselines)[:-1]:
+                for each in ability.comparisons:
+                    found.append((*each.gap, area(rest, ability.name) - area(full[each.baseline], ability.name)))
+    value, margin, later = np.array(found).T
+    claimed = abs(value) > margin
+    assert np.mean((value * later <= 0)[claimed]) <= 0.01
+    assert np.mean(abs(value - later) > margin) <= 0.05
+    assert np.mean(claimed[abs(later) > 0.2]) >= 2 / 3
+
+
+def test_an_interval_ends_where_areas_do():
+    assert "+0.00 [-1.00, +1.00]" in said({"recall": climbs([0.2, 0.6, 1.0])})
