@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from seqbench import get_mixer
+from seqbench_baselines.operators.trapezoid import Trapezoid
 from tests.baselines.oracles import fla_naive
 from tests.baselines.references import assert_near, randn
 from tests.baselines.same_weights import WIDTH, assert_same_function, assert_same_layer, linears, published, renamed
@@ -181,3 +182,12 @@ def test_retnet_s_operator_is_fla_s_retention():
     op = published("retnet").operator(randn(2, 20, WIDTH))
     wanted = fla_naive("retention", "naive_retention")(op.q * 8**0.5, op.k, torch.eye(20).expand(2, 4, 20, 20))
     assert_near(op.matrix(), wanted)
+
+
+@pytest.mark.parametrize(("length", "error", "right"), [(4096, 0, True), (32, 0.01, True), (128, 0.01, False)])
+def test_mamba3_s_scan_keeps_parity_as_long_as_its_half_turn_is_exact(length, error, right):
+    bits = (torch.arange(length) % 2.0).view(1, 1, length, 1)
+    keys, first, zeros = torch.eye(4)[0].expand(1, 1, length, 4), torch.zeros_like(bits), torch.zeros_like(bits)
+    first[:, :, 0] = 1
+    y = Trapezoid(keys, keys, zeros, torch.pi * (1 + error) * bits, first, before=zeros).apply(torch.ones_like(bits))
+    assert torch.equal(y < 0, bits.cumsum(2) % 2 == 1) == right
