@@ -33,7 +33,7 @@ class Interface(NamedTuple):
     padded: bool = False
 
     def lengths(self, inputs: Tensor) -> Tensor | None:
-        """Of each row without its padding: the last token, or steps whose last channel is 0."""
+        """Each row's length without its padding, which is the last token, or steps whose last channel is 0."""
         if not self.padded:
             return None
         return (inputs != self.tokens - 1 if self.tokens else inputs[..., -1] != 0).sum(1).clamp(min=1)
@@ -167,8 +167,8 @@ class Backbone(nn.Module):
         x, lengths = self.encoder(inputs), self.interface.lengths(inputs)
         *early, last = self.blocks
         for block in early:
-            x = block(x, None, _within(block.mixer, lengths))
-        x = self.norm(last(x, None if self.bottleneck or self.pooled else scored, _within(last.mixer, lengths)))
+            x = block(x, None, _with_lengths(block.mixer, lengths))
+        x = self.norm(last(x, None if self.bottleneck or self.pooled else scored, _with_lengths(last.mixer, lengths)))
         if self.bottleneck:  # Every position is decoded from the last one's vector.
             x = at(x[:, -1:] + _sinusoids(x), scored)
         elif self.pooled:
@@ -193,8 +193,8 @@ class WholeModel(nn.Module):
         return at(y, scored)
 
 
-def _within(mixer: Any, lengths: Tensor | None) -> Mix | None:
-    """Backwards, a padded row is read from its last real step."""
+def _with_lengths(mixer: Any, lengths: Tensor | None) -> Mix | None:
+    """A Bidirectional mixer that is told the rows' lengths, so that it reverses only their real steps."""
     return partial(mixer, lengths=lengths) if lengths is not None and isinstance(mixer, Bidirectional) else None
 
 

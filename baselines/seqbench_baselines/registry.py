@@ -35,6 +35,7 @@ MIXERS = {
     "transnormer": Entry("feature_maps:TransNormer", "d/h", "Linear attention with a norm for a denominator"),
     "lara": Entry("lara:LARA", "undefined", "Linear randomized attention; bidirectional tasks only"),
     "mamba-block": Entry("mamba_block:MambaBlock", "n", "Mamba, as published"),
+    "mamba-no-conv": Entry("mamba_block:MambaNoConv", "n", "The ESS paper's Mamba: the block without its convolution"),
     "mamba2-block": Entry("mamba2_block:Mamba2Block", "d/4", "Mamba-2, as published"),
     "mamba3": Entry("mamba3:Mamba3", "d/4", "Mamba-3: a trapezoid rule, and turns that the input sets"),
     "gla-block": Entry("gla_block:GLABlock", "d/2h", "Gated linear attention, as published"),

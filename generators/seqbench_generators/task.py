@@ -162,7 +162,7 @@ class Task(BaseModel):
         return self._with(seq_len=length)
 
     def _with(self, **changes: object) -> Self:
-        """Without `iter`, `dict` would take a parameter named `keys` for a mapping's method."""
+        """A validated copy. Without `iter`, `dict` would take a parameter named `keys` for a mapping's method."""
         return self.model_validate(dict(iter(self)) | changes)
 
     @classmethod
@@ -189,7 +189,7 @@ class Task(BaseModel):
 
     @property
     def keyed_params(self) -> dict[str, Any]:
-        """Those that rows and ids depend on. One that was added later counts only away from its default."""
+        """The parameters that rows and ids depend on. One that was added later counts only away from its default."""
         fields = type(self).model_fields
         return {k: v for k, v in self.params.items() if v != fields[k].default or k in self.first_defaults}
 

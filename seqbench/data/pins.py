@@ -42,11 +42,11 @@ def ladder_pin(ladder: Ladder) -> list[list[str]] | None:
     return found if found and [pin[0] for pin in found] == [rung.task.fingerprint for rung in ladder.rungs] else None
 
 
-def content_hash(task: Task, rows: Rows, seed: int = 0, workers: int | None = None) -> str:
-    """What a folder of these rows would have, computed without writing one."""
+def content_hash(task: Task, rows: Rows) -> str:
+    """The hash that a folder of these rows would have with seed 0, computed without writing one."""
     spans = [span for split, count in zip(SPLITS, rows, strict=True) for span in cut(task, split, 0, count)]
     content = ContentHash()
-    with closing(make(task, seed, spans, workers)) as batches, progress(sum(rows), task.label, "row") as bar:
+    with closing(make(task, 0, spans)) as batches, progress(sum(rows), task.label, "row") as bar:
         for split, _, count in spans:
             content.update(split, next(batches))
             bar.update(count)
@@ -57,6 +57,11 @@ def sample_hash(task: Task) -> str:
     """The content hash of each split's first rows: 16, or as many as fit in 1 MiB, and at least one."""
     count = min(16, max(1, 2**20 // task.row_bytes))
     return content_hash(task, Rows(count, count, count))
+
+
+def _add(name: str, entry: object) -> None:
+    write_json(PATH, dict(sorted({**read_json(PATH), name: entry}.items())))
+    print(f"pinned {name}", flush=True)
 
 
 def add_missing(names: Sequence[str]) -> None:
@@ -70,8 +75,7 @@ def add_missing(names: Sequence[str]) -> None:
         entry = {"fingerprint": task.fingerprint, "rows": list(task.rows), "sample_hash": sample_hash(task)}
         if (old := pin(task)) is None:
             entry["content_hash"] = content_hash(task, task.rows)
-            write_json(PATH, dict(sorted({**read_json(PATH), key(task): entry}.items())))
-            print(f"pinned {key(task)}", flush=True)
+            _add(key(task), entry)
         elif differences := [field for field in entry if entry[field] != old[field]]:
             changed.append(f"{key(task)} ({', '.join(differences)})")
     if changed:
@@ -83,10 +87,9 @@ def add_missing(names: Sequence[str]) -> None:
 
 def add_missing_ladders() -> None:
     for ladder in map(load_ladder, ladder_names()):
-        if (key := f"{ladder.name} ladder") not in read_json(PATH):
+        if (name := f"{ladder.name} ladder") not in read_json(PATH):
             hashes = [[rung.task.fingerprint, content_hash(rung.task, rung.official_rows)] for rung in ladder.rungs]
-            write_json(PATH, dict(sorted({**read_json(PATH), key: hashes}.items())))
-            print(f"pinned {key}", flush=True)
+            _add(name, hashes)
 
 
 if __name__ == "__main__":

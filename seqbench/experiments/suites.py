@@ -42,7 +42,7 @@ class SuiteTask(Frozen):
 
     @property
     def key(self) -> str:
-        """What a suite has once."""
+        """The entry's name without its preset, and with any variant. It is unique within a suite."""
         return f"{self.stem}-{self.variant}" if self.variant else self.stem
 
     @property
@@ -99,7 +99,7 @@ class Suite(Frozen):
         return tried[-1] if tried != grid and beyond > edge + self.margin else rate
 
     def only(self, names: Sequence[str], owner: str = "") -> "Suite":
-        """Those of its tasks, or all if none is named. A name also stands for its variants. A part is unranked."""
+        """The suite with only these tasks and their variants, or all if none is named. A partial suite is unranked."""
         known = dict.fromkeys(name for task in self.tasks for name in (task.stem, task.key))
         chosen = {choose(name.partition("/")[0], known, f"task of {owner or self.name}") for name in names}
         tasks = tuple(task for task in self.tasks if chosen & {task.stem, task.key} or not names)
@@ -118,7 +118,7 @@ def suite_names() -> list[str]:
 
 
 def full_suite(name: str) -> str:
-    """The one whose baselines it is held against."""
+    """The suite whose baselines `name` is compared with: a quick suite's full one, or else itself."""
     return _QUICK.get(name, name)
 
 

@@ -37,7 +37,7 @@ def recipe_settings(task: Task | Ladder, mixer: str | None) -> Settings:
 
 
 def _settings(recipe: str, mixer: str | None) -> Settings:
-    """The general ones, then those for this baseline."""
+    """The recipe's general settings, overridden by those for this baseline."""
     tables = _lineage(recipe)
     specific = [t for table in tables for names, t in table.get("mixers", {}).items() if mixer in names.split()]
     settings: Settings = {}

@@ -44,7 +44,9 @@ def step(spec, rows, recompute=False):
         with META:
             model = build_model(spec.model, task)
         learner = Learner(model, task, spec.train, META, cut=Cut(1, recompute))
-        batch = Batch(*(x.new_empty(rows * len(x), *x.shape[1:], device=META) for x in one_row(spec.task.label)))
+        batch = Batch(
+            *(x.new_empty(rows * len(x), *x.shape[1:], device=META) for x in one_row(spec.task.label).tensors)
+        )
         shapes.launches, shapes.on_host = 0, []
         learner.train_step([batch], torch.empty((), device=META))
     return shapes

@@ -13,7 +13,7 @@ from seqbench.models import build
 from tests.gpu.published import BUDGET, COUNTED, fitted, spec_of, step
 from tests.gpu.stand_ins import META, shapes_only
 
-LAUNCHES = {"s6": 2600, "mamba-block": 5200} | dict.fromkeys(("kda", "rwkv7", "mlstm"), 1800)
+LAUNCHES = {"s6": 2600, "mamba-block": 5200, "mamba-no-conv": 5200} | dict.fromkeys(("kda", "rwkv7", "mlstm"), 1800)
 """For a step with one bidirectional block. The others get 1,500, and a loop over chunks would take over 40,000."""
 
 

@@ -22,7 +22,7 @@ class Bidirectional(nn.Module):
 
 
 def reversed_rows(x: Tensor, lengths: Tensor | None) -> Tensor:
-    """What lies past a row's length stays at its end."""
+    """Reverse each row's real steps. Its padding stays at the end."""
     if lengths is None:
         return x.flip(1)
     places = (lengths[:, None] - 1 - torch.arange(x.shape[1], device=x.device)) % x.shape[1]

@@ -23,7 +23,8 @@ class MambaBlock(WholeMixer):
     def __init__(self, width: int, state: PositiveInt = 16, expand: PositiveInt = 2) -> None:
         inner, rank = expand * width, math.ceil(width / 16)
         super().__init__(width, inner, expand)
-        self.to_values, self.to_gate = Convolved(width, inner, bias=True), nn.Linear(width, inner, bias=False)
+        self.to_values: nn.Module = Convolved(width, inner, bias=True)
+        self.to_gate = nn.Linear(width, inner, bias=False)
         self.sizes = [rank, state, state]
         self.to_features, self.to_delta = nn.Linear(inner, sum(self.sizes), bias=False), nn.Linear(rank, inner)
         self.to_delta.bias = nn.Parameter(delta_bias(inner))
@@ -38,3 +39,11 @@ class MambaBlock(WholeMixer):
         y = torch.addcmul(self.merge(scan.apply(self.split(u))), self.skip, u)
         out: Tensor = self.to_output(y * silu(self.to_gate(x)))
         return out
+
+
+class MambaNoConv(MambaBlock):
+    """The block as the ESS paper (Parnichkun et al., 2025) runs it: u is the input, widened but not convolved."""
+
+    def __init__(self, width: int, state: PositiveInt = 16, expand: PositiveInt = 2) -> None:
+        super().__init__(width, state, expand)
+        self.to_values = nn.Sequential(nn.Linear(width, expand * width, bias=False), nn.SiLU())

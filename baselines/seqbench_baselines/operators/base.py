@@ -155,7 +155,7 @@ def first_position() -> int:
 
 
 def with_same_listeners(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """For a call that is repeated later, and must then do the same work: it is heard by those who listen now."""
+    """`function`, bound to the current listeners, so that it does the same work when it is recomputed later."""
     if not (listeners := list(_listeners)):
         return function
 
@@ -199,7 +199,7 @@ def full_precision(device: torch.device) -> AbstractContextManager[Any]:
 
 
 def without_float16(device: torch.device) -> AbstractContextManager[Any]:
-    """The same, unless autocast is to bfloat16, which has float32's range."""
+    """Like `full_precision`, unless autocast is to bfloat16, which has float32's range."""
     narrow = device.type in _AUTOCAST and torch.get_autocast_dtype(device.type) == torch.float16
     return full_precision(device) if narrow else nullcontext()
 

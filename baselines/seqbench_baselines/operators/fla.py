@@ -61,7 +61,7 @@ def candidates(log_decay: Tensor | None, a: Tensor | None, beta: Tensor | None) 
 
 
 def wanted(u: Tensor) -> bool:
-    """In float32 they round to TF32, and would be tuned a second time for the passes that only measure a model."""
+    """Whether to try FLA. `auto` avoids it in float32, where it rounds to TF32 and would be tuned a second time."""
     narrow = u.dtype in (torch.bfloat16, torch.float16)
     allowed = (chosen() == "auto" and narrow) or (chosen() == "fused" and (narrow or u.dtype is torch.float32))
     return _INSTALLED and allowed and _on_card(u)
@@ -150,7 +150,7 @@ def example(kernel: Kernel, batch: int, shape: tuple[int, ...], dtype: torch.dty
 
 
 def _error(kernel: Kernel, ours: Scan, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> float:
-    """The largest relative one, of the output and each gradient."""
+    """The kernel's largest relative error against `ours`, over the output and each gradient."""
     # The caller may be inside activation checkpointing, which must not count what the trial saves.
     own_hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
     with torch.inference_mode(False), torch.enable_grad(), full_precision(device), own_hooks:

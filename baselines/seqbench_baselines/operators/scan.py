@@ -73,7 +73,7 @@ def states_before(log_decay: Tensor, updates: Tensor) -> Tensor:
 
 
 def states_through(transitions: Tensor, updates: Tensor) -> Tensor:
-    """The same for s ← transition @ s + update."""
+    """Like `states_before`, for s ← transition @ s + update."""
     steps = updates.shape[-3]
     if steps == 1:
         return torch.zeros_like(updates)

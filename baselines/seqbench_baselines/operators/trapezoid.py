@@ -32,7 +32,7 @@ class Trapezoid(Operator):
         return Trapezoid(*(one_head(tensor, sample, head) for tensor in self._features()))
 
     def state_space(self) -> StateSpace:
-        """It is right but for T's diagonal, which no state carries."""
+        """This recurrence gives all of T but its diagonal, which no state carries."""
         return self._past().state_space()
 
     def eigenvalues(self) -> Tensor:

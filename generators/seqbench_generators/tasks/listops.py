@@ -26,17 +26,18 @@ _NEGLIGIBLE = 1e-150  # Smaller probabilities count as 0, so that no product of 
 _MAX_TABLE_WORK = 2**39  # depth · arguments · length²; about a minute.
 
 
+def _published(recipe: str) -> Preset:
+    return Preset({"min_len": 7000, "max_len": 8192, "max_depth": 15, "max_args": 9}, Rows(96_000, 2000, 2000), recipe)
+
+
 class ListOps(Task):
     """Evaluate every sub-expression of a nested list operation."""
 
     name = "listops"
     presets: ClassVar[Presets] = {
         "mini": Preset({"min_len": 24, "max_len": 32, "max_depth": 4, "max_args": 4}, recipe="mini-small"),
-        "paper": Preset(
-            {"min_len": 7000, "max_len": 8192, "max_depth": 15, "max_args": 9},
-            Rows(96_000, 2000, 2000),
-            "listops",
-        ),
+        "paper": _published("listops"),
+        "paper-v2": _published("listops-v2"),
     }
 
     min_len: int = Field(ge=1)

@@ -1,5 +1,6 @@
 """MIPS: maximum inner product search, which is attention with a hard maximum."""
 
+from dataclasses import replace
 from typing import ClassVar
 
 import numpy as np
@@ -10,13 +11,15 @@ from seqbench_generators.jit import kernel
 from seqbench_generators.rng import Array
 from seqbench_generators.task import Presets
 
+_PRESETS = atomic_presets({"seq_len": 32}, {"train.batch_size": 4})
+
 
 class MIPS(AtomicTask):
     """Give the value whose key best matches the query, among those so far."""
 
     name = "mips"
     first_defaults = ("dim",)
-    presets: ClassVar[Presets] = atomic_presets({"seq_len": 32}, {"train.batch_size": 4})
+    presets: ClassVar[Presets] = _PRESETS | {"paper-v2": replace(_PRESETS["paper"], recipe="mips-v2")}
 
     seq_len: int = Field(ge=2, le=2**17)  # A row costs seq_len² products: seconds, at this limit.
     dim: int = Field(default=4, ge=1, le=256)

@@ -42,8 +42,8 @@ def _params(size: int) -> dict[str, float]:
     return dict(zip(_COLUMNS, (size, *_GEOMETRIES[size]), strict=True))
 
 
-def _published(size: int) -> Preset:
-    return Preset(_params(size), Rows(96_000, 2000, 2000), f"pathfinder-{size}")
+def _published(size: int, version: str = "") -> Preset:
+    return Preset(_params(size), Rows(96_000, 2000, 2000), f"pathfinder-{size}{version}")
 
 
 class Pathfinder(Task):
@@ -60,6 +60,9 @@ class Pathfinder(Task):
         "256": _published(256),
         "paper": _published(256),
         "512": _published(512),
+        "128-v2": _published(128, "-v2"),
+        "paper-v2": _published(256, "-v2"),
+        "512-v2": _published(512, "-v2"),
     }
 
     size: int = Field(ge=1, le=_MAX_SIZE)

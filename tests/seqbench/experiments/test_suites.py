@@ -51,6 +51,7 @@ def verdict_in(folder):
     [
         ("mini-v1", "4682387a0b0f05f2"),
         ("paper-v1", "51d14690cb9a4a61"),
+        ("paper-v2", "82f413ceed8bea90"),
         ("mad-v1", "bbb57f7f7930923c"),
         ("state-v1", "c6bf7e102ba02234"),
     ],
