@@ -13,7 +13,7 @@ def declared_size(layer: Any, width: int, length: int) -> int | None:
 
     Beside `mix(x, values)`, an attribute counts for each of `width` channels.
     """
-    with suppress(Exception):  # A declaration that cannot be read is none.
+    with suppress(Exception):  # A declaration that cannot be read is ignored.
         size = layer.state_size
         if not callable(size):
             return operator.index(size) * (width if has_method(layer, "mix", 2) else 1)

@@ -21,7 +21,7 @@ class FromEmbedding(nn.Module):
 
 @torch.no_grad()
 def from_embedding(model: nn.Module, tokens: Tensor) -> tuple[nn.Module, Tensor]:
-    """The rest of the model, and what it is given for these tokens."""
+    """The model from its embedding on, and the embedding's vectors for these tokens."""
     found: list[tuple[nn.Module, Tensor]] = []
 
     def note(embedding: nn.Module, given: tuple[Tensor, ...], vectors: Tensor) -> None:

@@ -37,7 +37,7 @@ class Window:
         self.scaled = self.block / _scales(self._rounding(layer, x, directions))[:, None, :, None]
 
     def _rounding(self, layer: nn.Module, x: Tensor, directions: Tensor) -> Tensor:
-        """Its norm for each pair of steps: the block against a pass whose inputs and weights round otherwise."""
+        """The norm of the rounding error for each pair of steps, from a second pass with nudged inputs and weights."""
         steps, eps = self.steps, torch.finfo(x.dtype).eps / 2
 
         def nudged(tensor: Tensor) -> Tensor:
@@ -66,7 +66,7 @@ class Window:
 
     @cached_property
     def values(self) -> Tensor:
-        """In units of the rounding."""
+        """The block's singular values, in units of the rounding error."""
         return self._spectrum(self.scaled, self.precise)
 
     @property

@@ -93,8 +93,8 @@ def measure_layer(
         "samples": len(ess.samples),
         "positions": "all" if len(ess.positions) == op.length - 1 else ess.positions,
         "heads": "all" if len(ess.heads) == op.heads else ess.heads,
+        "complete": ess.complete,
     }
-    fields["complete"] = ess.complete
     return Layer(record.model_copy(update=fields | _derived(fields, channels)), ess, op)
 
 

@@ -53,7 +53,7 @@ def has_method(layer: object, name: str, arguments: int) -> bool:
     return True
 
 
-def _has_both_ends(layer: object) -> bool:
+def _has_values_and_output(layer: object) -> bool:
     return has_method(layer, "values", 1) and has_method(layer, "output", 2)
 
 
@@ -83,7 +83,7 @@ def _read(layer: Any, x: Tensor) -> list[Reading]:
         raise Undeclared(NO_OPERATOR)
     if declared is None:
         return [probe(layer, *call) for call in _calls_of_mix(layer, x, y)]
-    return [Reading(declared, channels // declared.heads) for channels in _reproduced(layer, declared, x, y)]
+    return [Reading(declared, channels // declared.heads) for channels in _checked_channels(layer, declared, x, y)]
 
 
 def _same(first: Operator, second: Operator, values: Tensor) -> bool:
@@ -120,15 +120,17 @@ def _calls_of_mix(layer: Any, x: Tensor, y: Tensor) -> list[tuple[Tensor, int]]:
     return [(given, values.shape[2]) for given, values, *_ in calls]
 
 
-def _reproduced(layer: Any, declared: Operator, x: Tensor, y: Tensor) -> list[int]:
+def _apply_to_channels(op: Operator, values: Tensor) -> Tensor:
+    """`values` is [batch, length, channels], and its channels are split among the operator's heads."""
+    heads = values.unflatten(-1, (op.heads, -1)).transpose(1, 2)
+    return op.apply(heads).transpose(1, 2).flatten(2)
+
+
+def _checked_channels(layer: Any, declared: Operator, x: Tensor, y: Tensor) -> list[int]:
     """For a layer that mixes with code of its own: the channels of each mixing, which `declared` must reproduce."""
 
-    def applied_to(values: Tensor) -> Tensor:
-        heads = values.unflatten(-1, (declared.heads, -1)).transpose(1, 2)
-        return declared.apply(heads).transpose(1, 2).flatten(2)
-
     calls = _calls_of_mix(layer, x, y) if has_method(layer, "mix", 2) else []
-    width = layer.values(x)[0, :, 0].numel() if _has_both_ends(layer) else x.shape[-1]
+    width = layer.values(x)[0, :, 0].numel() if _has_values_and_output(layer) else x.shape[-1]
     channels = [count for _, count in calls] or [width]
     if any(count % declared.heads for count in channels) or declared.length != x.shape[1]:
         raise Unreadable(
@@ -136,12 +138,12 @@ def _reproduced(layer: Any, declared: Operator, x: Tensor, y: Tensor) -> list[in
         )
     for given, count in calls:
         noise = torch.randn(*x.shape[:2], count).to(given)
-        if not close(applied_to(noise), layer.mix(given, noise)):
+        if not close(_apply_to_channels(declared, noise), layer.mix(given, noise)):
             raise Unreadable("operator(x) does not reproduce mix(x, values)")
-    if not calls and _has_both_ends(layer):
+    if not calls and _has_values_and_output(layer):
         if not close(layer.output(declared.apply(layer.values(x)), x), y):
             raise Unreadable("output(operator(x).apply(values(x)), x) does not reproduce forward(x)")
-    elif not calls and not close(applied_to(x), y):
+    elif not calls and not close(_apply_to_channels(declared, x), y):
         raise Unreadable(
             "operator(x) applied to x does not reproduce forward(x). "
             "If forward does more than mix, put the mixing alone in a method mix(x, values)"
@@ -149,9 +151,9 @@ def _reproduced(layer: Any, declared: Operator, x: Tensor, y: Tensor) -> list[in
     return channels
 
 
-def probe(layer: nn.Module, x: Tensor, channels: int | None = None) -> Reading:
-    """T from the answers of `layer.mix(x, values)` to impulses, in float64 if the layer can."""
-    length, width = x.shape[1], channels or x.shape[2]
+def probe(layer: nn.Module, x: Tensor, width: int) -> Reading:
+    """T from the answers of `layer.mix(x, values)` to impulses of `width` channels, in float64 if the layer can."""
+    length = x.shape[1]
     try:
         precise: Any = copy.deepcopy(layer).to(float64_device(x.device)).double()
         precise.mix(doubled(x[:1]), doubled(x.new_ones(1, length, width)))
@@ -173,14 +175,13 @@ def probe(layer: nn.Module, x: Tensor, channels: int | None = None) -> Reading:
     if all(close(mix(x, u * mask), mix(x, u) * mask) for mask in (only_even, some)):  # Channels stay apart.
         matrices = _responses(mix, x, width, 1).permute(0, 3, 2, 1)  # [samples, channels, i, j]
         shared = next(size for size in range(width, 0, -1) if width % size == 0 and _alike(matrices, size))
-        op, heads = Dense(_without_noise(matrices[:, ::shared], 1), state_size=state_size), width // shared
+        op = Dense(_without_noise(matrices[:, ::shared], 1), state_size=state_size)
     else:
         matrix = _responses(mix, x, width, width).flatten(2).mT[:, None]  # [samples, 1, i·d, j·d]
-        op, heads = Dense(_without_noise(matrix, width), width, state_size), 1
-    values = u[: op.batch].unflatten(-1, (heads, -1)).transpose(1, 2)
-    if not close(op.apply(values).transpose(1, 2).flatten(2), mix(x, u)[: op.batch]):
+        op = Dense(_without_noise(matrix, width), width, state_size)
+    if not close(_apply_to_channels(op, u[: op.batch]), mix(x, u)[: op.batch]):
         raise Unreadable(f"no {length}×{length} matrix reproduces mix(x, values): it may mix the rows of a batch")
-    return Reading(op, width // heads)
+    return Reading(op, width // op.heads)
 
 
 def _responses(mix: Mix, x: Tensor, width: int, impulses: int) -> Tensor:

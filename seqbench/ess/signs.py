@@ -14,7 +14,7 @@ from seqbench_baselines.outputs import output_of
 class Signs(NamedTuple):
     length: int
     operators: list[tuple[Operator, int]]
-    """Each that it applied, with the channels that it mixed."""
+    """Each operator that the layer applied, with the number of channels that it mixed."""
     attends: bool
     """Whether it took a softmax over positions by its own code."""
     convolves: bool

@@ -33,7 +33,7 @@ _RANDOM_LENGTHS = (256, 128, 64, 32, 16, 8)
 
 
 def token_seconds(layer: nn.Module) -> float:
-    """Of a backward pass to the input, with kernels as fast as the baselines'."""
+    """Estimated seconds a token for a backward pass to the input, with kernels as fast as the baselines'."""
     return 1e-6 + 1.2e-10 * sum(p.numel() for p in layer.parameters())
 
 
@@ -60,7 +60,7 @@ def observing(layer: nn.Module, device: torch.device) -> Iterator[None]:
 
 
 class Measurement:
-    """Of one layer on `inputs` [rows, length, width]. All of it goes on while `observing`."""
+    """Measures one layer's state on `inputs` [rows, length, width]. Use it only inside `observing`."""
 
     def __init__(self, layer: nn.Module, inputs: Tensor) -> None:
         self.layer, self.inputs, (_, self.length, self.width) = layer, inputs.detach().clone(), inputs.shape
@@ -83,7 +83,7 @@ class Measurement:
         return self._taken[length]
 
     def _row(self, length: int, centre: int = 0) -> Tensor:
-        """The first row's middle comes at `centre`, and the other rows follow it."""
+        """One row of `length` steps, cut from the inputs laid end to end. The first input's middle is at `centre`."""
         flat, start = self.inputs.flatten(0, 1), max(0, self.length // 2 - centre) if centre else 0
         return flat[torch.arange(start, start + length, device=flat.device) % len(flat)][None]
 
@@ -94,7 +94,7 @@ class Measurement:
 
     @cached_property
     def directions(self) -> Tensor:
-        """More outputs than inputs could not show a higher rank."""
+        """The directions of the output to differentiate: at most `width`, as more could not show a higher rank."""
         outputs = self.signs.outputs
         return torch.eye(outputs) if outputs <= self.width else nn.init.orthogonal_(torch.empty(self.width, outputs))
 
@@ -108,7 +108,7 @@ class Measurement:
         return self.inputs.dtype
 
     def _length_for(self, steps: int) -> int | None:
-        """A layer may take only whole chunks, or only the length that it was built for."""
+        """A length that holds the window and that the layer takes: it may need whole chunks, or one fixed length."""
         lengths = sorted({2 * steps, 1 << (2 * steps - 1).bit_length(), max(self.length, 2 * steps)})
         return next(filter(self.takes, lengths), None)
 
@@ -152,7 +152,7 @@ class Measurement:
         return wider if last.growth else 0, last.precise
 
     def _windows(self, budget: float) -> list[Window]:
-        """Wider ones while the rank rises, and then in float64, which sees weaker parts of the state."""
+        """Ever wider windows while the rank rises, and then ones in float64, which shows weaker parts of the state."""
         precise = self.rough is torch.float64
         first = self._widest(_FIRST_STEPS, min(budget, _FIRST_SECONDS), precise)
         if not (steps := max(first, self._widest(4, budget, precise))):

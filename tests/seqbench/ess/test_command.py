@@ -65,11 +65,18 @@ def test_a_bad_matrix_is_refused_by_its_cause(cli, matrix, message):
 
 
 @pytest.mark.parametrize(
-    ("score", "utilization", "alive", "verdict"),
-    [(0.99, 0.9, 9, "solved"), (0.3, 0.9, 9, "saturated"), (0.3, 0.9, 0.5, "collapsed"), (0.3, 0.4, 9, "unsolved")],
+    ("score", "entropy", "above_tolerance", "tss", "verdict"),
+    [
+        (0.99, 9, 10, 10, "solved"),
+        (0.3, 4.1, 7.9, 10, "saturated"),
+        (0.3, 9, 0.5, 10, "collapsed"),
+        (0.3, 9, 5, 10, "unsolved"),
+        (0.3, 9, 10, 64, "unsolved"),  # The length bounds it, and not the state.
+    ],
 )
-def test_diagnosis(score, utilization, alive, verdict):
-    assert diagnose(Memory(utilization=utilization, tolerance_ess=alive, max_ess=10), score, 0.1).startswith(verdict)
+def test_the_diagnosis_goes_by_tolerance_ess(score, entropy, above_tolerance, tss, verdict):
+    memory = Memory(ess=entropy, utilization=entropy / tss, tolerance_ess=above_tolerance, tss=tss, max_ess=10)
+    assert diagnose(memory, score, 0.1).partition(":")[0] == verdict
 
 
 def test_distilgpt2_token_by_token(cli):

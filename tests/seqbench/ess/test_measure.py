@@ -42,7 +42,8 @@ def test_every_mixer_by_every_method(name, way, monkeypatch):
     torch.manual_seed(0)
     options = {"state": 3} if name in ("dlr", "dlr-prod", "dss") else {}
     options = {"heads": 2} if name in ("mamba2-block", "mamba3", "retnet") else options
-    options = {"expand": 1} if name in ("mamba-block", "mingru") else {"key_size": 2} if name == "based" else options
+    options = {"expand": 1} if name in ("mamba-block", "mamba-no-conv", "mingru") else options
+    options = {"key_size": 2} if name == "based" else options
     op = get_mixer(name, 6, **options).double().operator(randn(2, 40, 6).double())
     if way != "chosen":
         monkeypatch.setattr(measure, "WHOLE_MATRIX", 0)

@@ -28,6 +28,7 @@ FIXED = {
     "none": ({}, 0),
     # A convolution of 4 taps adds three inputs.
     "mamba-block": ({"state": 2}, 32 + 3 * WIDTH),
+    "mamba-no-conv": ({"state": 2}, 32),
     "mamba2-block": ({}, 32 + 3 * WIDTH),
     # Beyond the state, the oldest of the three shows in one output alone, where each head's norm hides a number.
     **dict.fromkeys(("gated-deltanet-block", "kda", "deltaproduct"), ({}, 32 + 3 * WIDTH - 2)),
