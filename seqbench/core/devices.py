@@ -6,8 +6,8 @@ import os
 import platform
 import random
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -76,36 +76,39 @@ def is_usable(device: torch.device) -> bool:
 
 
 @contextmanager
-def using(device: torch.device, threads: int | None) -> Iterator[None]:
-    """Work on that device with that many threads, and leave the caller's threads and random state as they were."""
-    previous, python_state, numpy_state = torch.get_num_threads(), random.getstate(), np.random.get_state()
-    torch.set_num_threads(threads or previous)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            yield
-    finally:
-        torch.set_num_threads(previous)
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-
-
-@contextmanager
-def same_random_numbers_after() -> Iterator[None]:
-    """The caller's generators go on as if the block had not run."""
+def _keeping_random_state(cards: Sequence[torch.device | int]) -> Iterator[None]:
     python, numpy = random.getstate(), np.random.get_state()
     try:
-        with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
+        with torch.random.fork_rng(cards):
             yield
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
 
 
+@contextmanager
+def using(device: torch.device, threads: int | None) -> Iterator[None]:
+    """Work on that device with that many threads, and leave the caller's threads and random state as they were."""
+    previous = torch.get_num_threads()
+    torch.set_num_threads(threads or previous)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    try:
+        with _keeping_random_state([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        torch.set_num_threads(previous)
+
+
+def same_random_numbers_after() -> AbstractContextManager[None]:
+    """The caller's random generators go on as if the block had not run."""
+    return _keeping_random_state(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else [])
+
+
 def seed_all(seed: int) -> None:
     """A user's mixer may draw from any of these."""
-    torch.manual_seed(seed)
+    # Without a card, torch.manual_seed would still record a traceback for each kind, which takes milliseconds.
+    (torch if torch.accelerator.is_available() else torch.default_generator).manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed % 2**32)
 
@@ -121,7 +124,7 @@ def keep_freed_memory() -> None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """CUDA's driver and its libraries each have their own words for it."""
+    """CUDA's driver and its libraries each word the error differently."""
     said = isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error)) is not None
     return said or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
@@ -133,14 +136,14 @@ def total_memory(device: torch.device) -> int:
 
 
 def memory_in_use(device: torch.device) -> int:
-    """By this process: in tensors on CUDA, and in all elsewhere."""
+    """The bytes that this process holds: in tensors on CUDA, and in total on other devices."""
     if device.type == "cuda":
         return torch.cuda.memory_allocated(device)
     return int(torch.mps.driver_allocated_memory() if device.type == "mps" else psutil.Process().memory_info().rss)
 
 
 def free_memory(device: torch.device) -> int:
-    """Other processes count on a card. On a CPU they do not, so that a run repeats exactly whatever its neighbours."""
+    """Other processes' memory is subtracted on CUDA only. A CPU run then repeats exactly, whatever else is running."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
     return total_memory(device) - memory_in_use(device)
@@ -184,7 +187,7 @@ def describe_hardware(device: torch.device) -> dict[str, Any]:
 
 
 def _processor() -> str:
-    """With its family and model, because virtual machines give processors of different generations one name."""
+    """The CPU's name, family and model. Virtual machines give processors of different generations one name."""
     name = _proc_field("cpuinfo", "model name") or platform.processor() or platform.machine()
     family, model = _proc_field("cpuinfo", "cpu family"), _proc_field("cpuinfo", "model")
     return f"{name} (family {family}, model {model})" if family and model else name

@@ -1,4 +1,4 @@
-"""The ways in which a command stops: two without a traceback, and one with the user's own."""
+"""Errors. BadInput and CheckFailed print no traceback, and an error in the user's code prints only their frames."""
 
 import logging
 import traceback
@@ -28,7 +28,7 @@ user_files: set[str] = set()
 
 @contextmanager
 def optional(loss: str) -> Iterator[None]:
-    """Around a measurement whose failure, for the model's memory or its design, must not cost a run the others."""
+    """Turn any error in the block but a Leak into a warning. `loss` says what the run then goes without."""
     try:
         yield
     except Leak:

@@ -20,11 +20,11 @@ from seqbench.core.errors import BadInput, user_files
 OURS = ("seqbench", "seqbench_baselines", "seqbench_generators")
 
 _history: list[tuple[Path, bytes]] = []
-_first_process = os.getpid()  # A forked one inherits its modules.
+_first_process = os.getpid()  # A forked process inherits the modules that this one imported.
 
 
 def read_source(path: Path) -> bytes:
-    """Line ends do not count."""
+    """The file's bytes, with CRLF turned into LF so that line ends change no hash."""
     text = path.read_bytes().replace(b"\r\n", b"\n")
     with suppress(SyntaxError, UnicodeDecodeError):
         if "\0" not in decode_source(text):
@@ -41,7 +41,7 @@ def holds_libraries(folder: Path) -> bool:
 
 class Loader(SourceFileLoader):
     start = end = 0
-    """The part of the history that running this module made."""
+    """The slice of `_history` that was added while this module ran."""
 
     def get_code(self, fullname: str) -> CodeType:
         user_files.add(self.path)
@@ -70,9 +70,13 @@ def watch() -> None:
     sys.meta_path.insert(sys.meta_path.index(PathFinder), _Finder)
 
 
+def imported_file(name: str) -> str | None:
+    """It is read from `__dict__`, as asking a lazy module for an attribute loads it."""
+    return getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
+
+
 def imported_files() -> dict[str, str | None]:
-    """By module. Asking a lazy module for an attribute would load it."""
-    return {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
+    return {name: imported_file(name) for name in list(sys.modules)}
 
 
 def run_by(module: ModuleType) -> list[Path]:
@@ -82,21 +86,22 @@ def run_by(module: ModuleType) -> list[Path]:
 
 
 def text_as_loaded(path: Path, module: ModuleType) -> bytes | None:
-    """What `module` has, or will get, of that file. None if it was imported unwatched and may have changed since."""
+    """The text of `path` that `module` ran or will run. None if it may have changed since an import before `watch`."""
     loader = module.__loader__
     start, end = (loader.start, loader.end) if isinstance(loader, Loader) else (0, 0)
-    if path not in dict(_history[start:end]) and str(path) not in imported_files().values():
+    ran = path in dict(_history[start:end]) or str(path) == imported_file(module.__name__)
+    if not ran and str(path) not in imported_files().values():
         return read_source(path)
     for seen, text in (*reversed(_history[:end]), *reversed(_history[end:])):
         if seen == path:
             return text
-    if path.stat().st_ctime > _started():
+    if path.stat().st_ctime > _process_start_time():
         return None
     _history.append((path, read_source(path)))
     return _history[-1][1]
 
 
-def _started() -> float:
+def _process_start_time() -> float:
     """When Python began to run, give or take a clock tick. On Linux, psutil's answer can be a second early."""
     import psutil
 

@@ -21,12 +21,12 @@ import cloudpickle
 _CLASS_TAG = re.compile(r"[0-9a-f]{12}4[0-9a-f]{3}[89ab][0-9a-f]{15}")  # cloudpickle gives each class a random UUID.
 
 
-def _meaning(value: Any) -> object:
-    """Of a function's code, less its cell's name and line numbers."""
+def _without_positions(value: Any) -> object:
+    """A function's code, without its notebook cell's name and its line numbers."""
     if isinstance(value, CodeType):
         names = value.co_names, value.co_varnames, value.co_freevars, value.co_cellvars
         arguments = value.co_argcount, value.co_posonlyargcount, value.co_kwonlyargcount, value.co_flags
-        return value.co_code, value.co_exceptiontable, names, arguments, [*map(_meaning, value.co_consts)]
+        return value.co_code, value.co_exceptiontable, names, arguments, [*map(_without_positions, value.co_consts)]
     return sorted(map(repr, value)) if isinstance(value, frozenset) else value
 
 
@@ -47,7 +47,7 @@ def _cached(function: Any, options: dict[str, Any]) -> Any:
 
 class _ByValue(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
-        """Nothing may be left to its name in `__main__`, which is neither sent nor hashed."""
+        """Never pickle an object of `__main__` by name, as that module is neither sent to workers nor hashed."""
         if not isinstance(value, type | FunctionType) and getattr(value, "__module__", None) == "__main__":
             if hasattr(value, "cache_parameters"):
                 return _cached, (value.__wrapped__, value.cache_parameters())
@@ -61,8 +61,8 @@ def by_value(value: object) -> bytes:
     return file.getvalue()
 
 
-class _Steady(_ByValue):
-    """Writes the same bytes in another process. They cannot be loaded."""
+class _ForHashing(_ByValue):
+    """Writes the same bytes for the same code in every process. They cannot be unpickled."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
@@ -75,7 +75,7 @@ class _Steady(_ByValue):
             for name in _imported_by(value):
                 with suppress(Exception):  # It is no module, or the user's own call will raise this.
                     self.modules.add(import_module(name).__name__)
-            return repr(_meaning(value)).encode()
+            return repr(_without_positions(value)).encode()
         if type(value) in (set, frozenset) and all(isinstance(item, str | int | float) for item in value):
             return repr(sorted(map(repr, value))).encode()  # Their order differs from one process to the next.
         if type(value) is str:  # Spelt out each time, as equal strings may or may not be one object.
@@ -84,8 +84,8 @@ class _Steady(_ByValue):
 
 
 def fingerprint(value: object) -> tuple[bytes, list[ModuleType]]:
-    """A hash of the code and of every variable that it reads, and the modules that it takes by their names."""
-    pickler = _Steady(file := io.BytesIO())
+    """A hash of the code and of every variable that it reads, and the modules that it refers to by name."""
+    pickler = _ForHashing(file := io.BytesIO())
     pickler.dump(value)
     modules = [sys.modules[name] for name in sorted(pickler.modules & sys.modules.keys())]
     return hashlib.sha256(file.getvalue()).digest(), [m for m in modules if getattr(m, "__file__", None)]

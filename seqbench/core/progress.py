@@ -6,7 +6,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which a killed worker would leave behind.
+tqdm.set_lock(threading.RLock())  # tqdm's default is a semaphore, which a killed worker would leave behind.
 
 
 def progress(total: int, description: str, unit: str, *, show: bool = True, **options: Any) -> Any:

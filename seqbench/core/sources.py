@@ -16,18 +16,26 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from seqbench.core.errors import user_files
-from seqbench.core.imports import OURS, holds_libraries, imported_files, read_source, run_by, text_as_loaded
+from seqbench.core.imports import (
+    OURS,
+    holds_libraries,
+    imported_file,
+    imported_files,
+    read_source,
+    run_by,
+    text_as_loaded,
+)
 from seqbench.core.pickled import fingerprint
 
 OTHER_FILES = "other files"
-_SHARED = ("torch", "numpy")  # The baselines stand on these too. Their versions are a run's provenance.
+_SHARED = ("torch", "numpy")  # The baselines use these too. Their versions are a run's provenance.
 
 
 class Code(NamedTuple):
     texts: dict[Path, bytes]
     """The file, and those of its folder or package that it imports. A submission holds these."""
     libraries: dict[str, str]
-    """The version of each library that they import, and a hash for any code that is neither."""
+    """The version of each library that those files import, and a hash for any other code that they use."""
 
 
 def text_hash(texts: Iterable[bytes]) -> str:
@@ -87,7 +95,7 @@ def _imports(source: bytes) -> list[tuple[int, list[str]]]:
 
 
 def module_code(module: ModuleType | None) -> Code:
-    """Where the text cannot be known, the code matches no earlier one."""
+    """The module's files and libraries. Text that cannot be known gets a random stand-in, which makes a new run."""
     if module is None or not (path := Path(getattr(module, "__file__", None) or "")).is_file():
         return Code({Path(): uuid.uuid4().bytes}, {})
     user_files.add(str(path))
@@ -119,9 +127,9 @@ def module_code(module: ModuleType | None) -> Code:
 
 
 def builder_code(builder: Any) -> Code:
-    """For a class or a function that was passed from Python.
+    """The code of a class or a function that was passed from Python.
 
-    One that a script or another function made also has the variables that it reads, and a partial its arguments.
+    If a script or another function made it, the variables that it reads count too. So do a partial's arguments.
     """
     if isinstance(builder, partial):
         texts, libraries = builder_code(builder.func)
@@ -156,21 +164,21 @@ def _notebook_code(builder: Any) -> Code:
 
 
 def users_texts() -> dict[str, bytes | None]:
-    """By file, each of the user's imported modules as it ran."""
+    """By file, each of the user's imported modules as it ran. What torch.compile writes to its cache is not theirs."""
     files = {name: file for name, file in imported_files().items() if file and file.endswith(".py")}
-    own = (name for name in files if name.partition(".")[0] not in (*OURS, "__main__", "__mp_main__"))
+    own = (name for name in files if name.partition(".")[0] not in (*OURS, *_SHARED, "__main__", "__mp_main__"))
     kept = (name for name in own if not holds_libraries(Path(files[name]).parent) and _is_users(name))
     return {files[n]: text_as_loaded(Path(files[n]), sys.modules[n]) for n in kept if Path(files[n]).is_file()}
 
 
 @cache
 def _variables_hash(kind: Any) -> str:
-    """As they are when the class is first used, since its own methods may go on to change them."""
+    """A hash of the variables that `kind` reads. It is taken once, as the class's methods may later change them."""
     return text_hash([str(_describe(kind, [])).encode()])[:16]
 
 
 def _describe(value: Any, within: list[int]) -> object:
-    """In terms that are the same in another process exactly when the value is."""
+    """A description of `value` that is equal in two processes exactly when the values are."""
     if id(value) in within:
         return None
     describe = partial(_describe, within=[*within, id(value)])
@@ -198,7 +206,7 @@ def _describe(value: Any, within: list[int]) -> object:
 
 
 def _is_users(module: str) -> bool:
-    file, top = imported_files().get(module), module.partition(".")[0]
+    file, top = imported_file(module), module.partition(".")[0]
     return top == "__main__" or bool(file and top not in sys.stdlib_module_names and not is_library(Path(file), top))
 
 

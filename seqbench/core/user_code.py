@@ -16,7 +16,7 @@ from seqbench.core.sources import Code, import_root, module_code, own_texts, tex
 _PREFIX = "seqbench_user_"
 _folders: list[str] = []
 _helpers: set[str] = set()
-"""The folders that were added to sys.path, and the files in them that were imported on behalf of a named one."""
+"""The folders that were added to sys.path, and the files in them that a file named as FILE.py:Class imported."""
 
 
 def names_code(text: str) -> bool:
@@ -65,14 +65,14 @@ def _import(name: str) -> ModuleType:
 
 
 def _run_file(path: Path) -> ModuleType:
-    """Under a name made from its content, so that an earlier import never hides an edit."""
+    """Import the file under a name made from its content, so that an earlier import never hides an edit."""
     if not path.is_file():
         raise BadInput(f"there is no file {path}")
     texts, root = own_texts(path), import_root(path)
     digest = text_hash([bytes(path), *texts.values()])
     name = ".".join([*path.parent.relative_to(root).parts, f"{_PREFIX}{digest[:16]}"])
-    _enter(path.parent, root)
-    _forget(texts, path)
+    _search_first(path.parent, root)
+    _unload_helpers(texts, path)
     if name not in sys.modules:
         loader = Loader(name, str(path))
         spec = importlib.util.spec_from_file_location(name, path, loader=loader)
@@ -87,16 +87,16 @@ def _run_file(path: Path) -> ModuleType:
     return sys.modules[name]
 
 
-def _enter(*folders: Path) -> None:
-    """Search these before other users' folders, but after the libraries, so that they hide none."""
+def _search_first(*folders: Path) -> None:
+    """Put these on sys.path before the folders of earlier files, but after the libraries, so that they hide none."""
     others = [folder for folder in sys.path if folder not in _folders]
     _folders[:] = [folder for folder in dict.fromkeys([*map(str, folders), *_folders]) if folder not in others]
     sys.path[:] = others + _folders
     importlib.invalidate_caches()
 
 
-def _forget(texts: dict[Path, bytes], main: Path) -> None:
-    """Another file's helpers may have the same names as this one's, and this one's may have been edited.
+def _unload_helpers(texts: dict[Path, bytes], main: Path) -> None:
+    """Drop helper files from sys.modules: another file's may have the same names, and `main`'s may have been edited.
 
     Modules that the user imported stay, unless one of them is out of date.
     """

@@ -10,21 +10,22 @@ from seqbench.core.pickled import by_value
 from seqbench.core.sources import users_texts
 from seqbench.models.classes import adopt, held, must_be_sent, plain_name, relocated
 from seqbench.runs.spec import RunSpec
-from seqbench.tasks.own import adopt_tasks, held_tasks
+from seqbench.tasks.own import adopt_tasks, held_task
 
 
 class Parcel(NamedTuple):
     pickled: bytes
     texts: dict[str, bytes | None]
-    """The user's files as the sender imported them, which what was pickled may refer to."""
+    """The user's files as the sender imported them. The pickled code may refer to them."""
 
 
 def pack(spec: RunSpec) -> Parcel | None:
     builders = {part.location: held(part) for part in spec.model.parts if must_be_sent(part)}
-    if not builders and not held_tasks(spec.task.name):
+    tasks = held_task(spec.task.name, spec.task.params)
+    if not builders and not tasks:
         return None
     try:
-        return Parcel(by_value((builders, held_tasks(spec.task.name))), users_texts())
+        return Parcel(by_value((builders, tasks)), users_texts())
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         advice = "make that object inside the class, or move the class to a file"
         raise BadInput(f"{spec.model.name} cannot be sent to a worker ({error}): {advice}") from None

@@ -38,7 +38,7 @@ class Imported(Task):
     ngram: int | None = Field(ge=1, le=64)
     stated_floor: float = Field(ge=0)
     source_hash: str
-    """Of the rows as they were read."""
+    """A hash of the rows as they were read."""
     vocabulary_hash: str
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -71,7 +71,7 @@ class Perplexity(Accuracy):
     def __init__(self, task: "Task") -> None:
         super().__init__(task)
         self.losses, self.counts = np.zeros(2), np.zeros(2, np.int64)
-        """Of the other tokens, and of those that complete a repeated n-gram."""
+        """Index 1 is for the tokens that complete a repeated n-gram, and index 0 for the rest."""
 
     def from_outputs(self, outputs: Tensor, targets: Array) -> Array:
         mask, labels = self.scored(targets)

@@ -27,11 +27,11 @@ class Rung(NamedTuple):
     trained: bool = True
     tested: bool = True
     rows: int | None = None
-    """Its training rows, in a ladder that goes through a fixed set of them at each rung."""
+    """How many training rows it has, in a ladder that fixes a set of rows for each rung."""
 
     @property
     def official_rows(self) -> Rows:
-        """Of its dataset on disk."""
+        """The row counts of the rung's dataset on disk."""
         return self.task.rows._replace(train=self.rows or self.task.rows.train if self.trained else 0)
 
 
@@ -40,7 +40,7 @@ class Ladder(NamedTuple):
     summary: str
     unit: str
     rungs: tuple[Rung, ...]
-    """The trained ones come first, in their turns."""
+    """The trained rungs come first, in the order in which training takes them."""
     settings: Settings
     """Its `model.*` and `train.*` keys."""
 

@@ -155,7 +155,7 @@ class Described(Task):
 
 @cache
 def _log_distinct_rows(task: Described) -> float:
-    """From how many pairs of drawn rows have the same inputs, as with birthdays. One such pair could be luck."""
+    """A birthday estimate, from how many pairs of drawn rows have the same inputs. A single pair is taken for luck."""
     rows = min(max(2**24 // task.row_bytes, 32), task.floor_rows)
     counts = Counter(hash(task.draw("distinct", np.array([row]))[0].tobytes()) for row in range(rows))
     same = sum(math.comb(count, 2) for count in counts.values())
@@ -189,14 +189,18 @@ def described(name: str, params: Mapping[str, Any]) -> Described:
 
 @cache
 def _register(kind: type[OwnTask]) -> tuple[str, str]:
-    key = PREFIX + kind.__name__, text_hash(module_code(sys.modules.get(kind.__module__)).texts.values())
+    """A class that `type(...)` made says that it is from `abc`, so its base's file and its depth identify it."""
+    depth, base = next((k, base) for k, base in enumerate(kind.__mro__) if base.__module__ != "abc")
+    texts = module_code(sys.modules.get(base.__module__)).texts.values()
+    key = PREFIX + kind.__name__, text_hash([*texts, b"+" * depth])
     _classes[key] = kind
     return key
 
 
-def held_tasks(name: str) -> dict[tuple[str, str], type[OwnTask]]:
-    """The classes of that name that came from Python, and so that a worker cannot find by itself."""
-    return {key: kind for key, kind in _classes.items() if key[0] == name and not is_named_file(kind.__module__)}
+def held_task(name: str, params: Mapping[str, Any]) -> dict[tuple[str, str], type[OwnTask]]:
+    """The task's class, if it came from Python and so a worker cannot find it by itself."""
+    key = name, params.get("source_hash", "")
+    return {key: _classes[key]} if key in _classes and not is_named_file(_classes[key].__module__) else {}
 
 
 def adopt_tasks(classes: Mapping[tuple[str, str], type[OwnTask]]) -> None:

@@ -1,3 +1,4 @@
+import importlib
 import os
 import pickle
 import subprocess
@@ -9,6 +10,8 @@ import pytest
 
 import seqbench
 from seqbench.core.errors import BadInput
+from seqbench.experiments.parcel import pack
+from tests.gpu.published import spec_of
 from tests.seqbench.conftest import TINY, sets
 
 MAJORITY = """import pathlib
@@ -58,6 +61,17 @@ def test_a_field_that_is_listed_as_added_keeps_the_rows_at_its_default():
     assert not np.array_equal(rows(later, gain=2), rows(Double))
 
 
+def test_a_class_that_type_made_counts_its_base_s_file(cli, monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    hashes = set()
+    for name, text in {"strict_votes": MAJORITY, "loose_votes": MAJORITY.replace(">", ">=")}.items():
+        Path(f"{name}.py").write_text(text)
+        importlib.invalidate_caches()
+        base = importlib.import_module(name).Majority
+        hashes |= {seqbench.get_task(kind).source_hash for kind in (base, type("Majority", (base,), {}))}
+    assert len(hashes) == 4
+
+
 def test_from_a_file_through_generate_and_eval(cli, tiny_eval):
     assert cli("generate", "votes.py:majority", "--out", "d", "--train", "24", "--set", "task.seq_len=11").code == 0
     assert "seq_len=11" in cli("verify", "d").out
@@ -94,6 +108,17 @@ def test_a_sweep_s_workers_find_it(cli):
     Path("grid.toml").write_text('models = "none"\ntasks = "votes.py:Majority"\ntask.seq_len = [5, 7]')
     code, out, err = cli("sweep", "grid.toml", "--out", "s", "--workers", "1", *sets(*TINY))
     assert (code, out.count("own-Majority/mini")) == (0, 2), err
+
+
+def test_a_worker_is_not_sent_another_class_of_the_same_name(cli, monkeypatch, tmp_path):
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "elsewhere/earlier_votes.py").write_text(MAJORITY)
+    with monkeypatch.context() as patch:
+        patch.syspath_prepend(tmp_path / "elsewhere")
+        earlier = seqbench.get_task(importlib.import_module("earlier_votes").Majority)
+    later = seqbench.get_task("votes.py:Majority")
+    assert pack(spec_of("none", earlier))
+    assert pack(spec_of("none", later)) is None
 
 
 def test_real_numbers_from_python():

@@ -58,7 +58,8 @@ def test_a_result_is_indexed_like_its_json_and_shows_itself():
     assert f"{result.score:.4f}" in result._repr_html_()
 
 
-def test_the_trained_model_comes_back(cell):
+def test_the_trained_model_comes_back(cell, monkeypatch):
+    monkeypatch.setattr("seqbench.api._made", {})  # Other tests have stored the same runs.
     kind, task = cell().Mine, seqbench.get_task("cumsum", seq_len=8)
     result = seqbench.evaluate(kind, "cumsum", SMALL, out="run")
     inputs, targets = task.batch("test", 0, 8)
@@ -144,6 +145,15 @@ print(result.status, steps)
     Path("script.py").write_text(CELL.format(scale=1, method="cumsum") + script)
     done = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True)
     assert (done.stdout, "started" in done.stderr) == ("started\nok [0, 2, 4, 6]\n", False), done.stderr
+
+
+def test_code_that_torch_compile_wrote_does_not_stop_the_worker(inline, cell, monkeypatch):
+    generated = types.ModuleType("torch._inductor.runtime.compile_tasks.generated")
+    Path("generated.py").write_text("")
+    generated.__file__ = str(Path("generated.py").absolute())
+    monkeypatch.setitem(sys.modules, generated.__name__, generated)
+    (result,) = seqbench.evaluate(cell().Mine, sweep={"tasks": ["cumsum"]}, settings=SMALL)
+    assert result.status == "ok"
 
 
 def test_a_helper_that_was_edited_after_its_import_stops_the_worker(inline, monkeypatch):
