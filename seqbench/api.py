@@ -159,10 +159,11 @@ def _sweep(
         grid = grid_of(sweep, given, "the sweep", Path(), model)
     else:
         grid = grid_of(read_toml(Path(sweep)), given, str(sweep), Path(sweep).parent, model)
-    plan = plan_sweep(grid, machines)
-    for line in plan.skipped_lines():
-        warnings.warn(line, stacklevel=3)
     with _folder(out) as folder:
+        machines.require_ready(folder)
+        plan = plan_sweep(grid, machines)
+        for line in plan.skipped_lines():
+            warnings.warn(line, stacklevel=3)
         results = run_sweep(plan, folder, machines)
     for text in fault_warnings(results):
         warnings.warn(text, stacklevel=3)

@@ -14,6 +14,7 @@ from seqbench.cli.options import (
     Seed,
     TaskName,
     Workers,
+    option,
     task_or_ladder,
 )
 from seqbench.cli.output import emit
@@ -87,10 +88,6 @@ def download(
         _emit_each({out: download(what, out, source, overwrite)})
 
 
-def _text(flag: str, metavar: str, text: str) -> Any:
-    return typer.Option(flag, metavar=metavar, help=text)
-
-
 def _number(flag: str, text: str, most: int = 2**63 - 1) -> Any:
     return typer.Option(flag, min=1, max=most, metavar="N", help=text)
 
@@ -98,26 +95,26 @@ def _number(flag: str, text: str, most: int = 2**63 - 1) -> Any:
 def import_(
     source: Annotated[Path, typer.Argument(metavar="SOURCE", help="A file, or a folder of them.")],
     out: OutFolder,
-    inputs: Annotated[str | None, _text("--inputs", "COLUMN", "Or several, as in 'pixel*'.")] = None,
-    targets: Annotated[str | None, _text("--targets", "COLUMN", "Or next, for the next token.")] = None,
-    read: Annotated[str | None, _text("--read", "KIND", "The inputs are tokens, numbers, words or bytes.")] = None,
+    inputs: Annotated[str | None, option("--inputs", "COLUMN", "Or several, as in 'pixel*'.")] = None,
+    targets: Annotated[str | None, option("--targets", "COLUMN", "Or next, for the next token.")] = None,
+    read: Annotated[str | None, option("--read", "KIND", "The inputs are tokens, numbers, words or bytes.")] = None,
     predict: Annotated[
-        str | None, _text("--predict", "KIND", "row-label, step-labels, row-numbers, step-numbers or next.")
+        str | None, option("--predict", "KIND", "row-label, step-labels, row-numbers, step-numbers or next.")
     ] = None,
-    tokenizer: Annotated[str | None, _text("--tokenizer", "NAME", "A Hub model, or a tokenizer.json.")] = None,
-    drop: Annotated[list[str] | None, _text("--drop", "WORD", "Leave this word out. Repeatable.")] = None,
+    tokenizer: Annotated[str | None, option("--tokenizer", "NAME", "A Hub model, or a tokenizer.json.")] = None,
+    drop: Annotated[list[str] | None, option("--drop", "WORD", "Leave this word out. Repeatable.")] = None,
     length: Annotated[int | None, _number("--length", "Steps in a row. For a text, 256 by default.", 2**22)] = None,
     cut: Annotated[bool, typer.Option("--cut", help="Keep the start of a row that is longer than --length.")] = False,
     bidirectional: Annotated[bool, typer.Option("--bidirectional", help="A step may see later ones.")] = False,
     ngram: Annotated[int | None, _number("--ngram", "Of repeats: 8 for bytes, otherwise 2.", 64)] = None,
-    form: Annotated[str | None, _text("--format", "FORMAT", "arrow, parquet, jsonl, json, csv, tsv or text.")] = None,
-    encoding: Annotated[str | None, _text("--encoding", "NAME", "If not UTF-8: cp1252 or utf-16, say.")] = None,
+    form: Annotated[str | None, option("--format", "FORMAT", "arrow, parquet, jsonl, json, csv, tsv or text.")] = None,
+    encoding: Annotated[str | None, option("--encoding", "NAME", "If not UTF-8: cp1252 or utf-16, say.")] = None,
     no_quoting: Annotated[bool, typer.Option("--no-quoting", help="A quote in a table is plain text.")] = False,
     validation: Annotated[int | None, _number("--validation", "Rows to hold out, if the source has none.")] = None,
     test: Annotated[int | None, _number("--test", "Rows to hold out, if the source has none.")] = None,
     one_split: Annotated[bool, typer.Option("--one-split", help="Files' names do not tell splits.")] = False,
     seed: Seed = 0,
-    name: Annotated[str | None, _text("--name", "NAME", "In reports. By default, that of the folder.")] = None,
+    name: Annotated[str | None, option("--name", "NAME", "In reports. By default, that of the folder.")] = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Make a dataset folder from your own tokens, numbers or text."""

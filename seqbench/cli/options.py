@@ -1,7 +1,7 @@
 """Arguments and options that several commands share."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -44,6 +44,10 @@ Slurm = Annotated[
 Only = Annotated[
     list[str] | None, typer.Option("--only", metavar="TASK", help="Only this task of the suite. Repeatable.")
 ]
+
+
+def option(flag: str, metavar: str, text: str) -> Any:
+    return typer.Option(flag, metavar=metavar, help=text)
 
 
 def task_or_ladder(

@@ -3,11 +3,11 @@
 import json
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from seqbench.cli.options import Overwrite
+from seqbench.cli.options import Overwrite, option
 from seqbench.cli.output import emit
 from seqbench.core.errors import BadInput
 from seqbench.core.files import refuse_to_replace, write_text
@@ -20,21 +20,17 @@ if TYPE_CHECKING:
 _FORMATS = ("table", "csv", "markdown", "html", "latex", "json")
 
 
-def _option(flag: str, metavar: str, text: str) -> Any:
-    return typer.Option(flag, metavar=metavar, help=text)
-
-
 def report(
     folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Runs, sweeps, suites or board entries.")],
-    form: Annotated[str, _option("--format", "FORMAT", f"One of {', '.join(_FORMATS)}.")] = "table",
+    form: Annotated[str, option("--format", "FORMAT", f"One of {', '.join(_FORMATS)}.")] = "table",
     runs: Annotated[bool, typer.Option("--runs", help="List a suite's every run, not its verdict.")] = False,
     compare: Annotated[bool, typer.Option("--compare", help="Only the table of models by tasks.")] = False,
-    against: Annotated[str | None, _option("--against", "NAME,NAME", "Add these baselines, or all.")] = None,
-    reference: Annotated[str | None, _option("--reference", "ROW", "The row that marks refer to.")] = None,
+    against: Annotated[str | None, option("--against", "NAME,NAME", "Add these baselines, or all.")] = None,
+    reference: Annotated[str | None, option("--reference", "ROW", "The row that marks refer to.")] = None,
     groups: Annotated[bool, typer.Option("--groups", help="A column for each ability, not each task.")] = False,
-    plot: Annotated[Path | None, _option("--plot", "FILE.pdf|svg|png", "Draw a figure, with its data.")] = None,
-    figure: Annotated[str | None, _option("--figure", "KIND", "ladders, frontier, length, speed or ess.")] = None,
-    out: Annotated[Path | None, _option("--out", "FILE", "Write it here.")] = None,
+    plot: Annotated[Path | None, option("--plot", "FILE.pdf|svg|png", "Draw a figure, with its data.")] = None,
+    figure: Annotated[str | None, option("--figure", "KIND", "ladders, frontier, length, speed or ess.")] = None,
+    out: Annotated[Path | None, option("--out", "FILE", "Write it here.")] = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Tabulate and compare results, draw figures for a paper, or make one HTML page."""

@@ -29,9 +29,9 @@ from seqbench_generators.task import Task
 
 MAX_MANIFEST_BYTES = 2**24
 PAUSES = (0.5, 1.0, 2.0, 4.0)
-"""Seconds before each further attempt. An attempt that gets further into a file than any before it is free."""
+"""Seconds before each further attempt. An attempt that gets further into a file than any before resets the count."""
 MAX_WAIT = 900
-"""Seconds that a busy server is given in all, until the file gets further. The Hub's rate limits last up to 300."""
+"""The most seconds to wait for a busy server while a file makes no progress. The Hub's rate limits last up to 300."""
 
 T = TypeVar("T")
 log = logging.getLogger("seqbench")

@@ -47,7 +47,7 @@ def torch_dataset(
     few rows that would make some ranks' shares longer than others'.
     """
     split, origin = choose(split, SPLITS, "split"), _open(source)
-    rank, world_size = _place(rank, world_size)
+    rank, world_size = _rank_and_world_size(rank, world_size)
     for name, value in {"rows": rows, "start": start, "seed": seed}.items():
         if value is not None and not 0 <= operator.index(value) <= MAX_INDEX:
             raise BadInput(f"{name}={value} must be between 0 and 2^63")
@@ -86,7 +86,7 @@ def _open(source: Task | str | os.PathLike[str]) -> Task | Folder:
     return Folder(source)
 
 
-def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
+def _rank_and_world_size(rank: int | None, world_size: int | None) -> tuple[int, int]:
     if distributed.is_available() and distributed.is_initialized():
         found = distributed.get_rank(), distributed.get_world_size()
     else:

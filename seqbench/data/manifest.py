@@ -138,7 +138,7 @@ class Manifest(_Record):
                 start += shard.rows
 
     def unhashed(self) -> Self:
-        """A copy that vouches for no shard, so that `generate` keeps none of them."""
+        """A copy without the shards' hashes, so that `generate` writes every shard again."""
         copy = self.model_copy(deep=True)
         for part in copy.parts():
             part.shard.sha256 = ""

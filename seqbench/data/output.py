@@ -24,7 +24,7 @@ def shard_files(folder: Path) -> list[Path]:
 
 
 def require_room(folder: Path, size: int, advice: str) -> None:
-    """What is there already will be kept or deleted, so it counts as free."""
+    """Shards that are there already will be reused or deleted, so their space counts as free."""
     held = (*shard_files(folder), *folder.glob(FETCHING.format("*")), *folder.glob(f".data-*{PARTIAL_SUFFIX}"))
     require_disk(size - sum(path.lstat().st_size for path in held), folder, advice)
 
@@ -41,15 +41,23 @@ def writing(folder: Path) -> Iterator[None]:
         ) from None
 
 
+def _other_dataset(folder: Path, old: Manifest) -> BadInput:
+    return BadInput(f"{folder} holds a different dataset ({old.title}): choose another folder, or pass --overwrite")
+
+
+def _in_the_way(path: Path) -> BadInput:
+    return BadInput(f"{path} is in the way, and seqbench did not write it: move it, or choose another folder")
+
+
 def refuse_early(folder: Path, overwrite: bool) -> None:
-    """What `claim` would refuse whatever the imported rows turn out to be. It changes nothing."""
+    """Refuse a folder that `claim` would refuse whatever the imported rows turn out to be. Nothing is written."""
     if folder.is_file():
         raise BadInput(f"cannot write to the folder {folder}: it is a file")
     path = next(filter(Path.exists, (folder / UNFINISHED, folder / MANIFEST)), None)
     if path and not overwrite and (old := parse_manifest(read_text(path), path, False)).task.preset != PRESET:
-        raise BadInput(f"{folder} holds a different dataset ({old.title}): choose another folder, or pass --overwrite")
+        raise _other_dataset(folder, old)
     for needed in () if path else filter(os.path.lexists, (folder / CARD, folder / VOCABULARY, *shard_files(folder))):
-        raise BadInput(f"{needed} is in the way, and seqbench did not write it: move it, or choose another folder")
+        raise _in_the_way(needed)
 
 
 def claim(folder: Path, wanted: Manifest, overwrite: bool) -> Manifest | None:
@@ -65,13 +73,13 @@ def claim(folder: Path, wanted: Manifest, overwrite: bool) -> Manifest | None:
     own = {path, *_files(folder, old)} if old else set()
     for needed in (folder / MANIFEST, *_files(folder, wanted), *shard_files(folder)):
         if needed not in own and os.path.lexists(needed):
-            raise BadInput(f"{needed} is in the way, and seqbench did not write it: move it, or choose another folder")
+            raise _in_the_way(needed)
     if old is None:
         return None
     if old.identity == wanted.identity and (not finished or wanted.content_hash in ("", old.content_hash)):
         return old
     if not overwrite:
-        raise BadInput(f"{folder} holds a different dataset ({old.title}): choose another folder, or pass --overwrite")
+        raise _other_dataset(folder, old)
     if _card_is_edited(folder, old):
         raise BadInput(f"{folder / CARD} is not the card as seqbench writes it: move it away, so that no edit is lost")
     _reopen(folder)

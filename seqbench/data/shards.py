@@ -15,7 +15,7 @@ from seqbench.data.stream import Batch
 
 
 def _schema(manifest: Manifest, part: Part) -> Any:
-    """Its note says which rows these are, so that a shard in the wrong place is noticed without hashing."""
+    """The metadata says which rows these are, so that a shard in the wrong place is noticed without hashing."""
     fields = [(name, pa.list_(pa.type_for_alias(c.dtype), math.prod(c.shape))) for name, c in manifest.columns.items()]
     note = f"task {manifest.task.fingerprint}, seed {manifest.seed}, {part.split} from row {part.start}"
     return pa.schema(sorted(fields), metadata={"seqbench": note})

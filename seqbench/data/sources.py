@@ -34,7 +34,7 @@ Source = Callable[[str, int], Generator[bytes, None, None]]
 
 
 class Dropped(Exception):
-    """A fault that another attempt may not meet."""
+    """A failure that may pass, and so is worth another attempt."""
 
 
 class Busy(Dropped):

@@ -58,6 +58,8 @@ class Distilled(Record):
     train: DistillConfig
     teacher_ess: float
     """At the midpoint: the least over samples and heads."""
+    student_ess: float | None = None
+    """The same, at the end of the second stage. The first release did not measure it."""
     teacher_tss: int
     student_tss: int
     operator_loss: float
@@ -79,6 +81,12 @@ def _operator(mixer: Any, x: Tensor) -> Operator:
     if len(applied) != 1:
         raise BadInput("distillation needs a mixer that applies or declares exactly one seqbench operator")
     return applied[0]
+
+
+@torch.no_grad()
+def _least_ess(mixer: nn.Module, x: Tensor) -> float:
+    op = _operator(mixer, x)
+    return float(measure_ess(op, positions=[op.length // 2], budget=None).entropy.min())
 
 
 def _relative(student: Tensor, teacher: Tensor) -> Tensor:
@@ -187,7 +195,8 @@ def distill(
                 | losses
                 | {
                     "id": key,
-                    "teacher_ess": float(measure_ess(teacher_op, positions=[middle], budget=None).entropy.min()),
+                    "teacher_ess": _least_ess(distiller.teacher, held_out),
+                    "student_ess": _least_ess(distiller.student, held_out),
                     "teacher_tss": teacher_op.state_size(middle),
                     "student_tss": student_op.state_size(middle),
                     "metric": result.metric,

@@ -105,7 +105,7 @@ def _resolved(model: ModelSpec, key: str) -> object:
 
 
 def _earlier_file(out: Path, verdict: Verdict) -> Path | None:
-    """That of the same verdict, which has another name if its runs were of format 1."""
+    """An existing file of the same verdict. It has another name if its runs were of format 1."""
     for path in out.glob(f"{verdict.suite}-{VERDICT_PATTERN}"):
         with suppress(BadInput):
             earlier = read_stored(Verdict, path).tasks
@@ -116,13 +116,13 @@ def _earlier_file(out: Path, verdict: Verdict) -> Path | None:
     return None
 
 
-def _lean(specs: Iterable[RunSpec]) -> list[RunSpec]:
-    """The state on every rung would add a tenth to each of a ladder's runs."""
+def _without_state(specs: Iterable[RunSpec]) -> list[RunSpec]:
+    """Skip measuring a ladder's state, which would add a tenth to the time of each run."""
     return [spec.with_train(state_budget=0) if spec.ladder else spec for spec in specs]
 
 
-def _with_a_rung(trials: list[Trial], machines: Machines) -> tuple[list[Trial], dict[str, str]]:
-    """Less the ladders that the model cannot train on, and why. If that is all of them, the first is left to fail."""
+def _trainable(trials: list[Trial], machines: Machines) -> tuple[list[Trial], dict[str, str]]:
+    """The trials that the model can train on, and why not the others. With none, all stay, so that the first fails."""
     reasons = {t.entry.label: reason for t in trials if (reason := why_no_rung(t.base, machines.local_device()))}
     kept = [trial for trial in trials if trial.entry.label not in reasons]
     for label, reason in reasons.items() if kept else ():
@@ -131,21 +131,22 @@ def _with_a_rung(trials: list[Trial], machines: Machines) -> tuple[list[Trial], 
 
 
 def run_suite(suite: Suite, trials: list[Trial], options: Settings, out: Path, machines: Machines) -> Finished:
-    """The verdict is filed under its content, so one folder can hold many models."""
+    """The verdict's file is named by a hash of its runs' ids, so one folder can hold many models."""
+    machines.require_ready(out)
     stored = RunFolders(out / "runs")
     left_out = {entry.label: _BOTTLENECK for entry in suite.tasks if entry not in [trial.entry for trial in trials]}
-    trials, refused = _with_a_rung(trials, machines)
+    trials, refused = _trainable(trials, machines)
     for trial in trials:
         if not all(holds_finished(stored.of(spec), spec) for spec in trial.grid.values()):
             preflight(trial.base, machines.local_device(), here=not machines.slurm)
     first, model = [spec for trial in trials for spec in trial.grid.values()], trials[0].base.model
     with running(out, machines, first) as runner:
         results = runner.results
-        runner.train(_lean(first), "rates")
+        runner.train(_without_state(first), "rates")
         trials = [trial.widened(suite, results) for trial in trials]
-        runner.train(_lean(spec for trial in trials for spec in trial.grid.values()), "further rates")
+        runner.train(_without_state(spec for trial in trials for spec in trial.grid.values()), "further rates")
         chosen = [trial.chosen(suite, results) for trial in trials]
-        runner.train(_lean(spec for specs in chosen for spec in specs[1:]), "seeds")
+        runner.train(_without_state(spec for specs in chosen for spec in specs[1:]), "seeds")
         # Neither the rate nor the seed changes the speed or the size of the state, so one run a task will do.
         scored = [[spec for spec in specs if results[spec.id].status == "ok"][:1] for specs in chosen]
         runner.measure([spec for specs in scored for spec in specs if spec.ladder])

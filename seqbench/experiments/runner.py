@@ -15,7 +15,8 @@ from seqbench.core.limits import machine_memory, usable_cores
 from seqbench.core.progress import progress
 from seqbench.experiments.parcel import pack
 from seqbench.experiments.slurm.pool import SlurmPool
-from seqbench.experiments.slurm.settings import asks_for_gpus
+from seqbench.experiments.slurm.settings import asks_for_gpus, read_settings
+from seqbench.experiments.slurm.submit import require_usable
 from seqbench.experiments.workers import Crash, Job, LocalPool
 from seqbench.harness.logs import Callback
 from seqbench.models.build import training_bytes
@@ -29,12 +30,19 @@ _UNDERESTIMATE = 16  # By this much `training_bytes` may miss our own scans on a
 
 
 class Machines(NamedTuple):
-    """What the runs run on: --device, --workers and --slurm. From Python, also who hears from them."""
+    """What the runs run on: --device, --workers and --slurm. From Python, also the callback for their events."""
 
     device: str = "auto"
     workers: int | None = None
     slurm: Path | None = None
     callback: Callback | None = None
+
+    def require_ready(self, out: Path) -> None:
+        """Call this before the models' checks, which can take a minute."""
+        if under_torchrun():
+            raise BadInput("torchrun spreads one run: start a suite or a sweep without it")
+        if self.slurm:
+            require_usable(read_settings(self.slurm).cluster, out.resolve())
 
     def local_device(self) -> torch.device:
         """Where runs are checked. A cluster's login node may have no GPU."""
@@ -80,7 +88,7 @@ class Runner:
         self._perform([spec for spec in specs if spec.id not in self.results], label, timed=False)
 
     def measure(self, specs: Sequence[RunSpec]) -> None:
-        """Of runs that this has trained."""
+        """Add what `specs` ask for and their results lack. They must have been through `train`."""
         self._perform([spec for spec in specs if self.results[spec.id].lacks(spec.train)], "state", timed=False)
 
     def time(self, specs: Sequence[RunSpec]) -> None:
@@ -103,8 +111,6 @@ class Runner:
 @contextmanager
 def running(out: Path, machines: Machines, specs: Sequence[RunSpec]) -> Iterator[Runner]:
     """Hold the folder, with workers that suit runs like `specs`."""
-    if under_torchrun():
-        raise BadInput("torchrun spreads one run: start a suite or a sweep without it")
     device = str(machines.training_device())
     pool = (
         SlurmPool(machines.slurm, out, device)

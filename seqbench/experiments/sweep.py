@@ -53,7 +53,7 @@ def _load(name: str, params: Settings) -> tuple[Task | Ladder, tuple[DataSpec, R
 
 
 def _axis(name: str) -> str:
-    """A task and a ladder may have one name."""
+    """The grid's axis that `name` came from, as a task and a ladder may have the same name."""
     return "ladders" if isinstance(name, LadderName) else "data" if isinstance(name, FolderName) else "tasks"
 
 
@@ -183,10 +183,8 @@ def _keys_by_name(grid: Mapping[str, list[Any]]) -> dict[tuple[str, str], set[st
 
 
 def _shape(spec: RunSpec) -> str:
-    """The same for runs that differ only in ways that cost nothing."""
-    return spec.model_copy(
-        update={"seed": 0, "train": spec.train.model_copy(update={"lr": 1.0, "weight_decay": 0.0})}
-    ).id
+    """A key that is equal for runs that differ only in seed, rate and weight decay, and so cost the same."""
+    return spec.with_train(lr=1.0, weight_decay=0.0).model_copy(update={"seed": 0}).id
 
 
 def estimate_seconds(specs: list[RunSpec], machines: Machines) -> list[float]:

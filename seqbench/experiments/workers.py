@@ -86,7 +86,7 @@ class _Worker:
         context = multiprocessing.get_context("spawn")
         self.device, (self.pipe, theirs) = device, context.Pipe()
         self.process = context.Process(target=_serve, args=(theirs, device))
-        # Or the worker would run the user's script again. What it needs of that comes in each job's parcel.
+        # Hide __main__, or the worker would run the user's script again. Each job's parcel has the code it needs.
         main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
         try:
             self.process.start()
@@ -109,7 +109,7 @@ class LocalPool(AbstractContextManager["LocalPool"]):
         self.busy: dict[_Worker, Job] = {}
 
     def perform(self, jobs: list[Job]) -> Iterator[tuple[Job, Outcome]]:
-        """A timing has the machine to itself. So has a second try of a job that a neighbour may have starved."""
+        """Timed jobs run one at a time. So does the retry of a job that another may have starved of memory."""
         again = []
         for job, outcome in self._perform(jobs, alone=any(job.timed for job in jobs)):
             if outcome == _KILLED or (

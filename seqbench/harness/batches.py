@@ -29,11 +29,18 @@ class Batch(NamedTuple):
     """[scored] labels or [scored, outputs] numbers."""
     weights: Tensor
     """[scored]. Over all the pieces of one step they sum to 1."""
+    share: float = 1.0
+    """Of the step's rows."""
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self.inputs, self.scored, self.targets, self.weights]
 
     def to(self, device: torch.device) -> "Batch":
-        if device.type != "cuda":
-            return Batch(*(tensor.to(device) for tensor in self))
-        return Batch(*(tensor.pin_memory().to(device, non_blocking=True) for tensor in self))
+        def moved(tensor: Tensor) -> Tensor:
+            return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+        return Batch(moved(self.inputs), moved(self.scored), moved(self.targets), moved(self.weights), self.share)
 
 
 def open_source(spec: RunSpec, task: Task) -> Source:
@@ -48,7 +55,7 @@ def open_source(spec: RunSpec, task: Task) -> Source:
 
 
 def any_rows(spec: RunSpec, task: Task) -> Source:
-    """For a trial, which may ask for more rows than a folder has, or for another length."""
+    """Rows for a timing, which may need more of them than a folder has, or another length."""
     if task.can_draw or spec.data is None:
         return task.take
     source = open_source(spec, task)
@@ -86,8 +93,9 @@ def make_batches(task: Task, inputs: Array, targets: Array, pieces: int = 1) -> 
     for piece in range(pieces):
         rows = slice(piece * len(inputs) // pieces, (piece + 1) * len(inputs) // pieces)
         scored = np.flatnonzero(mask[rows])
-        arrays = (scored, flat[done : done + len(scored)], weights[done : done + len(scored)])
-        batches.append(Batch(model_inputs(task, inputs[rows]), *map(torch.from_numpy, arrays)))
+        x, own = model_inputs(task, inputs[rows]), slice(done, done + len(scored))
+        places, wanted, weighed = map(torch.from_numpy, (scored, flat[own], weights[own]))
+        batches.append(Batch(x, places, wanted, weighed, len(x) / len(inputs)))
         done += len(scored)
     return batches
 

@@ -16,7 +16,7 @@ _SPARE = 1.25  # Room for more scored positions, once their number has been seen
 
 
 class Graphs:
-    """All that this needs of CUDA."""
+    """The CUDA calls that capturing needs."""
 
     def __init__(self) -> None:
         self.stream = torch.cuda.Stream()
@@ -77,7 +77,7 @@ class CapturedStep:
         if self.replay:
             self.replay()
         elif self.possible:
-            self.traces.append(Trace() if self.traces else None)  # The first also makes the optimizer's state.
+            self.traces.append(Trace() if self.traces else None)  # Step 1 also makes the optimizer's state.
             with self.graphs.warming(), self.traces[-1] or nullcontext():
                 self._step()
         else:
@@ -93,9 +93,10 @@ class CapturedStep:
         count = len(batch.scored)
         if self.batch is None or count > len(self.batch.scored):
             room = count if self.batch is None else math.ceil(_SPARE * count)
-            self.batch = Batch(torch.empty_like(batch.inputs), *(x.new_zeros(room, *x.shape[1:]) for x in batch[1:]))
+            scored, targets, weights = (x.new_zeros(room, *x.shape[1:]) for x in batch.tensors[1:])
+            self.batch = Batch(torch.empty_like(batch.inputs), scored, targets, weights)
             self.replay, self.traces = None, []
-        for kept, new in zip(self.batch, batch, strict=True):
+        for kept, new in zip(self.batch.tensors, batch.tensors, strict=True):
             kept[: len(new)].copy_(new)
         if count < len(self.batch.weights):
             self.batch.weights[count:].zero_()
@@ -116,7 +117,7 @@ class CapturedStep:
             self._allow_capture(False)
 
     def _allow_capture(self, allowed: bool) -> None:
-        """Fused AdamW is the same either way, but refuses a capture without this, and warns of eager steps with it."""
+        """Fused AdamW refuses a capture unless it is `capturable`, and warns of eager steps if it is."""
         for group in self.learner.optimizer.param_groups:
             group["capturable"] = allowed
 

@@ -1,4 +1,4 @@
-"""torch.compile, held to its word. It keeps a few variants of each function for the whole process, and then runs any
+"""Making sure that torch.compile compiles. It keeps a few variants of each function for the whole process, and runs any
 further one eagerly.
 """
 
@@ -21,7 +21,7 @@ def own_cache() -> Iterator[None]:
 
 
 def compiled_path() -> str:
-    """What result.json says of the run so far."""
+    """The entry for `paths` in result.json, which says whether a part of the model has run eagerly."""
     if not any("recompile_limit" in reason for reason in torch._dynamo.utils.counters["unimplemented"]):
         return "torch.compile"
     logging.getLogger("seqbench").warning("warning: a part of the model ran eagerly, as it kept needing new code")

@@ -63,7 +63,7 @@ class Course:
         return fit(*self.main, device, ranks)
 
     def batches(self, step: int, pieces: int, ranks: int) -> list[Batch]:
-        """For all the ranks."""
+        """The step's batch, in `pieces` parts for each rank."""
         spec, task, source = self.main
         return training_batches(task, *source("train", training_rows(spec, step)), pieces * ranks)
 
@@ -87,14 +87,14 @@ class Climb(Course):
         self.spec, self.ladder = spec, ladder
         self.stages = [Stage.of(spec.at_rung(rung)) for rung in ladder.rungs]
         refusals = _refusals(spec, device)
-        self.refusals = refusals if _can_train(spec, refusals) else {}  # Then it fails, with its own traceback.
+        self.refusals = refusals if _can_train(spec, refusals) else {}  # Training then fails with the model's error.
         self.trained = [i for i, rung in enumerate(ladder.rungs) if rung.trained and i not in self.refusals]
         self.tested = [ladder.rungs.index(rung) for rung in ladder.tested]
         self.main = self.stages[max(self.trained, key=lambda i: (self.stages[i].task.length, ladder.rungs[i].level))]
         self.rungs = [None if i in self.refusals else self.stages[i] for i in self.tested]
 
     def cut(self, device: torch.device, ranks: int = 1) -> Cut:
-        """A long row may cost the most, or, where each row has a large state, many short ones."""
+        """Fit both the longest rung and the shortest, whose many rows cost more if each has a large state."""
         shortest = min((self.stages[i] for i in self.trained), key=lambda stage: stage.task.length)
         cuts = [fit(*stage, device, ranks) for stage in (self.main, shortest)]
         return Cut(max(cut.pieces for cut in cuts), any(cut.recompute for cut in cuts))
@@ -176,13 +176,13 @@ def _reason(error: BaseException) -> str:
 
 
 def why_no_rung(spec: RunSpec, device: torch.device) -> str | None:
-    """If the model can train on none of the ladder's rungs."""
+    """Why the model can train on none of the ladder's rungs, or None if it can train."""
     refusals = _refusals(spec, device)
     return None if _can_train(spec, refusals) else f"it takes no trained rung: {next(iter(refusals.values()))}"
 
 
 def _refusals(spec: RunSpec, device: torch.device) -> dict[int, str]:
-    """Why a user's model cannot take some rungs, by their places.
+    """Why a user's model cannot take some rungs, by their index in the ladder.
 
     The CPU is tried first, as an index out of range would leave a CUDA device unusable.
     """
@@ -192,20 +192,20 @@ def _refusals(spec: RunSpec, device: torch.device) -> dict[int, str]:
         for place in dict.fromkeys([torch.device("cpu"), device]):
             with suppress(Exception):  # The checks before a run say why it cannot be built.
                 model = build_model(spec.model, spec.task.load()).to(place)
-                found = {index: error for index, task in enumerate(tasks) if (error := _try(model, task, place))}
+                found = {index: error for index, task in enumerate(tasks) if (error := _refusal(model, task, place))}
                 if _can_train(spec, found):
                     break
     return found
 
 
 def _can_train(spec: RunSpec, refusals: Collection[int]) -> bool:
-    """A whole model is built for the top rung, and so must take it."""
+    """Whether a trained rung is left. A whole model is built for the top rung, so it must take that one."""
     taken = [rung for index, rung in enumerate(spec.ladder.rungs if spec.ladder else ()) if index not in refusals]
     return not refusals or any(rung.trained and (spec.model.backbone or rung.task == spec.task) for rung in taken)
 
 
 @torch.no_grad()
-def _try(model: torch.nn.Module, task: Task, device: torch.device) -> str | None:
+def _refusal(model: torch.nn.Module, task: Task, device: torch.device) -> str | None:
     try:
         if task.length <= _LONGEST_TRIAL:
             model(model_inputs(task, task.batch("train", 0, 2)[0]).to(device))

@@ -21,8 +21,8 @@ from seqbench.runs.spec import RunSpec
 from seqbench_generators.task import Task
 
 SHARE, _CPU_SHARE = 0.8, 0.5
-"""Of the free memory. The rest is for fragmentation, and for rows with more targets than those that were measured.
-A CPU's heap fragments more, and its process is killed without a second chance."""
+"""The share of the free memory that a step may use. The rest is for fragmentation, and for rows with more targets than
+those that were measured. A CPU's heap fragments more, and a process that exhausts it is killed."""
 
 log = logging.getLogger("seqbench")
 

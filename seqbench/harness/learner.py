@@ -42,7 +42,7 @@ class Learner:
             _recompute_blocks(model)
         self.model, self.config, self.device, self.ranks = model.to(device), config, device, ranks
         self.optimizer = make_optimizer(model, config)
-        self.loss, self.tokens = task.scoring.loss, config.batch_size * task.length
+        self.loss = task.scoring.loss
         # A user's mixer may have parameters that its forward pass skips.
         self.ddp = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True) if ranks > 1 else None
         compiled: Callable[..., Any] = torch.compile if config.compile else lambda module: module
@@ -63,7 +63,7 @@ class Learner:
             outputs = self.training_forward(batch.inputs, batch.scored)
         loss: Tensor = self.loss(outputs.float(), batch.targets) @ batch.weights
         for penalty in penalties:
-            loss = loss + penalty * (batch.inputs.shape[:2].numel() / self.tokens)
+            loss = loss + penalty * batch.share
         if self.ddp:  # It averages over ranks, and the weights need a sum.
             loss = loss * self.ranks
         loss.backward()

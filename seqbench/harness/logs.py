@@ -19,7 +19,7 @@ _FIGURES = ("loss", "validation", "ess", "tolerance_ess", "utilization")
 
 
 class Guarded:
-    """After its first failure, which costs a warning, it does nothing."""
+    """A callback that cannot stop a run: its first failure is a warning, and it is not called again."""
 
     def __init__(self, name: str, send: Callback) -> None:
         self.name, self.send, self.works = name, send, True
@@ -54,7 +54,7 @@ class Logs:
         )
 
     def begin(self, curves: Sequence[Point], names: Sequence[str] = LOGS) -> None:
-        """Open the logs that the run asks for. A new one first gets the validations so far."""
+        """Open the logs that the run asks for. A new log first gets the validations so far."""
         for name, home, start in (
             ("tensorboard", TENSORBOARD_NAME, self._tensorboard),
             ("wandb", f"{WANDB_NAME}/id", self._wandb),
@@ -97,7 +97,7 @@ class Logs:
 
         spec, home = self.spec, folder / WANDB_NAME
         home.mkdir(exist_ok=True)
-        if not (tag := home / "id").exists():  # The same run in another folder, or overwritten, is another one there.
+        if not (tag := home / "id").exists():  # A run in another folder, or overwritten, is a new run to W&B.
             tag.write_text(f"{spec.id}-{os.urandom(4).hex()}")
         settings = {"task": spec.task.params, "model": spec.model.params, "train": spec.train.model_dump(mode="json")}
         run = wandb.init(

@@ -16,7 +16,7 @@ from seqbench.runs.spec import ESS_KEYS, TrainConfig
 def measure(earlier: Result, course: Course, learner: Learner, timed: bool, again: bool = False) -> Result:
     """`earlier`, with what the course's spec asks for and it lacks. Raises Leak.
 
-    It is measured `again` by a later command, when a rung that lacked memory may have it.
+    `again` means that this is a later command, which retries the rungs that ran out of memory.
     """
     result, (spec, task, _), asked = earlier.model_copy(deep=True), course.main, course.spec.train
     config = asked.with_lengths_of(TrainConfig(**earlier.train))

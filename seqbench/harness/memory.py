@@ -38,13 +38,13 @@ def curve_points(spec: RunSpec, task: Task) -> int:
 
 
 def on_curve(spec: RunSpec, task: Task, index: int) -> bool:
-    """Whether this validation is one of them. They are evenly spaced, and the last is among them."""
+    """Whether this validation measures ESS. Those that do are evenly spaced, and include the last."""
     count, last = curve_points(spec, task), min(spec.train.evaluations, spec.train.steps)
     return index in (last - round(k * last / max(1, count - 1)) for k in range(count))
 
 
 def curve_memory(spec: RunSpec, task: Task, source: Source, learner: Learner) -> Memory:
-    """A rougher measurement, for the curve. Together they take their share of the budget."""
+    """A rougher measurement, for one point of the curve. All the points together take _CURVE_SHARE of the budget."""
     budget = spec.train.ess_budget * _CURVE_SHARE / max(1, curve_points(spec, task))
     return _measure(spec, task, source, learner, 1 if task.length > 512 else min(2, spec.train.ess_samples), budget)
 
@@ -52,21 +52,23 @@ def curve_memory(spec: RunSpec, task: Task, source: Source, learner: Learner) ->
 def final_memory(spec: RunSpec, task: Task, source: Source, learner: Learner, validation: float) -> Memory:
     memory = _measure(spec, task, source, learner, spec.train.ess_samples, spec.train.ess_budget * (1 - _CURVE_SHARE))
     memory.short_conv_state = spec.model.short_conv_state
-    if task.metric != "perplexity":  # No perplexity counts as solved.
-        memory.diagnosis = diagnose(memory, validation, task.floor())
+    memory.diagnosis = diagnose(memory, validation, task.floor())
     return memory
 
 
 def diagnose(memory: Memory, score: float, floor: float) -> str | None:
-    """A verdict word, a colon and its reason. Entropy ignores scale, so only tolerance-ESS shows a collapse."""
-    if memory.utilization is None or (alive := memory.alive) is None:
+    """A verdict word, a colon and its reason. It goes by tolerance-ESS, as the ESS paper does."""
+    if (filled := memory.filled) is None or (alive := memory.alive) is None:
         return None
+    if floor > 1:  # Only a perplexity has such a floor, and no perplexity counts as solved.
+        return None
+    share = f"{filled:.0%} of the state carries a signal"
     if normalized(score, floor) >= SOLVED:
-        return f"solved: with {memory.utilization:.0%} of the state in use"
+        return f"solved: {share}"
     if alive <= COLLAPSED:
         return f"collapsed: the task is unsolved and only {alive:.0%} of the usable state carries a signal"
     if memory.tss is not None and memory.tss <= 1:
         return "unsolved: a state of one number a channel always counts as fully used, which says nothing of its size"
-    if memory.utilization >= SATURATED:
-        return f"saturated: the task is unsolved with {memory.utilization:.0%} of the state in use; try a larger state"
-    return f"unsolved: neither saturated nor collapsed, with {memory.utilization:.0%} of the state in use"
+    if filled >= SATURATED:
+        return f"saturated: the task is unsolved and {share}; a larger state may help"
+    return f"unsolved: neither saturated nor collapsed, as {share}"

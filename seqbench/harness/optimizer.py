@@ -22,7 +22,7 @@ def learning_rate(config: TrainConfig, step: int) -> float:
     return config.lr * (1 + math.cos(math.pi * (step - warmup) / max(1, config.steps - warmup))) / 2
 
 
-def _listed(module: nn.Module) -> Collection[str]:
+def _exempt_names(module: nn.Module) -> Collection[str]:
     """`no_weight_decay` holds names, or returns them as in timm."""
     names = getattr(module, "no_weight_decay", ())
     return names() if callable(names) else names
@@ -31,8 +31,8 @@ def _listed(module: nn.Module) -> Collection[str]:
 def make_optimizer(model: nn.Module, config: TrainConfig) -> torch.optim.AdamW:
     """Vectors are not decayed, nor parameters that a module lists or that are marked `_no_weight_decay`."""
     exempt = {p for p in model.parameters() if p.ndim < 2 or getattr(p, "_no_weight_decay", False)}
-    for module in filter(_listed, model.modules()):
-        exempt |= {parameter for name, parameter in module.named_parameters() if name in _listed(module)}
+    for module in filter(_exempt_names, model.modules()):
+        exempt |= {parameter for name, parameter in module.named_parameters() if name in _exempt_names(module)}
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     groups = [
         {"params": [p for p in trained if p not in exempt], "weight_decay": config.weight_decay},

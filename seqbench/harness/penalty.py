@@ -25,7 +25,7 @@ def decay_terms(model: nn.Module, config: TrainConfig) -> Iterator[list[Tensor]]
         return
 
     def add(op: Operator, _: Tensor) -> None:
-        if (distances := op.distance_from_identity()) is not None and _can_change(op):
+        if (distances := op.distance_from_identity()) is not None and _has_decay(op):
             terms.append(config.decay_penalty * distances.mean().float())
 
     with ExitStack() as hooks, ExitStack() as inside:
@@ -39,7 +39,7 @@ def decay_terms(model: nn.Module, config: TrainConfig) -> Iterator[list[Tensor]]
         yield terms
 
 
-def _can_change(op: Operator) -> bool:
+def _has_decay(op: Operator) -> bool:
     return type(op) is not Recurrence or op.log_decay is not None
 
 

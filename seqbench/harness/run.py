@@ -24,7 +24,7 @@ from seqbench.harness.measure import measure
 from seqbench.harness.memory import ess_inputs
 from seqbench.harness.penalty import require_decays
 from seqbench.harness.ranks import ALONE, Ranks, joined
-from seqbench.harness.stored import stored_model, with_its_rows
+from seqbench.harness.stored import trained_model, with_its_rows
 from seqbench.harness.train import train
 from seqbench.models.advice import NeedsGPU
 from seqbench.models.build import build_model, require_fit
@@ -177,7 +177,7 @@ def _measure_again(result: Result, spec: RunSpec, folder: Path, device: torch.de
         log.warning("warning: %s is gone, so nothing more can be measured", folder / WEIGHTS_NAME)
     else:
         course, cut = open_course(with_its_rows(spec), device), Cut(spec.train.accumulation)
-        model, _ = stored_model(folder, spec)
+        model = trained_model(folder, spec)
         with optional(f"{spec.model.name} could not be fitted to {device}"):
             cut = course.cut(device)
         try:

@@ -17,9 +17,10 @@ from seqbench.runs.result import MEASURING_FAILED, LayerState, MeasuredState, Mo
 from seqbench.runs.spec import RunSpec
 
 _SHARE, _LEAST_SECONDS, _MOST_SECONDS = 0.1, 0.23, 60.0
-"""Of a mixer's backward passes in training, which is about 3% of a run. The least is enough for GLA at width 32."""
+"""The default budget is this share of a mixer's backward passes in training (about 3% of a run), within these bounds.
+The lower bound is enough for GLA at width 32."""
 _WITHOUT_KERNELS = 4  # A layer in plain torch takes at least this much longer to train, and so may take to measure.
-_BYTES = 4
+_FLOAT32_BYTES = 4
 
 
 def _budget(spec: RunSpec, measurement: Measurement, mixers: int) -> float:
@@ -32,7 +33,7 @@ def _budget(spec: RunSpec, measurement: Measurement, mixers: int) -> float:
 
 
 def _counts(mixer: nn.Module, x: Tensor, measurement: Measurement, state: LayerState) -> Iterator[tuple[int, str]]:
-    """What it keeps at the end of a row, from the surest source to the least."""
+    """Counts of the numbers that the mixer keeps at the end of a row, each with its source, the surest first."""
     signs, length, size = measurement.signs, measurement.length, state.size or 0
     decoded = None
     with suppress(Exception), torch.no_grad():
@@ -81,7 +82,7 @@ def _layers(spec: RunSpec, model: nn.Module, inputs: Tensor) -> Iterator[LayerSt
 
 
 def _total(values: list[Any]) -> Any:
-    """None if any is: a sum over the others would pass for the model's."""
+    """None if any value is None, as a sum of the rest would be mistaken for the model's."""
     return None if None in values else sum(values)
 
 
@@ -117,7 +118,7 @@ def measure_states(spec: RunSpec, model: nn.Module, inputs: Tensor) -> tuple[Mea
     open_ended = [x for x in layers if x.counted_from in ("operators", "measurement") and x.reason]
     return measured, ModelState(
         numbers=numbers,
-        bytes=_BYTES * numbers,
+        bytes=_FLOAT32_BYTES * numbers,
         length=length,
         lower_bound=bool(open_ended),
         reason=_first_reason(open_ended),

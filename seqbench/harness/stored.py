@@ -16,7 +16,7 @@ from seqbench_baselines.backbones import Backbone, WholeModel
 
 
 def stored_run(folder: Path) -> tuple[RunSpec, Result]:
-    """A ladder's run stands as one on its longest trained rung that has a score."""
+    """The spec and the result. A ladder's run is returned as a run on its longest trained rung that has a score."""
     if not (folder / RESULT_NAME).is_file():
         hint = "repeat its eval command to finish it" if (folder / SPEC_NAME).is_file() else "name one run's folder"
         raise BadInput(f"{folder} holds no {RESULT_NAME}: {hint}")
@@ -51,7 +51,7 @@ def trained_model(folder: Path, spec: RunSpec) -> Backbone | WholeModel:
 
 
 def with_its_rows(spec: RunSpec) -> RunSpec:
-    """They come from its dataset folder if that still has them, or else from the stream."""
+    """The spec, changed to draw its rows from the stream if its dataset folder no longer has them."""
     with suppress(BadInput):
         if not spec.data or read_manifest(Path(spec.data.path)).content_hash == spec.data.content_hash:
             return spec

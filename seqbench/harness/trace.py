@@ -39,7 +39,7 @@ def _described(value: Any) -> str:
 
 
 def involves_host(func: Any, tensors: list[Tensor]) -> bool:
-    """It waits for values from the device, copies to or from it, or draws random numbers that a replay would not."""
+    """Whether `func` waits for the device's values, copies to or from it, or draws random numbers on the CPU."""
     on_cpu = [x.is_cpu for x in tensors]
     if all(on_cpu):
         return torch.Tag.nondeterministic_seeded in func.tags

@@ -14,7 +14,7 @@ _YOURS = "this run"
 
 
 def ladder_baselines(suite: str) -> Baselines:
-    """A quick look has had no choice of rate, so neither have the baselines that it is held against."""
+    """A quick suite runs at one fixed rate, so it is compared with the baselines' runs at that rate."""
     entries = shipped_entries(full_suite(suite))
 
     def at(rates: dict[str, float]) -> dict[str, Layer]:

@@ -55,7 +55,7 @@ def _tasks(entry: Entry) -> list[SuiteTask]:
 
 
 def holds_entries(path: Path) -> bool:
-    """It is an entry, a suite's folder of them, or a whole board."""
+    """Whether `path` is an entry, a suite's folder of entries, or a whole board."""
     names = (path.name, path.resolve().parent.name)
     return (
         SUBMISSION_NAME in names
@@ -65,7 +65,7 @@ def holds_entries(path: Path) -> bool:
 
 
 def entry_scores(paths: Sequence[Path]) -> Iterator[list[Score]]:
-    """For each entry. They are validated first, and none of their code runs."""
+    """The scores of each entry. Entries are validated first, and none of their code runs."""
     if paths:
         reader = Reader()
         entries = {entry.folder.resolve(): entry for path in paths for entry in reader.under(path)}
@@ -74,7 +74,7 @@ def entry_scores(paths: Sequence[Path]) -> Iterator[list[Score]]:
 
 
 def baseline_scores(names: str, own: Sequence[Score], at_all_sizes: bool = False) -> list[Score]:
-    """The shipped baselines with these names, on the tasks of `own`. A quick look meets them at its own rate."""
+    """The shipped baselines with these names, on the tasks of `own`. For a quick suite, at its one rate."""
     wanted = {
         column: max(same, key=lambda s: len(s.seeds)) for column, same in grouped(own, lambda s: s.column).items()
     }

@@ -5,9 +5,11 @@ from pathlib import Path
 
 from seqbench.core.files import read_text, write_text
 from seqbench.leaderboard.rows import Board
+from seqbench.report.comparison import CONTROL, HEADLINE
 from seqbench.report.tables import Cell, Table, markdown_text
 
 _END = "<!-- to here -->"
+_BEST = 3
 
 
 def with_section(page: str, command: str, section: str) -> str:
@@ -38,12 +40,13 @@ def write_readme(boards: list[Board], path: Path) -> None:
 
 
 def headline(board: Board) -> str:
-    """The ranked entries, short enough for the front page."""
+    """For the front page: the best entries, those that every verdict names, and the control."""
     rows: list[list[Cell]] = []
-    for row in board.rows:
-        if row.standing:
+    for place, row in enumerate(board.rows):
+        if row.standing and (place < _BEST or row.name in (*HEADLINE, CONTROL)):
             score = f"{row.standing.score:.3f} ± {row.standing.spread:.3f}"
             groups = [f"{area:.2f}" for area in row.standing.groups.values()]
             rows.append([row.rank, row.name, score, row.parameters, row.state, *groups])
     table = Table(["", "layer", "score", "parameters", "state", *board.groups], rows)
-    return f"{table.markdown()}\n\n{markdown_text(' '.join(board.notes))}"
+    notes = board._replace(rows=[row for row in board.rows if row.name in [cells[1] for cells in rows]]).notes
+    return f"{table.markdown()}\n\n{markdown_text(' '.join(notes))}"

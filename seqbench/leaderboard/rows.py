@@ -78,7 +78,7 @@ class Row:
 
 
 class Rungs(NamedTuple):
-    """The tested ones of a ladder."""
+    """The tested rungs of a ladder."""
 
     levels: list[Level]
     trained: list[bool]

@@ -99,7 +99,7 @@ class TaskRules:
         return self._fixed[key]
 
 
-def budget_of(train: TrainConfig) -> dict[str, Any]:
+def recorded_train(train: TrainConfig) -> dict[str, Any]:
     return train.model_dump(mode="json", exclude_defaults=True, exclude={"lr"})
 
 
@@ -112,7 +112,7 @@ def task_faults(rules: TaskRules, submission: Submission, record: TaskRuns) -> F
         *_differences("task", {"": record.task}, {"": (rules.ladder or rules.task).label}, rules),
         *_differences("fingerprint", {"": record.fingerprint}, {"": (rules.ladder or rules.spec).fingerprint}, rules),
         *_differences("backbone.", record.backbone, fixed.backbone.model_dump(exclude_defaults=True), rules),
-        *_differences("train.", record.train, budget_of(fixed.train), rules),
+        *_differences("train.", record.train, recorded_train(fixed.train), rules),
     ]
     if len(record.options) != len(model.mixers):
         settings.append(("options", f"has {len(record.options)} items for {len(model.mixers)} mixers"))
@@ -148,7 +148,7 @@ def _differences(prefix: str, found: Mapping[str, Any], wanted: Mapping[str, Any
 
 
 def _rates(rules: TaskRules, runs: list[RunRecord]) -> tuple[tuple[float, ...], float | None]:
-    """Those that the first seed must have, and the chosen one, which is None while a run is lacking."""
+    """The rates that the first seed must have run at, and the chosen rate, which is None if a run is missing."""
     first = {run.lr: run.validation for run in runs if run.seed == rules.suite.seeds[0]}
     rates = rules.suite.rates_of(rules.entry)
     if first.keys() >= set(rates):
@@ -210,7 +210,7 @@ def summary_of(rules: TaskRules, runs: list[RunRecord]) -> TaskSummary:
 
 
 def option_faults(rules: Mapping[str, TaskRules], entry: Entry) -> Iterator[tuple[str, str, str]]:
-    """With its task. An option is the declared one, or else a baseline's usual one, or else the same on every task."""
+    """(task, field, fault). An option must be as declared, or else a baseline's usual, or else equal on all tasks."""
     model = entry.submission.model
     seen: dict[tuple[int, str], Any] = {}
     declared = {fold(key): value for key, value in model.options.items()}

@@ -69,7 +69,7 @@ def missing(board: Board) -> list[tuple[str, str]]:
 
 
 def frontier(points: list[Point]) -> list[Point]:
-    """Those that score more than all with no more state, smallest first. A lower bound cannot show that."""
+    """The points that beat all others with no more state, smallest first. States that are lower bounds are skipped."""
     found: list[Point] = []
     for point in sorted(points, key=lambda point: (point.state, -point.score)):
         if not point.lower_bound and (not found or point.score > found[-1].score or point[1:] == found[-1][1:]):

@@ -16,7 +16,7 @@ from seqbench.core.files import write_json
 from seqbench.core.names import explain, fold
 from seqbench.core.sources import OTHER_FILES, is_library, own_texts, source_hash, text_hash
 from seqbench.leaderboard import schema
-from seqbench.leaderboard.rules import budget_of
+from seqbench.leaderboard.rules import recorded_train
 from seqbench.leaderboard.scoring import TaskScores, standing
 from seqbench.leaderboard.validate import Reader
 from seqbench.models.classes import relocated
@@ -50,7 +50,7 @@ def find_verdict(path: Path, suites: list[str]) -> tuple[Verdict, Path]:
 
 
 def _file_of(location: str) -> Path:
-    """Found without running a user's code."""
+    """The file that holds the class at `location`, found without running the user's code."""
     place = location.rpartition(":")[0]
     if place.lower().endswith(".py"):
         return Path(place)
@@ -114,7 +114,7 @@ def _speed(timed: Throughput) -> schema.Speed:
 
 
 def _task_runs(spec: RunSpec, results: list[Result], fixed: TrainConfig) -> schema.TaskRuns:
-    """With the measurements that the suite has `fixed`, and without any that were added."""
+    """One task's record, with only the measurements that the suite has `fixed`."""
     if spec.model.backbone is None:
         raise BadInput(f"{spec.model.name} is a whole model, and a board compares mixers in one backbone")
     ess = fixed.model_dump(mode="json", include=set(ESS_KEYS))
@@ -139,7 +139,7 @@ def _task_runs(spec: RunSpec, results: list[Result], fixed: TrainConfig) -> sche
         task=spec.label,
         fingerprint=(spec.ladder or spec.task).fingerprint,
         backbone=spec.model.backbone.model_dump(exclude_defaults=True),
-        train=budget_of(spec.train.model_copy(update={key: getattr(fixed, key) for key in MEASUREMENTS})),
+        train=recorded_train(spec.train.model_copy(update={key: getattr(fixed, key) for key in MEASUREMENTS})),
         options=[part.model_dump(mode="json")["options"] for part in spec.model.parts],
         parameters=max((result.model.parameter_count or 0 for result in results), default=0) or None,
         state=None if size.state is None else schema.State(state=size.state, lower_bound=size.lower_bound),
@@ -212,7 +212,7 @@ def submit(
 
 
 def void_records(entry: schema.Entry) -> list[Path]:
-    """The reproductions that a resubmitted entry has left behind."""
+    """The files of reproductions that are of an earlier version of the entry."""
     reader = Reader()
     reader.entry(entry.folder)
     return [fault.file for fault in reader.faults if fault.field == "entry_hash"]

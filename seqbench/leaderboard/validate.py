@@ -150,7 +150,7 @@ class Reader:
             self.fault(folder / TASKS / f"{key}.json", field, text)
         if len(self.faults) == before:
             score = standing(self.scores(entry).values()).score if len(entry.tasks) == len(rules) else None
-            self._follows(path, "score", submission.score, score)
+            self._check_stated(path, "score", submission.score, score)
         if len(self.faults) > before:
             return None
         if root.name == SUBMISSIONS:
@@ -209,9 +209,13 @@ class Reader:
         entry.tasks[key] = record
         for field, value in summary_of(rules, record.runs):
             stated = getattr(entry.submission.tasks[key], field)
-            self._follows(entry.folder / SUBMISSION_NAME, f"tasks.{key}.{field}", stated, value, exact=field == "lr")
+            self._check_stated(
+                entry.folder / SUBMISSION_NAME, f"tasks.{key}.{field}", stated, value, exact=field == "lr"
+            )
 
-    def _follows(self, path: Path, field: str, stated: float | None, true: float | None, exact: bool = False) -> None:
+    def _check_stated(
+        self, path: Path, field: str, stated: float | None, true: float | None, exact: bool = False
+    ) -> None:
         if stated != true and (exact or stated is None or true is None or abs(stated - true) > SLACK):
             self.fault(path, field, f"is {json.dumps(stated)}, and the runs give {json.dumps(true)}")
 
@@ -261,7 +265,7 @@ def _text(file: Path) -> bytes:
 
 
 def _no_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    """A reviewer would read one value, and a parser the other."""
+    """Refuse a repeated JSON key, as a reviewer might read one of its values and a parser the other."""
     if len(found := dict(pairs)) < len(pairs):
         raise ValueError("a key is given twice")
     return found

@@ -24,7 +24,7 @@ def verdict_sections(finished: Finished) -> Iterator[Section]:
 
 
 def draw_verdict(finished: Finished) -> tuple[Figure, Path] | None:
-    """Of a suite of ladders, beside its file."""
+    """Draw a suite of ladders, and save the picture beside the verdict's file. None for any other suite."""
     verdict, _, path = finished
     if not verdict.tasks[0].ladder:
         return None

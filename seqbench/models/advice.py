@@ -41,7 +41,7 @@ def saying_if_it_needs_a_gpu(name: str, has_one: bool) -> Iterator[None]:
 
 @contextmanager
 def stopping_a_giant(name: str) -> Iterator[None]:
-    """Around building a layer. A parameter is registered before its memory is touched, so this stops in time."""
+    """Refuse a layer whose weights outgrow the memory. A parameter is registered before its memory is touched."""
     sizes, room = [], machine_memory()
 
     def count(module: nn.Module, key: str, parameter: nn.Parameter) -> None:
@@ -59,7 +59,7 @@ def stopping_a_giant(name: str) -> Iterator[None]:
 
 
 def warn_if_giant(name: str, layer: nn.Module, options: dict[str, Any], width: int, length: int) -> None:
-    """From what it declares and what its sizes are called, since a state this large is too dear to measure."""
+    """Guess from the declared state and the options' names, since a very large state is too slow to measure."""
     sizes = {key: value for module in layer.modules() for key, value in vars(module).items()} | options
     signs = [
         f"{key}={value:,}"

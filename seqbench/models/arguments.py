@@ -29,7 +29,7 @@ _NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 
 class Arguments(NamedTuple):
     first: Parameter
-    """It takes the width, or for a whole model the task."""
+    """The parameter that takes the width, or for a whole model the task."""
     options: dict[str, tuple[Any, Any]]
     """(annotation, default) by name. The default is ... where there is none."""
     filled: dict[str, str]
@@ -64,14 +64,14 @@ def _functions(builder: Builder) -> list[Callable[..., Any]]:
 
 
 def _parameters(builder: Builder) -> list[Parameter]:
-    """Those that a partial has not bound by position."""
+    """The builder's parameters, without `self` and those that a partial has bound by position."""
     inner, functions = unwrapped(builder), _functions(builder)
     bound = isinstance(inner, type) + (len(builder.args) if isinstance(builder, partial) else 0)
     return list(inspect.signature(functions[0]).parameters.values())[bound:] if functions else []
 
 
-def _takes_width(parameters: list[Parameter]) -> Parameter:
-    """The first, unless it is plainly something else and another has one of the width's usual names."""
+def _width_parameter(parameters: list[Parameter]) -> Parameter:
+    """The first parameter, unless it is plainly something else and another has one of the width's usual names."""
     first, by_name = parameters[0], {p.name: p for p in parameters}
     other = isinstance(first.default, str | bool | float) or first.annotation in (str, "str")
     if first.name in ("task", *_WIDTH) or not (other or _NO_WIDTH.search(first.name)):
@@ -117,7 +117,7 @@ def arguments_of(builder: Builder) -> Arguments:
     no_width = BadInput(f"{name_of(builder)} must take the width: write {example}")
     if not free:
         raise no_width
-    first = _takes_width(free)
+    first = _width_parameter(free)
     options = _fields(functions[0], [p for p in parameters if p is not first])
     left = set(bound)
     takes_more = parameters[-1].kind is Parameter.VAR_KEYWORD
@@ -126,7 +126,7 @@ def arguments_of(builder: Builder) -> Arguments:
         inherited = list(inspect.signature(constructor).parameters.values())[1:]
         if not reaches or not inherited or inherited[0].kind is Parameter.VAR_POSITIONAL:
             break
-        its_width = _takes_width(inherited)
+        its_width = _width_parameter(inherited)
         first = first if first.kind in (first.POSITIONAL_ONLY, *_NAMED) else its_width
         new = {
             k: v for k, v in _fields(constructor, inherited).items() if k not in (*options, first.name, its_width.name)

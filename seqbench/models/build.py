@@ -51,7 +51,7 @@ def _construct(part: Part, first: int | Task, layer: int = 0) -> nn.Module:
 
 
 def build_mixer(part: Part, width: int, layer: int = 0, bidirectional: bool = False) -> nn.Module:
-    """A class says whether it is `causal`. For a function, the module that it built does."""
+    """`causal` is read from the class or, if a function builds the layer, from the module that it returns."""
     mixer, builder = _construct(part, width, layer), unwrapped(load(part))
     causal = getattr(builder if isinstance(builder, type) else mixer, "causal", True)
     return Bidirectional(mixer, _construct(part, width, layer)) if bidirectional and causal else mixer
@@ -91,7 +91,7 @@ def training_bytes(spec: RunSpec, task: Task, least: bool = False) -> int:
 
 
 def require_fit(spec: RunSpec, task: Task, device: torch.device) -> None:
-    """Refuse what no cut of the batch could save. What passes is measured when it runs."""
+    """Refuse a run that cannot fit even one row at a time. The memory of any other is measured when it starts."""
     train, config, available = spec.train, spec.model.backbone, total_memory(device)
     advice = "lower train.batch_size, task.seq_len or the model's size, or use a larger device"
     what = f"training {spec.model.name} on {task.label}, even one row at a time,"

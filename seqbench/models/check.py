@@ -251,7 +251,7 @@ def check_model(spec: RunSpec, task: Task, device: torch.device) -> list[Finding
 def require_sound(spec: RunSpec, task: Task, device: torch.device, rungs: Sequence[int] = ()) -> None:
     """The quick part of the check, before training. `rungs` are a ladder's lengths.
 
-    Baselines are only built: the tests hold them to all of it.
+    Baselines are only built, as the test suite runs the whole check on them.
     """
     for subject, from_user in _subjects(spec, task, device):
         if not from_user:

@@ -26,21 +26,21 @@ ModelArgument = str | Builder | Sequence[str | Builder | Part]
 
 _loaded: dict[str, tuple[Builder, Code]] = {}
 """By location: each user's builder as it was last located. An edit during a run does not reach it."""
-_now: ContextVar[dict[Builder, Code] | None] = ContextVar("now", default=None)
+_known_code: ContextVar[dict[Builder, Code] | None] = ContextVar("now", default=None)
 
 
 @contextmanager
 def as_they_are_now() -> Iterator[None]:
     """Inside, a builder's code is read once, so all the runs of a suite agree on it even if building changes it."""
-    token = _now.set({})
+    token = _known_code.set({})
     try:
         yield
     finally:
-        _now.reset(token)
+        _known_code.reset(token)
 
 
 def _code_of(builder: Builder) -> Code:
-    if (known := _now.get()) is None or not isinstance(builder, Hashable):
+    if (known := _known_code.get()) is None or not isinstance(builder, Hashable):
         return builder_code(builder)
     if builder not in known:
         known[builder] = builder_code(builder)
@@ -104,7 +104,7 @@ def load(part: Part) -> Builder:
 
 
 def plain_name(part: Part) -> str:
-    """Without the address that tells one object from another in this process."""
+    """The part's location or name, without the @address that tells one object from another in this process."""
     return re.sub(r"@[0-9a-f]+$", "", part.location or part.name)
 
 
@@ -128,7 +128,7 @@ def loaded_hash(parts: Sequence[Part]) -> str:
 
 
 def relocated(spec: RunSpec, model: ModelArgument | None, strict: bool = True) -> RunSpec:
-    """Load a stored run's code from where `model` says, and never from where its folder does: that may be anyone's."""
+    """Load a stored run's code from where `model` says, never from the path in run.json, which may be untrusted."""
     if model is None:
         if any(part.location for part in spec.model.parts):
             way = f"--model FILE.py:{spec.model.name}" if strict else f"model={spec.model.name}"

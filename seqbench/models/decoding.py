@@ -74,7 +74,7 @@ def _with_state(layer: nn.Module, x: Tensor, state: Any) -> tuple[Tensor, Any]:
     return y[:, 0], state
 
 
-def _wrote_its_step(layer: nn.Module) -> bool:
+def _has_own_step(layer: nn.Module) -> bool:
     methods = [getattr(type(layer), name) for name in ("step", "advance")] if isinstance(layer, Mixer) else []
     written = not methods or any(not method.__module__.startswith("seqbench_baselines.") for method in methods)
     return written and has_method(layer, "step", 2)
@@ -89,7 +89,7 @@ def find_stepper(layer: Any, inputs: Tensor) -> Stepper:
     if sum(applied) > _MOST_NUMBERS:
         raise NoSteps(f"a row's state has {sum(applied):,} numbers, and the limit is {_MOST_NUMBERS:,}")
     x, wanted, ways, faults = inputs[:2, :_TRIED], output_of(returned)[:, :_TRIED], [], []
-    if _wrote_its_step(layer):
+    if _has_own_step(layer):
         ways.append(Stepper(layer.step, "its step"))
     if (
         isinstance(returned, tuple)
@@ -102,7 +102,7 @@ def find_stepper(layer: Any, inputs: Tensor) -> Stepper:
         try:
             checked_state(way.step, x, wanted)
         except NoSteps as difference:
-            if way.step == getattr(layer, "step", None):  # A wrong step is the author's to know of.
+            if way.step == getattr(layer, "step", None):  # The layer's author should hear that its step is wrong.
                 raise WrongStep(f"its step {difference}") from None
         except Exception as error:
             faults.append(f"decoding by {way.method} raised {error!r:.120}")
@@ -146,7 +146,7 @@ class Decoder:
         return self.model.predict(self.model.norm(x)), after
 
     def state_at(self, position: int, rows: int) -> Any:
-        """One with the sizes that it has after so many steps."""
+        """A state with the sizes that the model's has after `position` steps."""
         states = [stepper.state_at(x[:1].expand(rows, *x.shape[1:]), position) for stepper, x in self.mixers]
         if not isinstance(self.model, Backbone):
             return states[0]
@@ -154,5 +154,5 @@ class Decoder:
         return [(x[:1, :kept].repeat(rows, 1, 1), own) for (_, x), own in zip(self.mixers, states, strict=True)]
 
     def copied(self, state: Any) -> Any:
-        """A layer's own step may change its state in place."""
+        """A deep copy of the state, as a layer's own step may change it in place."""
         return copy.deepcopy(state, {id(module): module for module in self.model.modules()})

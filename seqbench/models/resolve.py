@@ -48,10 +48,10 @@ def resolve(
     """
     parts, ladder = locate_parts(model), what if isinstance(what, Ladder) else None
     task = what.top if isinstance(what, Ladder) else what
-    settings = _over(ladder, parts, settings) if ladder else settings
+    settings = _with_ladder_settings(ladder, parts, settings) if ladder else settings
     for part in parts:
         if task.causal and not any_direction and not getattr(unwrapped(load(part)), "causal", True):
-            raise Forbidden(f"{part.name} sees the whole sequence and {task.name} is causal: run it on pathfinder only")
+            raise Forbidden(f"{part.name} sees the whole sequence and {task.name} is causal: try pathfinder")
     recipes = [recipe_settings(what, None if part.location else part.name) for part in parts]
     train = train_config(task, section(recipes[0], "train"), section(settings, "train"), device, data and data[1])
     lengths = lengths_for(what, train.eval_lengths)
@@ -63,8 +63,8 @@ def resolve(
     return validate(RunSpec, fields, "run")
 
 
-def _over(ladder: Ladder, parts: list[Part], settings: Settings) -> Settings:
-    """A ladder's backbone is passed over for a whole model, which has none."""
+def _with_ladder_settings(ladder: Ladder, parts: list[Part], settings: Settings) -> Settings:
+    """The ladder's settings, overridden by `settings`. Its backbone keys are dropped for a whole model."""
     backbone = [f"model.{key}" for key in BackboneConfig.model_fields] if has_whole_model(parts) else []
     return {key: value for key, value in ladder.settings.items() if key not in backbone} | settings
 
@@ -129,7 +129,7 @@ def _has_bf16(device: torch.device) -> bool:
 
 
 def _through_kwargs(parts: list[Part], given: Settings) -> dict[str, Settings]:
-    """By key that no part names: what each part that has **kwargs gets of it."""
+    """For each given key that no part declares, the settings that pass it to the parts that take **kwargs."""
     known, takers = model_keys(parts), [part.name for part in parts if arguments_of(load(part)).open]
     found = {}
     for key in (key for key in given if fold(key) not in map(fold, known)):

@@ -170,7 +170,7 @@ class Kind(NamedTuple):
     lacks: Callable[[Result], str | None] = lambda _: None
     """Why a run that has a score cannot be shown."""
     needs: Callable[[Result], object] = lambda _: True
-    """It is left out of a page on which no run has this."""
+    """The chart is left out of a page if this is false for every run."""
 
 
 _KINDS = (

@@ -25,13 +25,13 @@ class Found(NamedTuple):
         return Found([], self.results, list(self.results.values()), self.folders)
 
     def shown(self) -> list[Result]:
-        """Without the rates that a suite tried and did not choose."""
+        """The results, without the runs at rates that a suite tried and did not choose."""
         chosen = dict.fromkeys(key for verdict in self.verdicts for task in verdict.tasks for key in task.chosen)
         return [self.results[key] for key in chosen if key in self.results] + self.loose
 
 
 def collect(folders: Sequence[Path]) -> Found:
-    """A file that cannot be read costs a warning, unless no other can."""
+    """An unreadable file is skipped with a warning. It is an error if no result can be read."""
     verdicts: dict[str, Verdict] = {}
     results, homes, faults = {}, {}, []
     for folder in folders:

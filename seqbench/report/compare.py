@@ -55,7 +55,7 @@ def by_group(scores: Sequence[Score]) -> list[Score]:
 
 
 def _marks(cells: Sequence[Score], reference: str) -> dict[tuple[str, Column], Mark]:
-    """By the more cautious of Welch's and Student's tests. Their level is Benjamini and Hochberg's."""
+    """Each cell's mark, by the more cautious of Welch's and Student's tests, at Benjamini and Hochberg's level."""
     tests, tops = {}, {}
     for column, same in grouped(cells, lambda score: score.column).items():
         merits = {s.model: [merit(s.metric, seed) for seed in s.counted] for s in same}

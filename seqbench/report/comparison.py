@@ -42,18 +42,18 @@ class Climbs(Record):
         return [[score or 0.0 for score in column] if set(column) != {None} else [] for column in columns]
 
     def reach(self, levels: Sequence[float]) -> Reach:
-        """Of the mean over seeds."""
+        """The reach of the mean scores over seeds."""
         return reach(levels, [statistics.fmean(found) if found else None for found in self.by_rung(len(levels))])
 
 
 Layer = Mapping[str, Climbs]
 """By ladder."""
 Weights = Mapping[str, float]
-"""Of some ladders. They sum to 1."""
+"""A weight for each of some ladders. They sum to 1."""
 
 
 class Baselines(NamedTuple):
-    """By name."""
+    """The baselines' layers, by name."""
 
     full: Mapping[str, Layer]
     """Each at its best rate, on all its seeds."""
@@ -87,7 +87,7 @@ def _margin(noise: _Noise, risk: float) -> float:
 
 
 class Difference(NamedTuple):
-    """Of a layer's area from a baseline's, with two estimates of its variance. The more cautious one always counts.
+    """A layer's area minus a baseline's, with two estimates of its variance. The more cautious one always counts.
 
     Welch's allows for a layer whose seeds vary more than others'. The one that is pooled over the baselines allows for
     three seeds that agree by chance.
@@ -105,7 +105,7 @@ class Difference(NamedTuple):
 
 
 def _between_seeds(layer: Layer, weights: Weights) -> _Noise:
-    """Of each seed's mean over the ladders, as one seed's luck may carry from ladder to ladder."""
+    """The variance of each seed's mean over the ladders, as one seed's luck may carry from ladder to ladder."""
     seeds = zip(*([weight * area for area in layer[key].counted] for key, weight in weights.items()), strict=True)
     means = [sum(seed) for seed in seeds]
     return _Noise(max(LEAST_SPREAD**2, statistics.variance(means) if means[1:] else 0.0), len(means) - 1)
@@ -124,7 +124,7 @@ def _of_one_seed(name: str, each: Mapping[str, _Noise]) -> _Noise:
 
 
 def difference(layer: Layer, name: str, baselines: Baselines, weights: Weights) -> Difference:
-    """From the baseline `name`."""
+    """The layer's area minus that of the baseline `name`."""
     rival, each = baselines.rivals[name], {n: _between_seeds(other, weights) for n, other in baselines.full.items()}
     own = _between_seeds(layer, weights)
     if not own.freedom:

@@ -16,12 +16,13 @@ from matplotlib.ticker import EngFormatter
 
 from seqbench.core.errors import BadInput
 from seqbench.core.files import write_text
+from seqbench.experiments.suites import is_frontier
 from seqbench.report.figures import literal, log_axis, new_figure, save_figure
 from seqbench.report.scores import Score, grouped, task_names
 from seqbench.report.summary import metric_name
 from seqbench.report.tables import Table, number
 
-_PAGE_INCHES, _COLUMN_INCHES, _BYTES = 6.75, 3.4, 4
+_PAGE_INCHES, _COLUMN_INCHES, _FLOAT32_BYTES = 6.75, 3.4, 4
 # Okabe and Ito's colours. Their count, the markers' and the dashes' share no factor, so neighbours differ in all three.
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#56b4e9", "#cc79a7")
 _MARKERS, _DASHES = "osD^vPX<>*p", ("-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1)))
@@ -76,7 +77,7 @@ def _size_keys(scores: Sequence[Score]) -> set[str]:
 
 
 def _frontier(scores: Sequence[Score]) -> Iterator[Point]:
-    """Of the tasks on which some model has several sizes, or of all if there is none."""
+    """Score against state, for the tasks on which some model has several sizes, or for all if there is none."""
     sizes = _size_keys(scores)
     merged = [
         s._replace(column=s.column._replace(variant=""), task=s.task.rpartition("-")[0]) if s.column.variant else s
@@ -86,7 +87,10 @@ def _frontier(scores: Sequence[Score]) -> Iterator[Point]:
     swept = {column for (_, column), count in counts.items() if count > 1} or set(names)
     for s in merged:
         if s.size.state and s.column in swept:
-            family, x = s.label(key for key in s.options if key not in sizes), ("state, bytes", _BYTES * s.size.state)
+            family, x = (
+                s.label(key for key in s.options if key not in sizes),
+                ("state, bytes", _FLOAT32_BYTES * s.size.state),
+            )
             note = "lower bound" if s.size.lower_bound else ""
             yield _point(names[s.column], family, x, metric_name(s.metric), s.counted, note=note, model=s.model)
 
@@ -103,7 +107,7 @@ def _by_length(scores: Sequence[Score]) -> Iterator[Point]:
 
 
 def _speeds(scores: Sequence[Score]) -> Iterator[Point]:
-    """Only those that were timed alone. Where machines differ, each has its own panels."""
+    """Only speeds that were timed with no other work running. Where machines differ, each has its own panels."""
     names = task_names(scores)
     timed = [(s, run.throughput) for s in scores for run in s.runs if run.throughput and run.throughput.alone]
     timed = [(score, speed) for score, speed in timed if speed.by_length]
@@ -141,7 +145,7 @@ KINDS = {
 
 
 def usual_kind(scores: Sequence[Score]) -> str:
-    several_sizes = _size_keys(scores) or any(s.suite and s.suite.startswith("frontier") for s in scores)
+    several_sizes = _size_keys(scores) or any(s.suite and is_frontier(s.suite) for s in scores)
     fitting = (kind for kind in ("ladders", "length", "speed") if any(KINDS[kind].points(scores)))
     return "frontier" if several_sizes else next(fitting, "frontier")
 
@@ -161,7 +165,7 @@ def _style(place: int) -> dict[str, Any]:
 
 
 def _undominated(points: list[Point]) -> list[Point]:
-    """Those of one family that no other beats with as little state."""
+    """The points of one family that no other beats with as little state."""
     sign = -1 if points[0].y_name == "perplexity" else 1
     return [p for p in points if not any(q.x <= p.x and sign * q.y > sign * p.y for q in points)]
 
@@ -189,7 +193,7 @@ def _lines(axes: Axes, points: list[Point], styles: dict[str, dict[str, Any]], k
         axes.set_ylim(max(-1, min(0, *(point.low for point in points))) - 0.03, 1.03)
 
 
-def _bars(axes: Axes, points: list[Point], styles: dict[str, dict[str, Any]], kind: str) -> None:
+def _bars(axes: Axes, points: list[Point], styles: dict[str, dict[str, Any]]) -> None:
     for point in points:
         place = list(styles).index(point.series)
         axes.barh(place, point.x, color="white", edgecolor="black", linewidth=0.6, height=0.7)
@@ -226,7 +230,10 @@ def draw(points: list[Point], kind: str, order: Iterable[str] = ()) -> Figure:
     y_names = {point.y_name for point in points}
     for place, (title, own) in enumerate(panels.items()):
         axes = figure.add_subplot(down, across, place + 1)
-        (_bars if kind == "ess" else _lines)(axes, own, styles, kind)
+        if kind == "ess":
+            _bars(axes, own, styles)
+        else:
+            _lines(axes, own, styles, kind)
         axes.set_title("\n".join(literal(number(line)) for line in title.split("\n")))
         if place % across and len(y_names) == 1:
             axes.set_ylabel("")

@@ -9,9 +9,9 @@ from seqbench.experiments.suites import load_suite, suite_names
 from seqbench.report.abilities import ladder_table, words
 from seqbench.report.collect import Found, settings_of, varying_keys
 from seqbench.report.comparison import Baselines
+from seqbench.report.summary import reach_text
 from seqbench.report.tables import Cell, Table, markdown_text, number
 from seqbench.runs.flat import columns, flat
-from seqbench.runs.ladder import reach
 from seqbench.runs.result import NEVER_MEASURED, NO_OPERATOR, Result
 from seqbench.runs.verdict import Verdict, mean, mean_and_spread
 
@@ -54,7 +54,7 @@ def _state_cells(runs: Sequence[Result]) -> list[Cell]:
 
 
 def _state_notes(runs: Sequence[Result]) -> list[str]:
-    """Which of those are lower bounds, and why a figure is missing."""
+    """Which state figures are lower bounds, and why a figure is missing."""
     notes = []
     for memory in (run.memory for run in runs if run.status == "ok"):
         state, whole = memory.state, memory.model_state
@@ -76,8 +76,7 @@ def _speed_note(result: Result) -> list[str]:
 
 
 def _reach_note(result: Result) -> list[str]:
-    levels, scores = [rung.level for rung in result.rungs], [rung.score for rung in result.rungs]
-    return [f"reach {reach(levels, scores).text(result.ladder.unit)}"] if result.ladder and levels else []
+    return [f"reach {reach_text(result)}"] if result.ladder and result.rungs else []
 
 
 def run_table(results: Sequence[Result]) -> Table:

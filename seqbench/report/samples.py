@@ -142,7 +142,7 @@ def draw_row(task: Task, inputs: Array, targets: Array) -> "Figure":
 
 
 def draw_rungs(ladder: Ladder, row: int, seed: int) -> "Figure":
-    """A test row of each."""
+    """Draw a test row of each tested rung."""
     from seqbench.report.figures import literal, new_figure
 
     lines = math.ceil(len(ladder.tested) / 2)

@@ -52,7 +52,7 @@ class Score(NamedTuple):
     group: str | None = None
     runs: Sequence[Result] = ()
     one_rate: bool = False
-    """Whether there was no other to choose."""
+    """Whether only one learning rate was tried."""
 
     @property
     def model(self) -> str:
@@ -79,7 +79,7 @@ class Score(NamedTuple):
         return mean_and_spread(self.seeds, self.floor)[1]
 
     def rungs(self) -> list[tuple[float, bool, list[float]]]:
-        """Each one's level, whether it was trained on, and the seeds' scores, if any seed has one."""
+        """Each rung's level, whether it was trained on, and the seeds' scores, if any seed has one."""
         if not (ladder := self.ladder):
             return []
         seeds = Climbs(areas=[*self.seeds], scores=ladder.scores, size=self.size).by_rung(len(ladder.levels))
@@ -130,7 +130,7 @@ def _of_runs(runs: Sequence[Result], options: Mapping[str, Any]) -> Score:
 
 
 def _at_best_rate(runs: Sequence[Result]) -> list[Result]:
-    """By the mean on validation, over the seeds that every rate has, if there are any."""
+    """The runs at the rate with the best mean validation score, over the seeds that all rates share, if any."""
     by_rate = grouped(sorted(runs, key=lambda run: run.seed), lambda run: float(run.train["lr"]))
     shared = set.intersection(*({run.seed for run in each} for each in by_rate.values()))
 
@@ -169,7 +169,7 @@ def _of_task(found: Found, verdict: Verdict, task: TaskVerdict) -> Score:
 
 
 def scores_of(found: Found) -> list[Score]:
-    """A quick look gives way to the full suite that took over its runs."""
+    """Every score. A quick suite's is dropped where the full suite has the same model, task and budget."""
     of_suites = [_of_task(found, verdict, task) for verdict in found.verdicts for task in verdict.tasks]
     kept: list[Score] = []
     for score in sorted(of_suites, key=lambda score: -len(score.seeds)):
@@ -180,7 +180,10 @@ def scores_of(found: Found) -> list[Score]:
 
 
 def joined(scores: list[Score], more: Sequence[Score], origin: str) -> list[Score]:
-    """A model that would have two scores in a cell gets a second row, named after its `origin`. So does the board's."""
+    """`scores` and `more`. A model of `more` is renamed NAME (origin) if its cell is taken.
+
+    One from the board is also renamed if only its name is taken.
+    """
     taken = {(score.model, score.column) for score in scores}
     taken_names = {score.name for score in scores}
     twice = {s.name for s in more if (s.model, s.column) in taken or (origin == BOARD and s.name in taken_names)}

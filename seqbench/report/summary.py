@@ -65,14 +65,16 @@ def rung_table(result: Result) -> Table:
     return Table(header, rows)
 
 
+def reach_text(result: Result) -> str:
+    assert result.ladder is not None
+    levels, scores = [rung.level for rung in result.rungs], [rung.score for rung in result.rungs]
+    return reach(levels, scores).text(result.ladder.unit)
+
+
 def _score_rows(result: Result) -> list[tuple[str, str]]:
     if not result.ladder:
         return metric_rows(result.metrics)
-    levels, scores = [rung.level for rung in result.rungs], [rung.score for rung in result.rungs]
-    return [
-        *metric_rows({"area": result.score}),
-        ("reach", reach(levels, scores).text(result.ladder.unit)),
-    ]
+    return [*metric_rows({"area": result.score}), ("reach", reach_text(result))]
 
 
 def run_title(result: Result) -> str:

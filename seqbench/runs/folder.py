@@ -25,13 +25,13 @@ def read_spec(folder: Path) -> RunSpec:
 
 
 def final_result(folder: Path) -> Result | None:
-    """Running out of memory is recorded, but may have been a neighbour's fault, so it is never final."""
+    """The folder's result, unless it ran out of memory: another process may have caused that, so it is retried."""
     result = read_stored(Result, folder / RESULT_NAME) if (folder / RESULT_NAME).exists() else None
     return result if result and result.status != "out-of-memory" else None
 
 
 def holds_finished(folder: Path, spec: RunSpec) -> bool:
-    """Such a run is not checked as a new one would be: a refusal would leave its score standing."""
+    """Whether the run is finished. It then skips `preflight`, whose refusal would leave its stored score in place."""
     return (folder / SPEC_NAME).exists() and is_same_run(read_spec(folder), spec) and bool(final_result(folder))
 
 

@@ -29,7 +29,7 @@ def format1_id(spec: RunSpec) -> str:
 
 
 def is_same_run(stored: RunSpec, spec: RunSpec) -> bool:
-    """Format 1 knew no libraries, and its device only once it had a result."""
+    """A run of format 1 recorded no libraries, and recorded its device only in its result."""
     if stored.format > 1:
         return stored.id == spec.id
     parts = tuple(part.model_copy(update={"libraries": {}}) for part in spec.model.parts)

@@ -42,6 +42,11 @@ class StateUse(Record):
     reason: str | None = None
 
     @property
+    def filled(self) -> float | None:
+        """The share of the whole state that carries a signal above the tolerance."""
+        return self.tolerance_ess / self.tss if self.tolerance_ess is not None and self.tss else None
+
+    @property
     def alive(self) -> float | None:
         """The share of the usable state that carries a signal above the tolerance."""
         return self.tolerance_ess / self.max_ess if self.tolerance_ess is not None and self.max_ess else None
@@ -63,7 +68,7 @@ class StateSize(Record):
 
     size: int | None = None
     grows: bool | None = None
-    """With the length. None if the measurement ended before that could be told."""
+    """Whether the state grows with the length. None if the measurement ended before that could be told."""
     used: float | None = None
     lower_bound: bool = False
     reason: str | None = None
@@ -189,7 +194,7 @@ class RungResult(Record):
     reason: str | None = None
     """Why it has no score."""
     validation: float | None = None
-    """Of the same weights. On an untrained rung, nothing was chosen by it."""
+    """The validation score of the same weights. An untrained rung's had no part in choosing them."""
     metrics: dict[str, Any] = {}
     ess: float | None = None
     tss: float | None = None
@@ -225,13 +230,13 @@ class Result(Record):
     validation: float | None = None
     best_step: int | None = None
     tested_for_leaks: bool = False
-    """Whether the trained weights were, at every length that has a score. The first release tested only new ones."""
+    """Whether the trained weights were tested at every scored length. The first release tested only untrained ones."""
     lengths: dict[int, dict[str, Any] | None] = {}
     memory: Memory
     throughput: Throughput | None = None
     paths: list[str] = []
     pieces: int | None = None
-    """How many each rank cut its share of a batch into, when training ended."""
+    """How many pieces each rank cut its share of a batch into, when training ended."""
     curves: list[Point] = []
     seconds: dict[str, float] = {}
     hardware: dict[str, Any]
@@ -286,7 +291,7 @@ class Result(Record):
         return [length for length in dict.fromkeys(config.eval_lengths) if not self.lengths.get(length)]
 
     def needs_ess(self, config: TrainConfig) -> bool:
-        """A budget of 0 takes nothing away."""
+        """Whether to measure ESS for `config`. A budget of 0 keeps an earlier measurement."""
         asked = config.model_dump(mode="json", include=set(ESS_KEYS))
         redo = self.memory.reason == MEASURING_FAILED or any(
             self.train.get(key) != value for key, value in asked.items()
@@ -294,7 +299,7 @@ class Result(Record):
         return self.memory == Memory() or (redo and config.ess_budget > 0)
 
     def needs_state(self, config: TrainConfig) -> bool:
-        """Neither a budget of 0 nor the usual one takes anything away."""
+        """Whether to measure the state for `config`. A budget of 0, or the default, keeps an earlier measurement."""
         if (state := self.memory.state) is None or config.state_budget == 0:
             return state is None
         failed = any(layer.reason == MEASURING_FAILED for layer in state.layers)

@@ -23,7 +23,7 @@ _FEWEST_ROWS = 16  # However long an untrained rung is.
 ESS_KEYS, LENGTH_KEYS = ("ess_budget", "ess_samples", "ess_tolerances"), ("eval_lengths", "speed_lengths")
 LOGS = ("tensorboard", "wandb")
 MEASUREMENTS = (*ESS_KEYS, *LENGTH_KEYS, *LOGS, "log_every", "state_budget", "eval_batch_size", "memory_gb", "graph")
-"""The `train.*` keys that reach the weights through rounding at most. They are no part of a run's id."""
+"""The `train.*` keys that change the weights by rounding at most. They are no part of a run's id."""
 
 
 def told_lengths(length: int, longest: int) -> dict[str, int]:
@@ -167,7 +167,7 @@ class Part(Frozen):
 
     @property
     def told_length(self) -> int | None:
-        """If it was told one, it need not take longer inputs."""
+        """The length that the layer was built for, if an option gave it one. It need not take longer inputs."""
         told = (self.options.get(name) for name in told_lengths(0, 0))
         return min((length for length in told if type(length) is int), default=None)
 
@@ -242,12 +242,12 @@ class RunSpec(Frozen):
     seed: int = Field(ge=0, le=2**63 - 1)
     data: DataSpec | None = None
     device: str | None = None
-    """Its kind. Format 1 did not say."""
+    """cpu, cuda or mps. Format 1 did not record it."""
     trainer: int = 1
 
     @property
     def id(self) -> str:
-        """Of what is trained. It leaves out paths, measurements, and each setting that is at its default."""
+        """A hash of what is trained. It leaves out paths, measurements, and each setting that is at its default."""
         model = self.model.model_dump(mode="json", exclude={"parts": {"__all__": {"location"}}}, exclude_defaults=True)
         task, data = [self.task.label, self.task.fingerprint], self.data and self.data.content_hash
         task += [self.ladder.name, self.ladder.fingerprint] if self.ladder else []
@@ -256,7 +256,7 @@ class RunSpec(Frozen):
 
     @property
     def versions(self) -> dict[str, str]:
-        """Those that are part of the id."""
+        """The versions that are part of the id: the trainer's, the baselines' and the user's libraries'."""
         versions = {"trainer": str(self.trainer)}
         for part in self.model.parts:
             versions |= part.libraries if part.location else {part.name: str(part.version)}
@@ -277,7 +277,7 @@ class RunSpec(Frozen):
         return self.with_train(lr=rate)
 
     def at_rung(self, rung: RungSpec) -> Self:
-        """As a run on that rung alone, with as many tokens as the top one has, unless the ladder fixes its rows."""
+        """A spec for that rung alone. Unless the ladder fixes its rows, row counts scale to the top rung's tokens."""
         assert self.ladder is not None
         ratio = 1 if self.ladder.has_rows else self.task.load().length / rung.task.load().length
         counts = {key: getattr(self.train, key) for key in ("batch_size", "validation_rows", "test_rows")}

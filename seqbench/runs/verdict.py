@@ -83,15 +83,15 @@ class Verdict(Record):
     """The suite's tasks that the model may not run, and why."""
 
     def stored(self) -> dict[str, Any]:
-        """Without the fields that it does not use, so a released suite's file stays as it was."""
+        """The file's content. Unused fields are left out, so that a released suite's file stays as it was."""
         unused: dict[str, Any] = {"tasks": {i: {"ladder"} for i, task in enumerate(self.tasks) if not task.ladder}}
         return self.model_dump(mode="json", exclude=unused | ({} if self.left_out else {"left_out": True}))
 
 
 def best_rate(validation: Mapping[float, float | None], margin: float = 0.0) -> float:
-    """Of those within `margin` of the best, the one nearest the middle of the grid. None is a failed run.
+    """Of the rates that score within `margin` of the best, the one nearest the grid's middle. None is a failed run.
 
-    Between two as near it is the better, and then the lower.
+    A tie goes to the better score, and then to the lower rate.
     """
     rates, scores = sorted(validation), {r: -math.inf if score is None else score for r, score in validation.items()}
     near = [rate for rate in rates if scores[rate] >= max(scores.values()) - margin]
@@ -105,7 +105,7 @@ def mean_and_spread(scores: Sequence[float | None], floor: float) -> tuple[float
 
 
 def mean(values: Iterable[float | None]) -> float | None:
-    """None if any is: a mean over the others would pass for that of all."""
+    """None if any value is None, as a mean of the rest would be mistaken for the mean of all."""
     found = list(values)
     return None if None in found or not found else statistics.fmean(value or 0.0 for value in found)
 

@@ -107,7 +107,7 @@ def guess_kind(sample: Sequence[Any], for_next: bool) -> str:
         return "tokens" if all(a.dtype.kind != "f" and a.ndim == 1 and (a >= 0).all() for a in lists) else "numbers"
     texts = [value for value in sample if isinstance(value, str)]
     if 2 * sum(map(_looks_like_numbers, texts)) > len(sample):
-        return "numbers"  # Which are then refused, with the cause.
+        return "numbers"  # Reading them as numbers then fails, with a message that says why.
     if 2 * sum(isinstance(_listed(text), list) for text in texts) > len(sample):
         return "words"
     words = Counter(word for text in texts for word in text.split())
@@ -121,7 +121,7 @@ def _looks_like_numbers(text: str) -> bool:
 
 
 def are_copies(inputs: Any, targets: Any) -> bool:
-    """As in the files of Hugging Face's trainer, whose models shift the labels themselves."""
+    """Whether the targets repeat the inputs, as in files for Hugging Face's trainer, whose models shift the labels."""
     x, y = _try_numbers(inputs), _try_numbers(targets)
     if x is None or y is None:
         return str(inputs) == str(targets)
@@ -197,7 +197,7 @@ class Inputs:
 
 
 def guess_goal(sample: Sequence[tuple[Any, int]]) -> Goal:
-    """From each of the first rows' targets, and the length of its inputs."""
+    """`sample` holds, for each of the first rows, its targets and the length of its inputs."""
     real, by_step = 0, 0
     for value, length in sample:
         if (array := _try_numbers(value)) is None:
@@ -215,7 +215,10 @@ def guess_goal(sample: Sequence[tuple[Any, int]]) -> Goal:
 
 
 class Targets:
-    """Gives int32 [steps] or float32 [steps, outputs], with one step for a row's own. A label's id is provisional."""
+    """Gives int32 [steps] or float32 [steps, outputs], with one step for a target of the whole row.
+
+    A label's id is provisional until `classes` maps it.
+    """
 
     def __init__(self, goal: Goal, guessed: bool) -> None:
         self.goal, self.guessed, self.size = goal, guessed, 0

@@ -42,7 +42,7 @@ def _always(guess: Array) -> Callable[[Array], Array]:
 
 
 def _counts(task: Imported, batches: Iterable[Batch], places: int) -> Array:
-    """By position and label."""
+    """How often each label occurs, as [position, label]."""
     counts = np.zeros(places * task.outputs, np.int64)
     for _, targets in batches:
         np.add.at(counts, (np.arange(places) * task.outputs + targets)[targets != IGNORE], 1)

@@ -36,7 +36,7 @@ class Reader:
         """The first place where a cell looks like several rows between two stray quotes."""
 
     def columns(self, file: Path) -> list[str]:
-        with self._naming(file):
+        with self._explaining_errors(file):
             if self.form in ("csv", "tsv"):
                 return self._header(file)[0]
             if self.form == "jsonl":
@@ -44,7 +44,7 @@ class Reader:
             return ["text"] if self.form == "text" else next((t.column_names for t in self._tables(file)), [])
 
     def records(self, file: Path, columns: Sequence[str]) -> Iterator[Record]:
-        with self._naming(file):
+        with self._explaining_errors(file):
             if self.form == "text":
                 for piece, lines in enumerate(self._lines(file)):
                     yield Record(str(file), ["".join(lines)], continues=piece > 0)
@@ -55,7 +55,7 @@ class Reader:
                 yield from (self._cells if self.form in ("csv", "tsv") else self._rows)(file, columns)
 
     @contextmanager
-    def _naming(self, file: Path) -> Iterator[None]:
+    def _explaining_errors(self, file: Path) -> Iterator[None]:
         try:
             yield
         except BadInput:
@@ -134,13 +134,13 @@ class Reader:
         places, numbered = _places(file, names, columns), [str(place) for place in range(len(names))]
         options = {
             "features": Features(dict.fromkeys(numbered, Value("string"))),
-            "converters": dict.fromkeys(numbered, _as_written),  # Or 007 would become 7 on its way to being text.
+            "converters": dict.fromkeys(numbered, _as_written),  # Otherwise pandas would read 007 as 7.
             "names": numbered,
             "header": None,
             "sep": separator,
             "encoding": self.encoding,
             "quoting": csv.QUOTE_MINIMAL if self.quoting else csv.QUOTE_NONE,
-            "engine": "python",  # The other joins rows at a stray quote, without a word.
+            "engine": "python",  # The C engine silently joins rows at a stray quote.
         } | dict.fromkeys(("na_filter", "index_col", "skip_blank_lines"), False)
         for size in (_ROWS, 1):  # After a fault, one row at a time, to find it.
             try:

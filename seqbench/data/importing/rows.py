@@ -65,7 +65,7 @@ class Options:
 
 
 def _columns(file: Path, names: list[str], options: Options) -> tuple[list[str], str | None]:
-    """Of the inputs, and of the targets or None for the next token."""
+    """The input columns, and the target column, which is None if the target is the next token."""
 
     def named(name: str) -> str:
         return name if name in names else choose(name, names, f"column of {file}:")
@@ -78,7 +78,7 @@ def _columns(file: Path, names: list[str], options: Options) -> tuple[list[str],
     others = [name for name in names if name not in (target, "")]  # pandas saves its index without a name.
     if "attention_mask" in names:
         warnings.warn("attention_mask is not read: if the rows are padded, remove the padding first", stacklevel=2)
-    only = len(others) == 1 and "" not in names[1:] and others[0]  # With empty cells after it, it is a title.
+    only = len(others) == 1 and "" not in names[1:] and others[0]  # One name, then empty cells, is a title.
     if options.inputs and options.inputs not in names and (wide := fnmatch.filter(others, options.inputs)):
         inputs = wide
     elif found := named(options.inputs) if options.inputs else usual(_INPUTS) or only:
@@ -129,7 +129,7 @@ class Encoder:
         self.window = options.length or (_TEXT_LENGTH if self.goal == "next" and is_text else MAX_LENGTH)
 
     def _records(self, file: Path) -> Iterator[Record]:
-        """With two values: the inputs and the targets."""
+        """The file's records, each with two values: the inputs and the targets."""
         count = len(self.input_columns)
         for record in self.reader.records(file, [*self.input_columns, *filter(None, [self.target_column])]):
             inputs = record.values[0] if count == 1 else record.values[:count]
@@ -170,7 +170,7 @@ class Encoder:
             raise BadInput(f"{self.target_column} holds targets. For the next token and --ngram, pass --targets next")
         known, trial = [], Inputs(self.inputs.kind, self.inputs.tokenizer, options.drop)
         for inputs, targets in (record.values for record in sample):
-            with suppress(Fault):  # It is named in its turn.
+            with suppress(Fault):  # `fill` reports the fault when it reaches this row.
                 known.append((targets, len(trial(inputs))))
         if all(are_copies(*record.values) for record in sample):
             advice = "To predict the next token, pass --targets next"

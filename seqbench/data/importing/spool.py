@@ -25,7 +25,7 @@ class Spool:
     def __init__(self, database: sqlite3.Connection) -> None:
         self.database, self.digest = database, hashlib.sha256()
         self.counts = dict.fromkeys(SPLITS, 0)
-        """By the source's splits."""
+        """The number of rows in each of the source's own splits."""
         self.shortest, self.longest = 2**62, 0
         database.executescript(_SCHEMA)
 

@@ -1,1 +1,1 @@
-"""Runs on a Slurm cluster. `pool.py` leads, and the other modules each serve one side of it."""
+"""Runs on a Slurm cluster. Start at `pool.py`, which uses the other modules."""

@@ -17,7 +17,7 @@ from seqbench.core.names import counted
 from seqbench.experiments.slurm.queue import Listing, NoAnswer, Queue, Status
 from seqbench.experiments.slurm.record import Ticket, read_receipt, read_tickets, request_of, write_tickets
 from seqbench.experiments.slurm.settings import read_settings
-from seqbench.experiments.slurm.submit import Refused, find_log, require_usable, submit, tells_of_memory_kill
+from seqbench.experiments.slurm.submit import Refused, find_log, submit, tells_of_memory_kill
 from seqbench.experiments.workers import Crash, Job, Outcome
 from seqbench.runs.folder import RESULT_NAME
 from seqbench.runs.result import Result, read_stored
@@ -35,7 +35,6 @@ class SlurmPool(AbstractContextManager["SlurmPool"]):
     def __init__(self, file: Path, out: Path, device: str) -> None:
         self.file, self.folder, self.device = file, out.resolve() / "slurm", device
         self.settings = read_settings(file)
-        require_usable(self.settings.cluster, self.folder)
         self.local = self.settings.cluster == "local"
         self.settings_hash = json_hash(self.settings.values)[:16]
         self.queue = Queue(self.settings.other_clusters)

@@ -28,7 +28,7 @@ class Status(NamedTuple):
 
     @property
     def stuck(self) -> bool:
-        """Whether it waits for something that time will not bring."""
+        """Whether the job is pending for a reason that waiting will not fix."""
         return self.alive and bool(_STUCK.search(self.reason))
 
 
@@ -53,7 +53,7 @@ class Queue(NamedTuple):
         return listing
 
     def last_state(self, job_id: str) -> str | None:
-        """Of a job that squeue has forgotten."""
+        """The final state, from sacct, of a job that squeue no longer lists."""
         try:
             words = self._ask("sacct", "--noheader", "--parsable2", "--allocations", "--format=State", "-j", job_id)
         except NoAnswer:

@@ -31,7 +31,7 @@ _PREAMBLE = [
 class SlurmSettings(NamedTuple):
     cluster: str
     values: dict[str, Any]
-    """Those that apply to this cluster, without their prefix."""
+    """The settings that apply to this cluster, without their prefix."""
 
     @property
     def flags(self) -> dict[str, Any]:

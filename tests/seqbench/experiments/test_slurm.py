@@ -402,9 +402,14 @@ def test_a_path_that_slurm_would_misread_is_refused(cli, slurm, out):
     assert (code, "choose another --out" in err, Path(out).exists()) == (2, True, False)
 
 
-def test_a_machine_without_slurm_is_named(cli, monkeypatch):
+@pytest.mark.parametrize("words", ["sweep grid.toml", "eval --model gla --suite ladder-v1", "study dlr-long-shift"])
+def test_a_machine_without_slurm_is_named_before_any_model_is_tried(cli, monkeypatch, words):
     monkeypatch.setenv("PATH", "")
-    code, _, err = sweep(cli)
+    monkeypatch.delattr("seqbench.experiments.sweep.preflight")
+    monkeypatch.delattr("seqbench.experiments.protocol.preflight")
+    Path("grid.toml").write_text(GRID)
+    Path("slurm.toml").touch()
+    code, _, err = cli(*words.split(), "--out", "s", "--slurm", "slurm.toml")
     assert (code, "cannot find sbatch" in err) == (2, True)
 
 

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 import seqbench
 from seqbench.core import files
+from seqbench.data.pins import pin
 from seqbench.harness.batches import make_batches, prefetched, training_rows
 from seqbench.harness.learner import Learner
 from seqbench.harness.optimizer import learning_rate, make_optimizer, take_step
@@ -63,6 +64,24 @@ def test_every_mixer_trains_and_has_a_recipe_for_every_preset(tiny_eval, name):
     assert memory["tss"] is None if name == "lstm" else 0 <= memory["ess"] <= memory["max_ess"] <= memory["tss"]
     for label in (f"{task.name}/{preset}" for task in TASKS.values() for preset in task.presets):
         assert spec_of(name, label).train.steps > 0
+
+
+@pytest.mark.parametrize(
+    ("model", "label", "changed"),
+    [
+        ("attention", "mips/paper", {"lr": 1e-4}),
+        ("dss", "listops/paper", {"dt_min": 1e-4, "dt_max": 1e-2}),
+        ("dss", "pathfinder/128", {"dt_min": 1e-4, "dt_max": 1e-2}),
+        ("dss", "pathfinder/paper", {"dt_min": 1e-4, "dt_max": 1e-2, "lr": 5e-4}),
+        ("dss", "pathfinder/512", {"dt_min": 1e-4, "dt_max": 1e-2, "lr": 5e-4}),
+        ("dlr", "pathfinder/512", {}),
+    ],
+)
+def test_a_corrected_recipe_has_the_same_rows_and_differs_only_where_its_authors_do(model, label, changed):
+    first, second = (spec_of(model, name) for name in (label, f"{label}-v2"))
+    before, after = (spec.model.params | spec.train.model_dump() for spec in (first, second))
+    assert {key: value for key, value in after.items() if before[key] != value} == changed
+    assert pin(first.task.load()) == pin(second.task.load()) is not None
 
 
 def test_the_published_recipes():

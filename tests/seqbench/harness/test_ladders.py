@@ -123,6 +123,17 @@ def test_a_stop_at_any_checkpoint_resumes_to_the_same_result(climb, monkeypatch)
         assert repeatable(climb(out=f"cut{stop}")) == wanted
 
 
+def test_the_penalty_weighs_the_same_on_a_short_rung_of_fixed_rows(cli):
+    """A new WLA's decay is 0.5^(1/16) in each of a head's 4 keys, and the first step is on the short rung."""
+    Path("fixed.toml").write_text('task = "cumsum"\nlevel = "seq_len"\nrungs = [4, 32]\nrows = [8, 8]\n')
+    settings, losses = [*TINY, "model.width=8", "model.layers=1", "train.steps=1"], []
+    for weight in (0, 1):
+        flags = sets(*settings, f"train.decay_penalty={weight}")
+        assert cli("eval", "--model", "wla", "--ladder", "fixed.toml", "--out", weight, *flags).code == 0
+        losses.append(json.loads(Path(f"{weight}/result.json").read_text())["curves"][-1]["loss"])
+    assert losses[1] - losses[0] == pytest.approx(2 * (1 - 0.5 ** (1 / 16)), rel=1e-3)
+
+
 def test_two_ranks_match_one_process(climb):
     settings = ["model.layers=1", "train.batch_size=5", "train.decay_penalty=0.1", "train.ess_budget=0"]
     alone = climb("gla", *settings, out="one")

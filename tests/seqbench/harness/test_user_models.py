@@ -27,7 +27,8 @@ def outcomes(table):
 
 
 @pytest.mark.parametrize("name", MIXERS)
-def test_every_baseline_passes(cli, name):
+def test_every_baseline_passes(cli, name, monkeypatch):
+    monkeypatch.setattr("seqbench.models.check._FULL_TOKENS", 2**10)  # Every cut of 32 steps, and some of longer rows.
     code, out, err = cli("check", "--model", name, *sets("model.width=8", "task.seq_len=32", "train.state_budget=0.1"))
     assert code == 0, out + err
     not_ok = [check for check, outcome in outcomes(out).items() if outcome != "ok"]
@@ -168,7 +169,7 @@ def test_probing_finds_the_operator_of_attention():
 
     layer, x = Hidden(), torch.randn(2, 9, 12)
     with torch.no_grad():
-        operator, channels = probe(layer, x)
+        operator, channels = probe(layer, x, x.shape[2])
     assert channels == 4
     torch.testing.assert_close(operator.matrix().float(), layer.inner.operator(x).matrix())
 

@@ -141,6 +141,7 @@ def test_perplexity_is_that_of_the_best_checkpoint(cli, imported, tiny_eval):
         "gla", None, "train.lr=0.3", "train.schedule=constant", "train.evaluations=6", flags=["--data", "data"]
     )
     assert result["validation"] == min(point["validation"] for point in result["curves"][1:])
+    assert result["memory"]["diagnosis"] is json.loads(cli("ess", "run", "--json").out)["diagnosis"] is None
     inputs, targets = found.rows("test")
     logits = seqbench.load_model("run")(torch.from_numpy(inputs).long()).detach()
     losses = F.cross_entropy(logits.transpose(1, 2), torch.from_numpy(targets).long(), reduction="none").numpy()
