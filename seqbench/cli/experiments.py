@@ -2,14 +2,13 @@
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, cast, get_args
 
 import typer
 
 from seqbench.cli.options import Assignments, Device, OutFolder, Overwrite, Slurm, Workers
 from seqbench.cli.output import emit
 from seqbench.core.errors import BadInput
-from seqbench.core.files import read_text
 from seqbench.core.names import choose
 from seqbench.core.settings import Settings, gather
 from seqbench.report.tables import Table
@@ -73,6 +72,8 @@ def sweep(
     from seqbench.runs.folder import RunFolders, final_result
 
     machines = Machines(device, workers, slurm)
+    if out and not dry_run:
+        machines.require_ready(out)
     plan = plan_sweep(read_grid(file, gather(None, assignments)), machines)
     for line in plan.skipped_lines():
         print(line, file=sys.stderr)
@@ -108,10 +109,13 @@ def _duration(seconds: float) -> str:
 def study(
     name: Annotated[str, typer.Argument(metavar="NAME", help="See `seqbench list studies`.")],
     out: OutFolder,
-    size: Annotated[str, typer.Option("--size", help="small, for 2 cores, or published, for GPUs.")] = "small",
+    size: Annotated[
+        str, typer.Option("--size", help="On 2 cores, quick takes minutes and full up to 90. published is for GPUs.")
+    ] = "quick",
     hf: Annotated[str | None, typer.Option("--hf", metavar="MODEL_ID", help="For state-modulation.")] = None,
     text_file: Annotated[
-        Path | None, typer.Option("--text-file", metavar="FILE", help="For state-modulation's perplexities.")
+        Path | None,
+        typer.Option("--text-file", metavar="PATH", help="Your text, for language-models or state-modulation."),
     ] = None,
     device: Device = "auto",
     workers: Workers = None,
@@ -119,16 +123,18 @@ def study(
     overwrite: Overwrite = False,
 ) -> None:
     """Rerun a paper's experiment, and judge its claims. Repeat the command to resume it."""
-    from seqbench.studies.registry import STUDIES
+    from seqbench.studies.registry import FIRST_NAME, STUDIES, Size
 
-    name, size = choose(name, STUDIES, "study"), choose(size, ["small", "published"], "size")
-    if (hf or text_file) and name != "state-modulation":
-        raise BadInput("--hf and --text-file are for the study state-modulation")
-    text = read_text(text_file) if text_file else None
+    name, size = choose(name, STUDIES, "study"), choose(size, [*get_args(Size), FIRST_NAME], "size")
+    if hf and name != "state-modulation":
+        raise BadInput("--hf is for the study state-modulation")
+    if text_file and name not in ("language-models", "state-modulation"):
+        raise BadInput("--text-file is for the studies language-models and state-modulation")
 
     from seqbench.experiments.runner import Machines
+    from seqbench.studies.corpus import read_texts
     from seqbench.studies.lab import Lab, run_study
 
-    emit(
-        run_study(name, Lab(out, Machines(device, workers, slurm), size == "published", hf, text), overwrite).text(out)
-    )
+    texts = read_texts(text_file, out) if text_file else []
+    lab = Lab(out, Machines(device, workers, slurm), cast(Size, "quick" if size == FIRST_NAME else size), hf, texts)
+    emit(run_study(name, lab, overwrite).text(out))

@@ -7,10 +7,10 @@ from seqbench.report.figures import log_axis
 from seqbench.studies.evidence import Claim, Row, both, column, gap, having, levels, listed
 from seqbench.studies.lab import Lab
 from seqbench.studies.panels import lines, panels
+from seqbench.studies.sizes import seeds
 
 _FALL, _LEAD = 0.3, 0.1
 _SMALL: Settings = {
-    "seeds": [0, 1],
     "train.steps": 1500,
     "train.lr": 2e-3,
     "train.schedule": "cosine",
@@ -23,13 +23,14 @@ _SMALL: Settings = {
 
 
 def collect(lab: Lab) -> list[Row]:
-    sweeps = []
-    for state in (1024, 4096) if lab.published else (16, 64):
-        for ratio in (1, 4, 16, 64, 256) if lab.published else (1, 2, 4, 8, 16):
+    sweeps, published = [], lab.size == "published"
+    for state in (1024, 4096) if published else (16, 64):
+        for ratio in (1, 4, 16, 64, 256) if published else (1, 2, 4, 8, 16):
             length = ratio * state
             axes = {"models": ["dlr", "dlr-prod"], "tasks": "shift/16k", "task.seq_len": length, "model.state": state}
+            axes["seeds"] = seeds(lab, quick=2, full=4)
             small = _SMALL | {"train.batch_size": max(1, 512 // length)}
-            sweeps.append(({"state": state, "length": length, "ratio": ratio}, axes if lab.published else axes | small))
+            sweeps.append(({"state": state, "length": length, "ratio": ratio}, axes if published else axes | small))
     return [run.row() for run in lab.run(sweeps)]
 
 

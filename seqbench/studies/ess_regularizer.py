@@ -1,78 +1,103 @@
 """Whether λ‖A - I‖_F mends layers whose decay has wiped their state (Parnichkun et al., 2025)."""
 
-import itertools
 import statistics
 
 from matplotlib.figure import Figure
 
 from seqbench.core.settings import Settings
-from seqbench.harness.memory import COLLAPSED
-from seqbench.studies.evidence import Claim, Row, both, column, gap, having, levels, listed, span
+from seqbench.studies.evidence import Claim, Interval, Row, both, column, gap, grouped, having, listed, over_seeds
 from seqbench.studies.lab import Lab, LabelledRun
 from seqbench.studies.panels import bars, panels
-from seqbench.studies.sizes import mqar
+from seqbench.studies.sizes import FULL, mqar, seeds
 
 DECAYING = ["gla", "wla"]
-_PLACES = {"second layer": [1], "both layers": [0, 1]}
+_AT_ONE_DIFFICULTY: Settings = {
+    "tasks": "mqar",
+    "task.kv_pairs": 16,
+    "task.seq_len": 64,
+    "task.vocab_size": 64,
+    "model.heads": 8,
+    "train.steps": 8000,
+    "train.batch_size": 16,
+    "train.evaluations": 16,
+    "train.stop_at": 0.995,
+}
 
 
 def collect(lab: Lab) -> list[Row]:
-    task = mqar(128, True) | {"model.state": 64} if lab.published else mqar(16, False) | {"model.state": 32}
-    task |= {"seeds": [0, 1, 2]}
-    sweeps: list[tuple[Row, Settings]] = [({"place": "no penalty"}, task | {"models": "la"})]
-    # L/β decides how much a new layer forgets. β=1 keeps the published size's, and β=4 is milder.
-    for beta in (16.0,) if lab.published else (1.0, 4.0):
-        decaying = task | {"models": DECAYING, "model.beta": beta}
-        sweeps.append(({"beta": beta, "place": "no penalty"}, decaying))
-        for place, layers in _PLACES.items():
-            for weight in (0.01, 0.1, 1.0) if lab.published else (0.1, 1.0) if len(layers) == 1 else (0.1,):
-                penalty = {"train.decay_penalty": weight, "train.decay_penalty_layers": layers}
-                sweeps.append(({"beta": beta, "place": place, "weight": weight}, decaying | penalty))
-    return [_row(run) for run in lab.run(sweeps)]
+    """L/β decides how much a new layer forgets, so a short task needs a small β. With a short convolution, as at the
+    quick size, the first layer recalls. Without one the second does."""
+    task, beta, layer, weights = {
+        "quick": (mqar(lab, 16) | {"model.state": 32}, 4.0, 0, [0.1, 1.0]),
+        "full": (FULL | _AT_ONE_DIFFICULTY, 2.0, 1, [0.1, 1.0]),
+        "published": (mqar(lab, 128, 2048) | {"model.width": 512, "model.heads": 4}, 16.0, 1, [0.01, 0.1, 1.0]),
+    }[lab.size]
+    task |= {"seeds": seeds(lab, quick=3, full=8)}
+    decaying = task | {"models": DECAYING, "model.beta": beta}
+    sweeps: list[tuple[Row, Settings]] = [({"weight": 0.0}, task | {"models": "la"}), ({"weight": 0.0}, decaying)]
+    for weight in weights:
+        sweeps.append(
+            ({"weight": weight}, decaying | {"train.decay_penalty": weight, "train.decay_penalty_layers": [layer]})
+        )
+    return [_row(run, layer) for run in lab.run(sweeps)]
 
 
-def _row(run: LabelledRun) -> Row:
-    row = run.row()
-    weight = f", λ={row['weight']:g}" if "weight" in row else ""
-    return row | {
-        "setting": f"{row['model']}, {row['place']}{weight}",
-        "validation": run.result.validation or 0.0,
-        "alive": run.result.memory.alive,
-    }
+def _row(run: LabelledRun, layer: int) -> Row:
+    used = next((each.tolerance_ess for each in run.result.memory.layers if each.layer == layer), None)
+    return run.row() | {"validation": run.result.validation or 0.0, "recalling_ess": used}
+
+
+def _best_weight(rows: list[Row], model: str) -> float:
+    tried = {weight: own for (weight,), own in grouped(having(rows, model=model), "weight").items() if weight}
+    return float(max(tried, key=lambda weight: statistics.fmean(column(tried[weight], "validation"))))
 
 
 def judge(rows: list[Row]) -> list[Claim]:
-    """The paper's claim is about collapsed models. A weaker one is judged for each model that merely fails."""
-    la, claims = column(rows, "score", model="la"), []
-    alive, of_collapsed = {}, []
-    for beta, model in itertools.product(levels(rows, "beta"), DECAYING):
-        name = f"{model.upper()} at β={beta:g}"
-        plain, tried = (having(rows, model=model, beta=beta, place=place) for place in ("no penalty", "second layer"))
-        weight = max(levels(tried, "weight"), key=lambda w: statistics.fmean(column(tried, "validation", weight=w)))
-        before, after = column(plain, "score"), column(tried, "score", weight=weight)
-        lifted = both(gap(after, before).above(0), gap(after, la).above(0))
-        outcome = lifted if gap(la, before).above(0) == "held" else "cannot be told"
-        accuracy = listed({"without it": span(before), "with it": span(after), "LA": span(la)})
-        evidence = f"Accuracy, at λ={weight:g} chosen on validation: {accuracy}."
-        claims.append(Claim(f"It lifts {name} from below LA to above it.", outcome, evidence))
-        alive[f"{name}:"] = span(value for value in column(plain, "alive") if value is not None)
-        if alive[f"{name}:"].below(COLLAPSED) == "held":
-            of_collapsed.append(outcome)
-    main = Claim(
-        "On the second layer alone, the penalty lifts collapsed GLA and WLA above LA.",
-        both(*of_collapsed),
-        f"The share of the state that carries a signal without it, where {COLLAPSED} is a collapse. {listed(alive)}.",
-    )
-    return [main, *claims]
+    la, plain = having(rows, model="la"), {model: having(rows, model=model, weight=0) for model in DECAYING}
+
+    def lead(first: list[Row], second: list[Row], key: str) -> Interval:
+        return gap(column(first, key), column(second, key))
+
+    def means(key: str, settings: dict[str, list[Row]]) -> str:
+        return listed({name: over_seeds(column(own, key)) for name, own in settings.items()})
+
+    def evidence(settings: dict[str, list[Row]]) -> str:
+        return (
+            f"Accuracy: {means('score', settings)}. ESS of the layer that recalls: {means('recalling_ess', settings)}."
+        )
+
+    keys = ("score", "recalling_ess")
+    claims = [
+        Claim(
+            "On a task that is long for their decay, GLA and WLA use less state than LA, and score lower.",
+            both(*(lead(la, own, key).above(0) for own in plain.values() for key in keys)),
+            evidence({"la": la} | plain),
+        )
+    ]
+    leads = {}
+    for model, before in plain.items():
+        weight = _best_weight(rows, model)
+        after = having(rows, model=model, weight=weight)
+        outcome = both(*(lead(after, before, key).above(0) for key in keys))
+        text = evidence({"without it": before, f"at λ={weight:g}": after})
+        claims.append(Claim(f"The penalty raises {model.upper()}'s ESS and its accuracy.", outcome, text))
+        leads[model] = lead(after, la, "score")
+    return [
+        *claims,
+        Claim(
+            "With it, both are ahead of LA.",
+            both(*(each.above(0) for each in leads.values())),
+            f"Accuracy minus LA's: {listed(leads)}.",
+        ),
+    ]
 
 
 def draw(rows: list[Row]) -> Figure:
-    betas, models = levels(rows, "beta"), levels(rows, "model")
-    figure, found = panels(2 * len(betas), rows=len(betas), width=4.6)
-    for beta, left, right in zip(betas, found[::2], found[1::2], strict=True):
-        own = [row for model in models for row in having(rows, model=model) if row.get("beta") in (None, beta)]
-        bars(left, own, "score", by="setting", colour_by="model")
-        bars(right, own, "ess", by="setting", colour_by="model")
-        left.set(title=f"β = {beta:g}", xlabel="test accuracy on MQAR", xlim=(0, 1.03))
-        right.set(xlabel="ESS", yticklabels=[])
+    figure, (left, right) = panels(2, width=4.6, height=3.4)
+    rows = sorted(rows, key=lambda row: ["la", *DECAYING].index(row["model"]))
+    rows = [row | {"setting": row["model"] + (f", λ={row['weight']:g}" if row["weight"] else "")} for row in rows]
+    bars(left, rows, "score", by="setting", colour_by="model")
+    bars(right, rows, "recalling_ess", by="setting", colour_by="model")
+    left.set(xlabel="test accuracy on MQAR", xlim=(0, 1.03))
+    right.set(xlabel="tolerance-ESS of the layer that recalls", yticklabels=[])
     return figure

@@ -1,11 +1,14 @@
 """From data to a verdict. A claim holds only if all of an interval is on its side, and fails likewise."""
 
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from scipy.special import stdtrit
+from scipy.stats import binomtest, rankdata
 
 from seqbench.report.tables import number
 from seqbench_generators.rng import Array
@@ -29,7 +32,9 @@ class Interval(NamedTuple):
 
     def __str__(self) -> str:
         value, low, high = (f"{part:.2f}".replace("-0.00", "0.00") for part in self)
-        return "too few data" if math.isnan(self.low) else f"{value} [{low}, {high}]"
+        if math.isnan(self.low):
+            return "too few data" if math.isnan(self.value) else f"{value} [no interval]"
+        return f"{value} [{low}, {high}]"
 
     def above(self, bar: float) -> Outcome:
         return "held" if self.low > bar else "did not hold" if self.high <= bar else "cannot be told"
@@ -43,51 +48,81 @@ def both(*outcomes: Outcome) -> Outcome:
     return "did not hold" if "did not hold" in outcomes else "held" if set(outcomes) == {"held"} else "cannot be told"
 
 
-def span(values: Iterable[float]) -> Interval:
-    """The mean and the whole range, for the few seeds of one setting."""
-    found = list(values)
-    return Interval(float(np.mean(found)), min(found), max(found)) if found else Interval()
+def given(premise: Outcome, outcome: Outcome) -> Outcome:
+    """The outcome of a test that means something only if its premise held."""
+    return outcome if premise == "held" else "cannot be told"
+
+
+def over_seeds(values: Sequence[float]) -> Interval:
+    """The mean, with Student's 95% interval."""
+    return _sum_of_means([values])
 
 
 def gap(first: Sequence[float], second: Sequence[float]) -> Interval:
-    """first - second, over every pair of their seeds."""
-    return span(a - b for a in first for b in second)
+    """The first's mean over seeds minus the second's, with Welch's 95% interval."""
+    return _sum_of_means([first, [-value for value in second]])
 
 
-def bootstrap(units: Sequence[Any], statistic: Callable[[Array], Any] = np.mean) -> Interval:
-    """A 95% percentile interval from resampling the units, with a fixed seed."""
-    data = np.array(units, float)
-    if len(data) < _LEAST_UNITS:
+def share(successes: Sequence[bool]) -> Interval:
+    """With Clopper and Pearson's 95% interval."""
+    return Interval(statistics.fmean(successes), *binomtest(sum(successes), len(successes)).proportion_ci())
+
+
+def _sum_of_means(samples: list[Sequence[float]]) -> Interval:
+    if not all(samples):
         return Interval()
-    picks = np.random.RandomState(0).randint(len(data), size=(_RESAMPLES, len(data)))  # This stream never changes.
-    draws = np.array([statistic(data[pick]) for pick in picks])
+    value = sum(map(statistics.fmean, samples))
+    if min(map(len, samples)) < 2:
+        return Interval(value)
+    variances = [statistics.variance(sample) / len(sample) for sample in samples]
+    if not (total := sum(variances)):
+        return Interval(value, value, value)
+    freedom = 1 / sum((part / total) ** 2 / (len(sample) - 1) for part, sample in zip(variances, samples, strict=True))
+    margin = float(stdtrit(freedom, 0.975)) * math.sqrt(total)
+    return Interval(value, value - margin, value + margin)
+
+
+def bootstrap(units: Sequence[Any], statistic: Callable[[Array], Any] = lambda data: data.mean(-1)) -> Interval:
+    """A 95% percentile interval from resampling the units, with a fixed seed.
+
+    `statistic` gets them transposed, with the units on the last axis. The resamples come at once, on the axis before.
+    """
+    data = np.array(units, float).T
+    if len(units) < _LEAST_UNITS:
+        return Interval()
+    picks = np.random.RandomState(0).randint(len(units), size=(_RESAMPLES, len(units)))  # This stream never changes.
+    draws = statistic(data[..., picks])
     if np.isnan(draws).mean() > 0.05:
         return Interval()
     return Interval(float(statistic(data)), *map(float, np.nanpercentile(draws, [2.5, 97.5])))
 
 
-def spearman(x: Array, y: Array) -> float:
-    """The correlation of ranks, with ties averaged. NaN if either is constant."""
-    ranks = []
-    for values in (x, y):
-        _, index, counts = np.unique(values, return_inverse=True, return_counts=True)
-        ranks.append((counts.cumsum() - (counts - 1) / 2)[index] - (len(values) + 1) / 2)
-    scale = math.sqrt((ranks[0] @ ranks[0]) * (ranks[1] @ ranks[1]))
-    return float(ranks[0] @ ranks[1] / scale) if scale else math.nan
+def spearman(x: Array, y: Array) -> Any:
+    """The correlation of ranks along the last axis, with ties averaged. NaN where either is constant."""
+    a, b = (ranks - ranks.mean(-1, keepdims=True) for ranks in rankdata([x, y], axis=-1))
+    with np.errstate(invalid="ignore"):
+        return (a * b).sum(-1) / np.sqrt((a * a).sum(-1) * (b * b).sum(-1))
 
 
 def correlation(rows: Sequence[Row], x: str, y: str) -> Interval:
-    return bootstrap([(row[x], row[y]) for row in rows], lambda data: spearman(*data.T))
+    return bootstrap([(row[x], row[y]) for row in rows], lambda data: spearman(*data))
 
 
-def advantage(rows: Sequence[Row], x: str, rivals: Sequence[str], y: str) -> Interval:
-    """By how much x's correlation with y exceeds the strongest of its rivals', of either sign."""
+def advantage(rows: Sequence[Row], x: str, rival: str, y: str) -> Interval:
+    """By how much x's correlation with y exceeds its rival's."""
+    units = [(row[x], row[rival], row[y]) for row in rows]
+    return bootstrap(units, lambda data: spearman(data[0], data[2]) - spearman(data[1], data[2]))
 
-    def lead(data: Array) -> float:
-        own, *others = (spearman(column, data[:, 0]) for column in data.T[1:])
-        return own - float(np.abs(others).max())
 
-    return bootstrap([[row[key] for key in (y, x, *rivals)] for row in rows], lead)
+def partial_correlation(rows: Sequence[Row], x: str, y: str, held: str) -> Interval:
+    """Of the ranks of x and y, once what the ranks of `held` explain is taken out of both."""
+
+    def partial(data: Array) -> Any:
+        xy, xh, yh = (spearman(data[a], data[b]) for a, b in ((0, 1), (0, 2), (1, 2)))
+        left = (1 - xh**2) * (1 - yh**2)
+        return (xy - xh * yh) / np.sqrt(np.where(left > 1e-12, left, np.nan))
+
+    return bootstrap([(row[x], row[y], row[held]) for row in rows], partial)
 
 
 def having(rows: Iterable[Row], **wanted: Any) -> list[Row]:
@@ -95,7 +130,8 @@ def having(rows: Iterable[Row], **wanted: Any) -> list[Row]:
 
 
 def column(rows: Iterable[Row], key: str, **wanted: Any) -> list[Any]:
-    return [row[key] for row in having(rows, **wanted)]
+    """Without the rows that lack a value."""
+    return [row[key] for row in having(rows, **wanted) if row.get(key) is not None]
 
 
 def levels(rows: Iterable[Row], key: str) -> list[Any]:

@@ -12,11 +12,11 @@ from seqbench.core.errors import BadInput
 from seqbench.ess.measure import measure_ess
 from seqbench.ess.pretrained import load_model, load_tokenizer, read_pretrained
 from seqbench.report.figures import literal
-from seqbench.studies.evidence import Claim, Interval, Row, bootstrap, column, having, levels
+from seqbench.studies.evidence import Claim, Interval, Row, bootstrap, column, having
 from seqbench.studies.lab import Lab
 from seqbench.studies.panels import panels
+from seqbench.studies.separators import TOLERANCE
 
-TOLERANCE = 1e-2
 _NEAR = 3
 _MOST_TEXT_TOKENS = 2**16
 
@@ -34,6 +34,23 @@ SENTENCES = [
     "A blocked gutter can send rain straight into the cellar wall",
     "Children usually lose their first tooth at around six years old",
 ]
+FUNCTIONS = [
+    "int twice(int n) { return 2 * n;",
+    "void greet(void) { puts(hello);",
+    "double area(double r) { return PI * r * r;",
+    "int is_even(long k) { return k % 2 == 0;",
+    "void clear(char *line) { line[0] = 0;",
+    "float mean(float a, float b) { return (a + b) / 2;",
+    "void shut(int door) { close(door);",
+    "int larger(int x, int y) { return x > y ? x : y;",
+    "void tick(Clock *c) { c->seconds += 1;",
+    "char first(const char *word) { return word[0];",
+    "void drop(Node *node) { free(node);",
+    "int is_empty(Queue q) { return q.size == 0;",
+]
+"""Each lacks its closing brace."""
+PARTS = {"end of text": SENTENCES, "full stop": SENTENCES, "closing brace": FUNCTIONS}
+MODELS = {"quick": "distilbert/distilgpt2", "full": "openai-community/gpt2", "published": "state-spaces/mamba-2.8b-hf"}
 TEXT = (
     "The Harrow Lane bakery opens before dawn. Its ovens, which the bakers call Big Tansy and Little Tansy, take an "
     "hour to warm. Big Tansy bakes the rye loaves and Little Tansy bakes the seed rolls. By seven the rye loaves are "
@@ -44,24 +61,25 @@ TEXT = (
 
 
 def collect(lab: Lab) -> list[Row]:
-    name = lab.language_model or ("state-spaces/mamba-2.8b-hf" if lab.published else "distilbert/distilgpt2")
+    name = lab.language_model or MODELS[lab.size]
     tokenizer, limit = load_tokenizer(name)
-    text = tokenizer(TEXT if lab.text is None else lab.text)["input_ids"]
+    text = tokenizer("\n".join(lab.texts or [TEXT]))["input_ids"]
     if not 3 <= len(text) <= _MOST_TEXT_TOKENS:
         raise BadInput(f"the text has {len(text):,} tokens, and must have from 3 to {_MOST_TEXT_TOKENS:,}")
     if tokenizer.eos_token_id is None:
         raise BadInput(f"{name} has no end-of-text token")
     model, rows = load_model(name).to(lab.machines.local_device()), []
-    full_stop = tokenizer(".", add_special_tokens=False)["input_ids"][-1]
-    for part, separator in (("end of text", tokenizer.eos_token_id), ("full stop", full_stop)):
+    full_stop, brace = (tokenizer(sign, add_special_tokens=False)["input_ids"][-1] for sign in (".", " }"))
+    for (part, passages), separator, space in zip(
+        PARTS.items(), (tokenizer.eos_token_id, full_stop, brace), ("", " ", "\n"), strict=True
+    ):
         ids: list[int] = []
         separators = []
-        for sentence in SENTENCES:
-            space = " " if ids and separator == full_stop else ""
-            ids += [*tokenizer(space + sentence, add_special_tokens=False)["input_ids"], separator]
+        for passage in passages:
+            ids += [*tokenizer(space + passage if ids else passage, add_special_tokens=False)["input_ids"], separator]
             separators.append(len(ids) - 1)
         if len(ids) > limit:
-            raise BadInput(f"{name} reads {limit} tokens at most, and the sentences have {len(ids)}")
+            raise BadInput(f"{name} reads {limit} tokens at most, and the passages have {len(ids)}")
         for i, ess in enumerate(_total_ess(model, ids), 1):
             read = {"position": i, "token": tokenizer.decode([ids[i]]), "separator": i in separators}
             rows.append({"model": name, "part": part, **read, "total_ess": ess})
@@ -101,29 +119,28 @@ def _dip(rows: list[Row]) -> Interval:
 
 def judge(rows: list[Row]) -> list[Claim]:
     claims = []
-    for part in ("end of text", "full stop"):
+    for part in PARTS:
         dip = _dip(having(rows, part=part))
         evidence = f"In {rows[0]['model']}, its change in percent against the {_NEAR} tokens on either side: {dip}."
         claims.append(Claim(f"ESS dips at the separator: {part}.", dip.below(0), evidence))
+    return claims
+
+
+def notes(rows: list[Row]) -> list[str]:
     text = having(rows, part="text")
     everywhere, repeated = column(text, "loss"), column(text, "loss", repeated=True)
     overall = float(np.mean(everywhere))
     on_repeats = f"{math.exp(np.mean(repeated)):.1f}" if repeated else "undefined"
-    claims.append(
-        Claim(
-            "A token that completes a repeated bigram is easier to predict.",
-            bootstrap(repeated).below(overall),
-            f"Perplexity is {math.exp(overall):.1f} over {len(everywhere):,} tokens, and {on_repeats} over the "
-            f"{len(repeated):,} that complete a repeated bigram.",
-        )
-    )
-    return claims
+    return [
+        f"Perplexity is {math.exp(overall):.1f} over {len(everywhere):,} tokens, and {on_repeats} over the "
+        f"{len(repeated):,} that complete a repeated bigram."
+    ]
 
 
 def draw(rows: list[Row]) -> Figure:
-    figure, found = panels(2, rows=2, width=17, height=3.2)
+    figure, found = panels(len(PARTS), rows=len(PARTS), width=17, height=2.8)
     figure.suptitle(literal(f"{rows[0]['model']}: total ESS at {TOLERANCE:g} by token"))
-    for axes, part in zip(found, levels(rows, "part"), strict=False):
+    for axes, part in zip(found, PARTS, strict=True):
         own = having(rows, part=part)
         axes.plot(column(own, "position"), column(own, "total_ess"), ".-")
         for position in column(own, "position", separator=True):

@@ -1,3 +1,4 @@
+import ast
 import csv
 import importlib
 import json
@@ -11,8 +12,11 @@ from seqbench.core.settings import parse_value
 from seqbench.experiments.runner import Machines
 from seqbench.experiments.sweep import plan_sweep
 from seqbench.studies import lab, state_modulation
+from seqbench.studies.corpus import write_corpus
 from seqbench.studies.registry import STUDIES
+from seqbench.studies.sizes import mqar
 from tests.seqbench.conftest import TINY
+from tests.seqbench.studies.test_language_models import FILES
 
 DOCS = Path(__file__).parents[3] / "docs"
 
@@ -21,13 +25,17 @@ def module(name):
     return importlib.import_module(f"seqbench.studies.{name.replace('-', '_')}")
 
 
+def cell(text):
+    try:
+        return ast.literal_eval(text or "None")
+    except (ValueError, SyntaxError):
+        return text
+
+
 def read_rows(path):
     """Only a token is text that may look like a number."""
     return [
-        {
-            key: text if key == "token" or "," in text else parse_value(text) if text else None
-            for key, text in row.items()
-        }
+        {key: text if key == "token" else cell(text) for key, text in row.items()}
         for row in csv.DictReader(path.open(encoding="utf-8"))
     ]
 
@@ -37,11 +45,14 @@ def test_the_documented_verdict_follows_from_the_documented_data(name):
     rows, page = read_rows(DOCS / "studies" / f"{name}.csv"), " ".join((DOCS / "studies.md").read_text("utf-8").split())
     for claim in lab.judged(module(name), rows):
         assert f"| {claim.claim} | {claim.outcome} | {claim.evidence} |" in page
+    for note in lab.noted(module(name), rows):
+        assert note in page
     assert any(axes.has_data() for axes in module(name).draw(rows).axes)
 
 
+@pytest.mark.parametrize("size", ["quick", "full", "published"])
 @pytest.mark.parametrize("name", [name for name in STUDIES if name != "state-modulation"])
-def test_every_run_of_the_published_size_resolves(name, monkeypatch):
+def test_every_run_of_every_size_resolves(name, size, monkeypatch, tmp_path):
     class Planned(Exception):
         pass
 
@@ -56,10 +67,12 @@ def test_every_run_of_the_published_size_resolves(name, monkeypatch):
     monkeypatch.setattr(lab, "running", stop)
     monkeypatch.setattr(lab, "plan_sweep", whole)
     monkeypatch.setattr("seqbench.experiments.sweep.preflight", lambda *_, **__: None)
-    monkeypatch.setattr("seqbench.studies.ess_init._untrained", lambda *_: {})
     with pytest.raises(Planned) as planned:
-        module(name).collect(lab.Lab(Path(), Machines("cpu"), published=True))
-    assert min(spec.train.steps for spec in planned.value.args[0]) >= 10_000
+        module(name).collect(lab.Lab(tmp_path, Machines("cpu"), size, texts=FILES))
+    specs = planned.value.args[0]
+    assert min(spec.train.steps for spec in specs) >= (10_000 if size == "published" else 100)
+    if name.startswith("ess") and size != "quick":
+        assert {spec.model.backbone.short_conv for spec in specs} == {0}
 
 
 @pytest.fixture
@@ -79,7 +92,17 @@ def test_a_study_writes_its_files_resumes_and_keeps_to_its_own_folder(cli, shrun
     assert Path("s/figure.png").read_bytes().startswith(b"\x89PNG")
     monkeypatch.setattr("seqbench.harness.run.train", lambda *_, **__: pytest.fail("trained again"))
     assert cli("study", "dlr-long-shift", "--out", "s").out == out
-    assert "holds dlr-long-shift at the small size" in cli("study", "ess-init", "--out", "s").err
+    assert cli("study", "dlr-long-shift", "--out", "s", "--size", "small").out == out
+    assert verdict["size"] == "small"
+    assert "holds dlr-long-shift at the quick size" in cli("study", "ess-init", "--out", "s").err
+    assert "at the quick size" in cli("study", "dlr-long-shift", "--out", "s", "--size", "full").err
+
+
+def test_the_documented_correlations_leave_out_the_control():
+    rows = read_rows(DOCS / "studies/language-models.csv")
+    mixers = [row for row in rows if row["layer"] != "none"]
+    assert len(mixers) == len(rows) - 1
+    assert module("language-models").judge(rows) == module("language-models").judge(mixers)
 
 
 def test_a_failed_run_is_no_evidence():
@@ -90,8 +113,27 @@ def test_a_failed_run_is_no_evidence():
 
 def test_of_several_rates_the_best_on_validation_stays(shrunk, tmp_path):
     sweep = {"models": "la", "tasks": "cumsum", "seeds": [0, 1], "train.lr": [1e-6, 3e-2, 1e-4]}
-    runs = lab.Lab(tmp_path, Machines("cpu"), False).run([({}, sweep)])
+    runs = lab.Lab(tmp_path, Machines("cpu"), "quick").run([({}, sweep)])
     assert [(run.result.seed, run.result.train["lr"]) for run in runs] == [(0, 3e-2), (1, 3e-2)]
+    assert len(list(tmp_path.rglob("result.json"))) == 4
+
+
+def test_of_several_rates_the_lowest_perplexity_stays(shrunk, tmp_path):
+    write_corpus(FILES, 16, tmp_path / "text")
+    sweep = {"models": "la", "data": tmp_path / "text", "train.lr": [1e-6, 3e-2]}
+    assert lab.Lab(tmp_path, Machines("cpu"), "quick").run([({}, sweep)])[0].result.train["lr"] == 3e-2
+
+
+def test_a_ladder_s_run_is_scored_on_its_longest_rung(shrunk, tmp_path):
+    own = lab.Lab(tmp_path, Machines("cpu"), "full")
+    (run,) = own.run([({}, mqar(own, 4, 32) | {"models": "la"})])
+    assert [(rung.task.params["kv_pairs"], rung.level) for rung in run.result.ladder.rungs] == [
+        (2, 8),
+        (4, 16),
+        (4, 32),
+    ]
+    top = run.result.rungs[-1]
+    assert (run.row()["score"], run.row()["ess"]) == (top.score, top.ess)
 
 
 def test_perplexity_on_repeated_bigrams():
