@@ -85,10 +85,10 @@ def test_from_a_layer_s_file_to_a_latex_table_and_a_frontier(cli, monkeypatch, t
     assert Path("frontier.pdf").read_bytes().startswith(b"%PDF")
 
 
-@pytest.mark.parametrize(("example", "metric", "sign"), [(0, "perplexity", -1), (1, "accuracy", 1)])
-def test_from_real_data_to_a_score_past_its_floor(cli, example, metric, sign):
+@pytest.mark.parametrize(("example", "steps", "metric", "sign"), [(0, 60, "perplexity", -1), (1, 300, "accuracy", 1)])
+def test_from_real_data_to_a_score_past_its_floor(cli, example, steps, metric, sign):
     exec(blocks("your-data", "python")[example], {})
-    short = ["steps=60", "batch_size=8", "evaluations=1", "validation_rows=32", "test_rows=128", "state_budget=0"]
+    short = [f"{steps=}", "batch_size=8", "evaluations=1", "validation_rows=32", "test_rows=128", "state_budget=0"]
     metrics = follow(cli, "your-data", example, sets(*(f"train.{each}" for each in short)))["metrics"]
     assert sign * metrics[metric] > sign * metrics["floor"] + 0.1
 

@@ -46,41 +46,41 @@ def in_turns(sides, seconds=5):
     return np.array(turns).T
 
 
-def steps(then, now, yardstick):
+def steps(release, ours, yardstick):
     def row(model):
-        flop, _ = (side.ask(["step", model, 32, 16, 64]) for side in (then, now))
-        old, new, product = in_turns([then, now, yardstick], 8)
+        flop, _ = (side.ask(["step", model, 32, 16, 64]) for side in (release, ours))
+        old, new, product = in_turns([release, ours, yardstick], 8)
         shares = (f"{np.median(flop / taken / (product_flop / product)):.0%}" for taken in (old, new))
         times = (1000 * float(np.median(taken)) for taken in (old, new))
         return [model, *times, float(np.median(old / new)), STEPS.get(model), flop / 1e6, *shares]
 
     product_flop = yardstick.ask(["product", 512])
-    header = ["Mixer", "Then, ms", "Now, ms", "Ratio", "Target", "MFLOP", "Share of the rate then", "Now"]
+    header = ["Mixer", "First release, ms", "Ours, ms", "Ratio", "Target", "MFLOP", "Its share of the rate", "Ours"]
     show("A training step at width 32, on 16 rows of 64 tokens", header, map(row, [*STEPS, *OTHERS]))
     print(f"\nThe core multiplies 512×512 matrices at {product_flop / yardstick.ask(100) / 1e9:.0f} GFLOP/s.")
 
 
-def large_steps(then, now, yardstick):
+def large_steps(release, ours, yardstick):
     def cell(model, size):
-        flop, _ = (side.ask(["step", model, *size]) for side in (then, now))
-        old, new, product = in_turns([then, now, yardstick], 3)
+        flop, _ = (side.ask(["step", model, *size]) for side in (release, ours))
+        old, new, product = in_turns([release, ours, yardstick], 3)
         return f"{np.median(old / new):.2f} ({np.median(flop / new / (product_flop / product)):.0%})"
 
     product_flop, sizes = yardstick.ask(["product", 512]), [(128, 16, 64), (32, 1, 4096), (128, 1, 4096)]
     header = ["Mixer", *(f"Width {width}, {rows} × {length}" for width, rows, length in sizes)]
     rows = ([model, *(cell(model, size) for size in sizes)] for model in [*STEPS, *OTHERS])
-    show("Larger steps: the ratio (target: 1), and the share of the rate now", header, rows)
+    show("Larger steps: the ratio (target: 1), and our share of the rate", header, rows)
 
 
-def scans(then, now, _):
+def scans(release, ours, _):
     def row(kind, shape, gates):
-        for side in (then, now):
+        for side in (release, ours):
             side.ask(["scan", kind, shape, gates])
-        old, new = in_turns([then, now], 3)
+        old, new = in_turns([release, ours], 3)
         return [kind, str(shape), gates, 1000 * np.median(old), 1000 * np.median(new), np.median(old / new)]
 
     cases = [(k, s, g) for k in ("gla", "mamba2", "gated-deltanet") for s in SHAPES for g in ("mild", "wiping")]
-    header = ["Scan of", "Shape", "Gates", "Then, ms", "Now, ms", "Ratio"]
+    header = ["Scan of", "Shape", "Gates", "First release, ms", "Ours, ms", "Ratio"]
     show("Scans with backward (target: 4)", header, (row(*case) for case in cases))
 
 

@@ -1,6 +1,6 @@
 """The suites of ladders for `gla`, beside mini-v1 at the first release. Each starts from nothing, on all cores.
 
-`python -m tests.benchmarks.ladders OUT [SUITE...]` leaves the runs in OUT/SUITE, and takes about half an hour.
+`python -m tests.benchmarks.ladders OUT [SUITE...]` leaves the runs in OUT/SUITE, and takes about 40 minutes.
 """
 
 import os
