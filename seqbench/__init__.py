@@ -6,8 +6,6 @@ Names load on first use, so that `import seqbench` is quick and making data neve
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
-from seqbench.core.imports import watch
-
 if TYPE_CHECKING:
     from seqbench.api import evaluate as evaluate
     from seqbench.api import load_model as load_model
@@ -55,8 +53,6 @@ _MODULES = {
     "use_backend": "seqbench_baselines.backends",
 }
 __all__ = list(_MODULES)
-
-watch()
 
 
 def __getattr__(name: str) -> Any:

@@ -20,16 +20,16 @@ from seqbench.experiments.suites import load_suite
 from seqbench.experiments.sweep import grid_of, plan_sweep, run_sweep
 from seqbench.harness.logs import Callback
 from seqbench.harness.run import check_and_run
-from seqbench.harness.stored import stored_run, trained_model
-from seqbench.models.classes import ModelArgument, as_they_are_now, relocated
+from seqbench.harness.stored import checked_model, stored_run
+from seqbench.models.classes import Loaded, ModelArgument, adopt, held, look_again, relocated
 from seqbench.models.resolve import resolve
 from seqbench.report.collect import collect
 from seqbench.report.notebook import ShownResult, ShownResults, ShownVerdict
 from seqbench.report.results import fault_warnings
 from seqbench.runs.flat import columns, flat
-from seqbench.runs.folder import RunFolders
-from seqbench.runs.result import Result, require_none_leaked
-from seqbench.runs.spec import RunSpec, open_data
+from seqbench.runs.folder import RESULT_NAME
+from seqbench.runs.result import Result, read_stored, require_none_leaked
+from seqbench.runs.spec import Part, RunSpec, open_data
 from seqbench.tasks.ladders import Ladder, load_ladder
 from seqbench.tasks.lookup import get_task, with_params
 from seqbench.tasks.own import OwnTask
@@ -38,8 +38,8 @@ from seqbench_generators.task import Task
 Place = str | os.PathLike[str]
 TaskArgument = str | Task | type[OwnTask]
 
-_made: dict[str, tuple[Path, RunSpec]] = {}
-"""By id, the runs that `evaluate` has stored in this process. Their code is already loaded."""
+_made: dict[str, tuple[Path, tuple[Part, ...], Loaded]] = {}
+"""By id, the runs that `evaluate` has stored in this process: the folder that it was given, and their code."""
 
 
 @overload
@@ -91,17 +91,16 @@ def evaluate(  # type: ignore[misc]
         raise BadInput("a suite or a sweep has its own seeds, never replaces a run, and on Slurm needs out")
 
     machines = Machines(str(device), workers, Path(slurm) if slurm else None, callback)
-    with as_they_are_now():
-        if sweep is not None:
-            return _sweep(model, sweep, given, out, machines)
-        assert model is not None
-        if suite is not None:
-            return _suite(model, suite, [only] if isinstance(only, str) else only, given, out, machines)
-        what, stored = open_data(Path(data), given) if data is not None else (_task(task, ladder, given), None)
-        spec = resolve(model, what, given, seed, chosen_device := pick_device(machines.device), stored)
-        result = check_and_run(spec, None if out is None else Path(out), chosen_device, overwrite, callback)
-    if out is not None:
-        _made[result.id] = Path(out).absolute(), spec
+    look_again()
+    if sweep is not None:
+        return _sweep(model, sweep, given, out, machines)
+    assert model is not None
+    if suite is not None:
+        return _suite(model, suite, [only] if isinstance(only, str) else only, given, out, machines)
+    what, stored = open_data(Path(data), given) if data is not None else (_task(task, ladder, given), None)
+    spec = resolve(model, what, given, seed, chosen_device := pick_device(machines.device), stored)
+    result, folder = check_and_run(spec, None if out is None else Path(out), chosen_device, overwrite, callback)
+    _remember(result, spec, folder)
     return ShownResult.of(result)
 
 
@@ -118,11 +117,15 @@ def _folder(out: Place | None) -> Iterator[Path]:
         yield Path(scratch if out is None else out)
 
 
+def _remember(result: Result, spec: RunSpec, out: Place | None) -> None:
+    if out is not None:
+        _made[result.id] = Path(out).absolute(), spec.model.parts, held(spec.model.parts)
+
+
 def _shown(results: Sequence[Result], specs: Sequence[RunSpec], out: Place | None) -> ShownResults:
     require_none_leaked(results)
-    if out is not None:
-        folders = RunFolders(Path(out, "runs").absolute())
-        _made.update({spec.id: (folders.of(spec), spec) for spec in specs})
+    for result, spec in zip(results, specs, strict=True):
+        _remember(result, spec, out)
     return ShownResults(map(ShownResult.of, results))
 
 
@@ -138,9 +141,7 @@ def _suite(
         finished = run_suite(suite, trials, options, folder, machines)
         drawn = draw_verdict(finished)
     results = list(finished.results.values())
-    ran = {(result.train["lr"], result.seed) for result in results}
-    specs = [trial.base.at_rate(rate).model_copy(update={"seed": seed}) for trial in trials for rate, seed in ran]
-    shown, parts = _shown(results, specs, out), list(verdict_sections(finished))
+    shown, parts = _shown(results, [trials[0].base] * len(results), out), list(verdict_sections(finished))
     for text in fault_warnings(results, finished.verdict):
         warnings.warn(text, stacklevel=3)
     picture = f'<img src="{data_url(drawn[0])}" alt="The score on each rung" style="max-width: 100%">' if drawn else ""
@@ -183,16 +184,25 @@ def load_model(run: Result | Place, model: ModelArgument | None = None) -> nn.Mo
     """A finished run's model, on the CPU and in evaluation mode, with the weights that were scored.
 
     `run` is what `evaluate` returned, or a run's folder. For the folder of your own layer, `model` names its code.
+    It is refused if that code no longer gives the outputs that the run's model gave.
     """
+    look_again()
     if isinstance(run, Result):
         if run.id not in _made:
             raise BadInput("this result's weights were not kept: pass out= to evaluate, or name the run's folder")
-        folder, spec = _made[run.id]
-        if stored_run(folder)[1].id != run.id:
-            raise BadInput(f"{folder} now holds another run")
+        out, parts, builders = _made[run.id]
+        adopt(builders)
+        folder, model = _folder_of(run, out), parts if model is None else model
     else:
-        folder, spec = Path(run), stored_run(Path(run))[0]
-    if model is not None or not isinstance(run, Result):
-        spec = relocated(spec, model, strict=False)
+        folder = Path(run)
+    spec = relocated(stored_run(folder)[0], model, "model=")
     with same_random_numbers_after():
-        return trained_model(folder, spec).eval()
+        return checked_model(folder, spec).eval()
+
+
+def _folder_of(result: Result, out: Path) -> Path:
+    """Most runs' folders are named after their ids."""
+    for path in (*out.glob(f"runs/*{result.id[:10]}/{RESULT_NAME}"), *out.rglob(RESULT_NAME)):
+        if read_stored(Result, path).id == result.id:
+            return path.parent
+    raise BadInput(f"{out} now holds another run")

@@ -13,6 +13,7 @@ from seqbench.cli import catalog, data, ess, experiments, leaderboard, report, r
 from seqbench.cli.output import results_only
 from seqbench.core.errors import BadInput, CheckFailed, explain_error
 from seqbench.core.names import fold
+from seqbench.core.user_code import forget_files
 
 app = typer.Typer(
     help="Synthetic sequence tasks, baselines and effective state-size for new sequence layers.",
@@ -36,6 +37,7 @@ app.add_typer(leaderboard.app, name="leaderboard")
 
 @app.callback()
 def _root() -> None:
+    forget_files()
     logging.basicConfig(format="%(message)s", stream=sys.stderr)
     logging.getLogger("seqbench").setLevel(logging.INFO if sys.stderr.isatty() else logging.WARNING)
 

@@ -46,9 +46,10 @@ def run_suite_command(
 
 def _report_faults(results: list["Result"], verdict: "Verdict | None" = None) -> None:
     from seqbench.report.results import fault_warnings
-    from seqbench.runs.result import require_none_leaked
+    from seqbench.runs.result import require_all_finished, require_none_leaked
 
     require_none_leaked(results)
+    require_all_finished(results)
     for text in fault_warnings(results, verdict):
         print(f"warning: {text}", file=sys.stderr)
 
@@ -68,8 +69,8 @@ def sweep(
 
     from seqbench.experiments.runner import Machines
     from seqbench.experiments.sweep import estimate_seconds, plan_sweep, read_grid, run_sweep
+    from seqbench.harness.identity import RunFolders
     from seqbench.report.results import run_table
-    from seqbench.runs.folder import RunFolders, final_result
 
     machines = Machines(device, workers, slurm)
     if out and not dry_run:
@@ -83,8 +84,8 @@ def sweep(
         emit(run_table(results).text())
         _report_faults(results)
         return
-    folders = out and RunFolders(out / "runs")
-    to_do = [spec for spec in specs if not (folders and final_result(folders.of(spec)))]
+    folders = out and RunFolders(out / "runs", machines.local_device())
+    to_do = [spec for spec in specs if not (folders and folders.of(spec).result)]
     seconds = dict(zip((spec.id for spec in to_do), estimate_seconds(to_do, machines), strict=True))
     rows = [
         [

@@ -44,6 +44,7 @@ def check(
     task = get_task(name, **section(settings, "task"))
 
     from seqbench.core import devices
+    from seqbench.harness.identity import warn_of_idle_options
     from seqbench.models.build import require_fit
     from seqbench.models.check import check_model
     from seqbench.models.resolve import resolve
@@ -52,6 +53,7 @@ def check(
     chosen_device = devices.pick_device(device)
     spec = resolve(model, task, settings, 0, chosen_device, any_direction=True)
     require_fit(spec, task, chosen_device)
+    warn_of_idle_options([spec], chosen_device)
     findings = check_model(spec, task, chosen_device)
     rows = [(f.subject, f.check, f.outcome, f.detail.strip().rpartition("\n")[2]) for f in findings]
     emit(Table(["model", "check", "result", "detail"], rows).text())
@@ -107,17 +109,16 @@ def eval_(
     validate(TrainConfig, {"batch_size": 2**20} | section(settings, "train"), "train")  # Before torch loads.
 
     from seqbench.core.devices import keep_freed_memory, pick_device, under_torchrun
+    from seqbench.harness.identity import RunFolders
     from seqbench.harness.run import check_and_run
     from seqbench.models.resolve import resolve
     from seqbench.report.summary import run_summary
-    from seqbench.runs.folder import RunFolders
 
     keep_freed_memory()
     chosen_device = pick_device(device)
     spec = resolve(model, task, settings, seed, chosen_device, stored)
-    folder = out or RunFolders(Path("runs")).of(spec)
-    result = check_and_run(spec, folder, chosen_device, overwrite)
-    if not under_torchrun() or os.environ["RANK"] == "0":
+    result, folder = check_and_run(spec, out or RunFolders(Path("runs"), chosen_device), chosen_device, overwrite)
+    if folder and (not under_torchrun() or os.environ["RANK"] == "0"):
         emit(run_summary(result, folder))
     if result.status != "ok":
         raise CheckFailed(f"{result.status}: {result.reason}")

@@ -77,6 +77,15 @@ def refuse_to_replace(path: Path, overwrite: bool) -> None:
         raise BadInput(f"{path} exists: choose another name, or pass --overwrite")
 
 
+def is_locked(folder: Path) -> bool:
+    """Whether a command is working in the folder, which must exist."""
+    try:
+        with FileLock(folder / LOCK_NAME, timeout=0):
+            return False
+    except Timeout:
+        return True
+
+
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Create `folder` and hold it, waiting for any other command that does. A kill releases it."""

@@ -26,7 +26,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def flatten(table: Mapping[str, Any], sections: Iterable[str] = SECTIONS) -> Settings:
-    """Nested tables or dotted keys, as lower-case "section.key" entries."""
+    """Nested tables or dotted keys, as "section.key" entries. Only a model's keys keep their case: S4 has `N`."""
     if not isinstance(table, Mapping):
         raise BadInput(f'settings must be a dict, such as {{"train.lr": 1e-3}}, not {table!r:.60}')
     flat: Settings = {}
@@ -36,7 +36,7 @@ def flatten(table: Mapping[str, Any], sections: Iterable[str] = SECTIONS) -> Set
             raise BadInput(f"{name!r} needs a section: write {' or '.join(f'{s}.{name}' for s in sections)}")
         head = choose(head, sections, "section")
         for inner, item in ({key: value} if key else value).items():
-            full = f"{head}.{inner.strip().lower().replace('-', '_')}"
+            full = f"{head}.{(inner if head == 'model' else inner.lower()).strip().replace('-', '_')}"
             if full in flat:
                 raise BadInput(f"{full} is given twice")
             flat[full] = item

@@ -4,19 +4,30 @@ import importlib
 import importlib.util
 import sys
 from functools import partial
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from seqbench.core.errors import BadInput
-from seqbench.core.imports import Loader, imported_files, run_by, text_as_loaded
+from seqbench.core.errors import BadInput, user_files
 from seqbench.core.names import choose
-from seqbench.core.sources import Code, import_root, module_code, own_texts, text_hash
+from seqbench.core.sources import (
+    Code,
+    holds_libraries,
+    import_root,
+    imported_modules,
+    loaded_text,
+    module_code,
+    own_texts,
+    text_hash,
+)
 
 _PREFIX = "seqbench_user_"
 _folders: list[str] = []
-_helpers: set[str] = set()
+_helpers: set[Path] = set()
 """The folders that were added to sys.path, and the files in them that a file named as FILE.py:Class imported."""
+_ran: dict[str, Code] = {}
+"""By the name of its module, each such file that has been run."""
 
 
 def names_code(text: str) -> bool:
@@ -28,6 +39,11 @@ def is_named_file(module: str) -> bool:
     return module.rpartition(".")[2].startswith(_PREFIX)
 
 
+def forget_files() -> None:
+    """Have each file run again when it is next named, as what it reads at its top level may have changed."""
+    _ran.clear()
+
+
 def find_class(text: str, base: type, or_function: bool = False) -> tuple[str, Any, Code]:
     """The class's location in full, the class, and the code that it came from. A function may stand for it."""
     place, _, name = text.strip().rpartition(":")
@@ -35,7 +51,9 @@ def find_class(text: str, base: type, or_function: bool = False) -> tuple[str, A
         raise BadInput(f"{text!r} names no class: write {text}:ClassName")
     if place.lower().endswith(".py"):
         place = str(Path(place).expanduser().resolve())
-    module = _run_file(Path(place)) if place.lower().endswith(".py") else _import(place)
+        module, code = _run_file(Path(place))
+    else:
+        code = module_code(module := _import(place))
     classes = {k: v for k, v in vars(module).items() if isinstance(v, type) and issubclass(v, base)}
     if or_function:
         if isinstance(vars(module).get(name), base):
@@ -48,7 +66,7 @@ def find_class(text: str, base: type, or_function: bool = False) -> tuple[str, A
                 classes[key] = function
     what = f"{base.__name__} class{' or function' if or_function else ''} in {Path(place).name}:"
     name = name if name in classes else choose(name, classes, what)
-    return f"{place}:{name}", classes[name], module_code(module)
+    return f"{place}:{name}", classes[name], code
 
 
 def _import(name: str) -> ModuleType:
@@ -64,27 +82,33 @@ def _import(name: str) -> ModuleType:
         raise BadInput(f"there is no module {name!r}: install it, or name its file as path/to/file.py:Class") from None
 
 
-def _run_file(path: Path) -> ModuleType:
-    """Import the file under a name made from its content, so that an earlier import never hides an edit."""
+def _run_file(path: Path) -> tuple[ModuleType, Code]:
+    """Import the file under a name made from its content, so that an earlier import never hides an edit.
+
+    It leaves no bytecode, which Python judges by size and whole seconds, and so may use after a quick edit.
+    """
     if not path.is_file():
         raise BadInput(f"there is no file {path}")
     texts, root = own_texts(path), import_root(path)
     digest = text_hash([bytes(path), *texts.values()])
     name = ".".join([*path.parent.relative_to(root).parts, f"{_PREFIX}{digest[:16]}"])
+    user_files.update(map(str, texts))
     _search_first(path.parent, root)
-    _unload_helpers(texts, path)
-    if name not in sys.modules:
-        loader = Loader(name, str(path))
-        spec = importlib.util.spec_from_file_location(name, path, loader=loader)
+    _unload_helpers({file: text for file, text in texts.items() if file != path})
+    if name not in _ran:
+        spec = importlib.util.spec_from_file_location(name, path, loader=SourceFileLoader(name, str(path)))
         assert spec is not None
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        before, writes = imported_modules(), sys.dont_write_bytecode
+        sys.dont_write_bytecode = True
         try:
-            loader.exec_module(module)
-        except BaseException:
-            del sys.modules[name]
-            raise
-        _helpers.update(str(file) for file in run_by(module)[1:] if file.is_relative_to(root))
-    return sys.modules[name]
+            exec(compile(texts[path], path, "exec", dont_inherit=True), vars(module))
+            new = [file for key, (file, _) in imported_modules().items() if key not in before and file.suffix == ".py"]
+            _helpers.update(ran := [f for f in new if f.is_relative_to(root) and not holds_libraries(f.parent)])
+            _ran[name] = module_code(module, ran)
+        finally:
+            sys.dont_write_bytecode = writes
+    return sys.modules[name], _ran[name]
 
 
 def _search_first(*folders: Path) -> None:
@@ -95,15 +119,15 @@ def _search_first(*folders: Path) -> None:
     importlib.invalidate_caches()
 
 
-def _unload_helpers(texts: dict[Path, bytes], main: Path) -> None:
-    """Drop helper files from sys.modules: another file's may have the same names, and `main`'s may have been edited.
+def _unload_helpers(helpers: dict[Path, bytes]) -> None:
+    """Drop helper files from sys.modules: another file's may have the same names, and these may have been edited.
 
     Modules that the user imported stay, unless one of them is out of date.
     """
-    helpers, modules = {str(file): text for file, text in texts.items() if file != main}, imported_files()
-    theirs = {file: sys.modules[name] for name, file in modules.items() if file in helpers and file not in _helpers}
-    edited = any(text_as_loaded(Path(file), module) != helpers[file] for file, module in theirs.items())
+    modules = imported_modules()
+    theirs = {file: module for file, module in modules.values() if file in helpers and file not in _helpers}
+    edited = any(loaded_text(module, file) != helpers[file] for file, module in theirs.items())
     _helpers.update(file for file in helpers if edited or file not in theirs)
-    for name, file in modules.items():
+    for name, (file, _) in modules.items():
         if file in _helpers and not name.rpartition(".")[2].startswith((_PREFIX, "__")):
             del sys.modules[name]

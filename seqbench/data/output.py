@@ -12,6 +12,7 @@ from seqbench.data.card import CARD, VOCABULARY, card, indexes
 from seqbench.data.manifest import MANIFEST, UNFINISHED, Manifest, parse_manifest
 from seqbench.data.shards import size_fault
 from seqbench.tasks.imported import PRESET
+from seqbench.tasks.own import is_same_task
 from seqbench_generators.task import SPLITS
 
 FETCHING = ".seqbench-{}.fetching"
@@ -76,7 +77,8 @@ def claim(folder: Path, wanted: Manifest, overwrite: bool) -> Manifest | None:
             raise _in_the_way(needed)
     if old is None:
         return None
-    if old.identity == wanted.identity and (not finished or wanted.content_hash in ("", old.content_hash)):
+    same = is_same_task(old.generator, wanted.generator) and old.identity[1:] == wanted.identity[1:]
+    if same and (not finished or wanted.content_hash in ("", old.content_hash)):
         return old
     if not overwrite:
         raise _other_dataset(folder, old)

@@ -18,7 +18,7 @@ from seqbench.core.settings import Settings, section
 from seqbench.ess.measure import measure_ess
 from seqbench.ess.reading import Unreadable, has_method, read_operators
 from seqbench.harness.batches import model_inputs, training_rows
-from seqbench.harness.checkpoint import save_weights, snapshot
+from seqbench.harness.checkpoint import save_weights
 from seqbench.harness.conditions import conditions
 from seqbench.harness.learner import Learner
 from seqbench.harness.optimizer import learning_rate, make_optimizer, take_step
@@ -26,6 +26,7 @@ from seqbench.harness.stored import stored_model, stored_run
 from seqbench.models.arguments import checked_options
 from seqbench.models.build import build_mixer
 from seqbench.models.classes import load, relocated
+from seqbench.models.weights import snapshot
 from seqbench.runs.result import Record, read_stored
 from seqbench.runs.spec import Frozen, RunSpec, TrainConfig
 from seqbench_baselines.backbones import Backbone

@@ -6,19 +6,21 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
 from seqbench.core.errors import BadInput, Forbidden
 from seqbench.core.files import write_json
-from seqbench.core.names import fold, validate
+from seqbench.core.names import choose, counted, fold, validate
 from seqbench.core.settings import Settings, section
 from seqbench.core.sources import text_hash
 from seqbench.experiments.runner import Machines, running
 from seqbench.experiments.suites import Suite, SuiteTask
 from seqbench.harness.course import why_no_rung
+from seqbench.harness.identity import RunFolders
 from seqbench.harness.run import preflight
 from seqbench.models.classes import ModelArgument, locate_parts
 from seqbench.models.resolve import has_whole_model, model_keys, require_length, resolve
-from seqbench.runs.folder import RunFolders, holds_finished
-from seqbench.runs.result import Result, read_stored
+from seqbench.runs.result import Result, read_stored, require_all_finished
 from seqbench.runs.spec import LENGTH_KEYS, MEASUREMENTS, ModelSpec, RunSpec, TrainConfig
 from seqbench.runs.verdict import VERDICT_PATTERN, Verdict, judge
 from seqbench.tasks.ladders import Ladder
@@ -97,21 +99,23 @@ def _has_length(task: Task, length: int) -> bool:
 
 def _resolved(model: ModelSpec, key: str) -> object:
     """The value that an option took: false, say, where the user wrote off."""
-    for part in model.parts:
-        for name, value in part.model_dump(mode="json")["options"].items():
-            if fold(key) in (fold(name), fold(f"{part.name}.{name}")):
-                return value
-    raise KeyError(key)
+    values = {
+        name: value
+        for part in reversed(model.parts)
+        for option, value in part.model_dump(mode="json")["options"].items()
+        for name in (option, f"{part.name}.{option}")
+    }
+    return values[choose(key, values, "model key")]
 
 
 def _earlier_file(out: Path, verdict: Verdict) -> Path | None:
-    """An existing file of the same verdict. It has another name if its runs were of format 1."""
+    """An existing file of the same verdict. It has another name if its runs began with other ids."""
     for path in out.glob(f"{verdict.suite}-{VERDICT_PATTERN}"):
         with suppress(BadInput):
             earlier = read_stored(Verdict, path).tasks
             if [task.task for task in earlier] == [task.task for task in verdict.tasks]:
                 pairs = zip(earlier, verdict.tasks, strict=True)
-                if any(set(old.runs) & set(new.runs) for old, new in pairs):
+                if all(set(old.runs) & set(new.runs) for old, new in pairs):
                     return path
     return None
 
@@ -130,23 +134,40 @@ def _trainable(trials: list[Trial], machines: Machines) -> tuple[list[Trial], di
     return (kept, reasons) if kept else (trials, {})
 
 
+def _is_as_deep_as_the_baselines(suite: Suite, trial: Trial) -> bool:
+    """A hybrid has a layer for each of its mixers, if the suite's layers are not a multiple of them."""
+    if not (backbone := trial.base.model.backbone):
+        return False
+    usual = resolve("none", trial.entry.load(), suite.settings(trial.entry), 0, torch.device("cpu")).model.params
+    if backbone.layers != usual["layers"]:
+        depths = f"{counted(backbone.layers, 'layer')}, and the baselines of {suite.name} have {usual['layers']}"
+        log.warning("warning: %s has %s, so it cannot be ranked or compared with them", trial.base.model.name, depths)
+    return bool(backbone.layers == usual["layers"])
+
+
 def run_suite(suite: Suite, trials: list[Trial], options: Settings, out: Path, machines: Machines) -> Finished:
     """The verdict's file is named by a hash of its runs' ids, so one folder can hold many models."""
     machines.require_ready(out)
-    stored = RunFolders(out / "runs")
     left_out = {entry.label: _BOTTLENECK for entry in suite.tasks if entry not in [trial.entry for trial in trials]}
     trials, refused = _trainable(trials, machines)
-    for trial in trials:
-        if not all(holds_finished(stored.of(spec), spec) for spec in trial.grid.values()):
-            preflight(trial.base, machines.local_device(), here=not machines.slurm)
     first, model = [spec for trial in trials for spec in trial.grid.values()], trials[0].base.model
-    with running(out, machines, first) as runner:
+    as_deep = _is_as_deep_as_the_baselines(suite, trials[0])
+    stored = RunFolders(out / "runs", machines.local_device())
+    for trial in trials:
+        if not all(stored.of(spec).result for spec in trial.grid.values()):
+            preflight(trial.base, machines.local_device(), here=not machines.slurm)
+    with running(out, machines, first, stored) as runner:
         results = runner.results
-        runner.train(_without_state(first), "rates")
+
+        def train(specs: Iterable[RunSpec], label: str) -> None:
+            runner.train(_without_state(specs), label)
+            require_all_finished(results.values())
+
+        train(first, "rates")
         trials = [trial.widened(suite, results) for trial in trials]
-        runner.train(_without_state(spec for trial in trials for spec in trial.grid.values()), "further rates")
+        train((spec for trial in trials for spec in trial.grid.values()), "further rates")
         chosen = [trial.chosen(suite, results) for trial in trials]
-        runner.train(_without_state(spec for specs in chosen for spec in specs[1:]), "seeds")
+        train((spec for specs in chosen for spec in specs[1:]), "seeds")
         # Neither the rate nor the seed changes the speed or the size of the state, so one run a task will do.
         scored = [[spec for spec in specs if results[spec.id].status == "ok"][:1] for specs in chosen]
         runner.measure([spec for specs in scored for spec in specs if spec.ladder])
@@ -154,20 +175,20 @@ def run_suite(suite: Suite, trials: list[Trial], options: Settings, out: Path, m
 
         tasks = []
         for trial, specs in zip(trials, chosen, strict=True):
-            folders = [runner.folders.of(spec).name for spec in (*trial.grid.values(), *specs[1:])]
+            folders = [stored.of(spec).folder.name for spec in (*trial.grid.values(), *specs[1:])]
             seeds = [results[spec.id] for spec in specs]
             tasks.append(judge(trial.entry.label, trial.entry.group, trial.validation(results), seeds, folders))
         leaked = any(result.status == "leaked" for result in results.values())
         verdict = Verdict(
             suite=suite.name,
-            ranked=suite.ranked and model.backbone is not None and not leaked and not refused,
+            ranked=suite.ranked and as_deep and not leaked and not refused,
             model=model.name,
             options={key: _resolved(model, key) for key in section(options, "model")},
             source_hash=model.source_hash,
             tasks=tasks,
             left_out=left_out | refused,
         )
-        content = text_hash(spec.id.encode() for spec in first)[:10]
+        content = text_hash(stored.of(spec).spec.id.encode() for spec in first)[:10]
         path = _earlier_file(out, verdict) or out / f"{suite.name}-{model.file_name}-{content}.verdict.json"
         write_json(path, verdict.stored())
     return Finished(verdict, {result.id: result for result in results.values()}, path)

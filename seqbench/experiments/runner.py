@@ -17,10 +17,10 @@ from seqbench.experiments.parcel import pack
 from seqbench.experiments.slurm.pool import SlurmPool
 from seqbench.experiments.slurm.settings import asks_for_gpus, read_settings
 from seqbench.experiments.slurm.submit import require_usable
-from seqbench.experiments.workers import Crash, Job, LocalPool
+from seqbench.experiments.workers import Crash, Job, LocalPool, require_no_worker
+from seqbench.harness.identity import RunFolders, warn_of_idle_options
 from seqbench.harness.logs import Callback
 from seqbench.models.build import training_bytes
-from seqbench.runs.folder import RunFolders, final_result
 from seqbench.runs.result import Result
 from seqbench.runs.spec import RunSpec
 
@@ -39,6 +39,7 @@ class Machines(NamedTuple):
 
     def require_ready(self, out: Path) -> None:
         """Call this before the models' checks, which can take a minute."""
+        require_no_worker()
         if under_torchrun():
             raise BadInput("torchrun spreads one run: start a suite or a sweep without it")
         if self.slurm:
@@ -75,15 +76,15 @@ class Machines(NamedTuple):
 class Runner:
     """A run that raises does not stop the others of its stage. CheckFailed reports it when they have ended."""
 
-    def __init__(self, out: Path, pool: LocalPool | SlurmPool) -> None:
-        self.folders, self.pool = RunFolders(out / "runs"), pool
+    def __init__(self, folders: RunFolders, pool: LocalPool | SlurmPool) -> None:
+        self.folders, self.pool = folders, pool
         self.results: dict[str, Result] = {}
-        """By the id of the spec."""
+        """By the id of the spec that was asked for, which does not yet say how the model behaves."""
 
     def train(self, specs: Sequence[RunSpec], label: str = "runs") -> None:
         """Also add any measurement, but for speed, that a finished run lacks."""
         for spec in specs:
-            if (result := final_result(self.folders.of(spec))) and not result.lacks(spec.train):
+            if (result := self.folders.of(spec).result) and not result.lacks(spec.train):
                 self.results[spec.id] = result
         self._perform([spec for spec in specs if spec.id not in self.results], label, timed=False)
 
@@ -95,13 +96,15 @@ class Runner:
         self._perform([spec for spec in specs if self.results[spec.id].needs_timing(spec.train)], "timing", timed=True)
 
     def _perform(self, specs: list[RunSpec], label: str, timed: bool) -> None:
-        jobs, crashes = {spec.id: Job(spec, self.folders.of(spec), timed, pack(spec)) for spec in specs}, []
+        places, crashes = {spec.id: self.folders.of(spec) for spec in specs}, []
+        asked = {place.spec.id: key for key, place in places.items()}
+        jobs = [Job(place.spec, place.folder, timed, pack(place.spec)) for place in places.values()]
         with progress(len(jobs), label, "run") as bar:
-            for job, outcome in self.pool.perform(list(jobs.values())):
+            for job, outcome in self.pool.perform(jobs):
                 if isinstance(outcome, Crash):
                     crashes.append(f"{job.folder}: {outcome.text}")
                 else:
-                    self.results[job.spec.id] = outcome
+                    self.results[asked[job.spec.id]] = outcome
                 bar.update()
         if crashes:
             counts = f"{len(crashes)} of {len(jobs)} runs did not finish, and repeating the command tries them again"
@@ -109,7 +112,9 @@ class Runner:
 
 
 @contextmanager
-def running(out: Path, machines: Machines, specs: Sequence[RunSpec]) -> Iterator[Runner]:
+def running(
+    out: Path, machines: Machines, specs: Sequence[RunSpec], folders: RunFolders | None = None
+) -> Iterator[Runner]:
     """Hold the folder, with workers that suit runs like `specs`."""
     device = str(machines.training_device())
     pool = (
@@ -118,4 +123,5 @@ def running(out: Path, machines: Machines, specs: Sequence[RunSpec]) -> Iterator
         else LocalPool(machines.slots(specs), machines.callback)
     )
     with pool, locked(out):
-        yield Runner(out, pool)
+        warn_of_idle_options(specs, machines.local_device())
+        yield Runner(folders or RunFolders(out / "runs", machines.local_device()), pool)

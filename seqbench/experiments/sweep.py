@@ -22,7 +22,7 @@ from seqbench.harness.learner import Learner
 from seqbench.harness.run import preflight
 from seqbench.models.build import build_model
 from seqbench.models.classes import ModelArgument, locate_parts, split_models
-from seqbench.models.resolve import model_keys, resolve
+from seqbench.models.resolve import resolve, takes
 from seqbench.runs.result import Result
 from seqbench.runs.spec import LIST_KEYS, DataSpec, RunSpec, open_data
 from seqbench.tasks.ladders import Ladder, is_ladder_file, load_ladder
@@ -172,9 +172,9 @@ def run_sweep(plan: Sweep, out: Path, machines: Machines) -> list[Result]:
 def _keys_by_name(grid: Mapping[str, list[Any]]) -> dict[tuple[str, str], set[str]]:
     """For each model and task, the grid's keys that it lacks and another has."""
     known = {(_axis(name), name): {f"task.{key}" for key in _settable(name)} for name in grid["tasks"]}
-    known |= {
-        ("models", name): {f"model.{key.lower()}" for key in model_keys(locate_parts(name))} for name in grid["models"]
-    }
+    for name in grid["models"]:
+        parts = locate_parts(name)
+        known["models", name] = {f"model.{key}" for key in section(grid, "model") if takes(parts, key)}
     anywhere = set(grid) & set().union(*known.values())
     return {
         (axis, name): {k for k in anywhere - own if k.startswith("model." if axis == "models" else "task.")}

@@ -18,9 +18,9 @@ import torch
 
 from seqbench.core.devices import is_usable, keep_freed_memory, pick_device, release_memory
 from seqbench.core.errors import BadInput, CheckFailed, explain_error
-from seqbench.experiments.parcel import Parcel, unpack
+from seqbench.experiments.parcel import unpack
 from seqbench.harness.logs import Callback, Guarded
-from seqbench.harness.run import run
+from seqbench.harness.run import as_it_was_sent, run
 from seqbench.runs.result import Result
 from seqbench.runs.spec import RunSpec
 
@@ -29,7 +29,7 @@ class Job(NamedTuple):
     spec: RunSpec
     folder: Path
     timed: bool
-    parcel: Parcel | None = None
+    parcel: bytes | None = None
     reports: bool = False
     """Whether its worker sends each of the run's events."""
 
@@ -42,17 +42,31 @@ class Crash(NamedTuple):
 
 Outcome = Result | Crash
 
+_WORKING = "SEQBENCH_WORKING_IN"
 _KILLED = Crash("its worker was killed twice, the second time with no other run beside it. The system may lack memory")
 
 
 def perform(job: Job, device: str, callback: Callback | None = None) -> Outcome:
     keep_freed_memory()
     try:
-        return run(unpack(job.spec, job.parcel), job.folder, pick_device(device), alone=job.timed, callback=callback)
+        os.environ[_WORKING] = str(job.folder)
+        spec = as_it_was_sent(unpack(job.spec, job.parcel), place := pick_device(device))
+        return run(spec, job.folder, place, alone=job.timed, callback=callback)
     except (BadInput, CheckFailed) as error:
         return Crash(str(error))
     except (Exception, SystemExit) as error:
         return Crash(explain_error(error) or traceback.format_exc())
+    finally:
+        del os.environ[_WORKING]
+
+
+def require_no_worker() -> None:
+    """Each worker imports the layer's module, so a sweep at its top level would start workers without end."""
+    if _WORKING in os.environ:
+        raise BadInput(
+            "a worker imported a module that starts a suite or a sweep at its top level: "
+            'put that call under `if __name__ == "__main__":`, or in a script of its own'
+        )
 
 
 def _serve(pipe: Connection, device: str) -> None:

@@ -1,24 +1,22 @@
 """Checkpoints: tensors in safetensors, and the rest in JSON. Nothing is ever unpickled."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-import torch
 from pydantic import BaseModel
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
-from torch import Tensor, nn
+from torch import Tensor
 
 from seqbench.core.errors import BadInput
 from seqbench.core.files import atomic, write_json
 from seqbench.core.settings import section
 from seqbench.harness.learner import Learner
+from seqbench.models.weights import Weights, restore, snapshot
 from seqbench.runs.folder import CHECKPOINT_NAME, checkpoint_tensors
+from seqbench.runs.probe import Probe
 from seqbench.runs.result import Point, read_stored
-
-Weights = dict[str, Tensor]
 
 _MOMENTS = {"exp_avg": "mean", "exp_avg_sq": "square", "step": "count"}
 """A checkpoint's names for what AdamW keeps of each parameter."""
@@ -36,22 +34,8 @@ class Progress(BaseModel):
     curves: list[Point] = []
     train_seconds: float = 0.0
     first_step_seconds: float = 0.0
-
-
-def snapshot(model: nn.Module) -> Weights:
-    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in model.state_dict().items()}
-
-
-def restore(model: nn.Module, weights: Weights) -> None:
-    """A buffer takes its stored shape, as it may be a cache that starts as None or grows with the length."""
-    device = next((parameter.device for parameter in model.parameters()), None)
-    for name, tensor in weights.items():
-        path, _, key = name.rpartition(".")
-        with suppress(AttributeError):  # Loading will name what does not belong.
-            held = getattr(owner := model.get_submodule(path), key)
-            if held is None or (held.shape != tensor.shape and not isinstance(held, nn.Parameter)):
-                setattr(owner, key, torch.empty_like(tensor, device=device))
-    model.load_state_dict(weights)
+    probe: Probe = {}
+    """Of the latest weights."""
 
 
 def save_weights(path: Path, tensors: Mapping[str, Tensor]) -> None:
@@ -79,12 +63,16 @@ def save_checkpoint(folder: Path, learner: Learner, progress: Progress, best: We
         older.unlink()
 
 
+def read_checkpoint(folder: Path) -> tuple[Progress, Weights]:
+    progress = read_stored(Progress, folder / CHECKPOINT_NAME)
+    return progress, load_weights(folder / f"checkpoint-{progress.step}.safetensors")
+
+
 def restore_checkpoint(folder: Path | None, learner: Learner) -> tuple[Progress, Weights]:
     """Put the folder's checkpoint, if there is one, into `learner`. Return the progress and the best weights."""
     if folder is None or not (folder / CHECKPOINT_NAME).is_file():
         return Progress(), snapshot(learner.model)
-    progress = read_stored(Progress, folder / CHECKPOINT_NAME)
-    tensors = load_weights(folder / f"checkpoint-{progress.step}.safetensors")
+    progress, tensors = read_checkpoint(folder)
     restore(learner.model, section(tensors, "model"))
     names = {parameter: name for name, parameter in learner.model.named_parameters()}
     order = [names[parameter] for group in learner.optimizer.param_groups for parameter in group["params"]]

@@ -20,7 +20,7 @@ from seqbench.harness.memory import ess_inputs
 from seqbench.models.build import build_model
 from seqbench.models.check import require_no_leak
 from seqbench.runs.ladder import area, reach
-from seqbench.runs.result import RUNG_LACKED_MEMORY, RungResult
+from seqbench.runs.result import RungResult
 from seqbench.runs.spec import LadderSpec, RunSpec
 from seqbench_generators.scoring import Metrics
 from seqbench_generators.task import Task
@@ -158,7 +158,7 @@ class Climb(Course):
             devices.seed_all(self.spec.seed)
             validation, test = (self._score(index, learner, split) for split in ("validation", "test"))
         except Exception as error:
-            if found.trained or isinstance(error, Leak):
+            if found.trained or isinstance(error, Leak) or _may_pass(error):
                 raise
             return found.model_copy(update={"reason": _reason(error)})
         if not validation or not test:
@@ -171,8 +171,13 @@ def open_course(spec: RunSpec, device: torch.device) -> Course:
     return Climb(spec, spec.ladder, device) if spec.ladder else Course(spec)
 
 
+def _may_pass(error: BaseException) -> bool:
+    """Whether the machine is at fault and not the layer, which must then not be given a 0."""
+    return devices.is_out_of_memory(error) or isinstance(error, OSError)
+
+
 def _reason(error: BaseException) -> str:
-    return RUNG_LACKED_MEMORY if devices.is_out_of_memory(error) else f"it raised {error!r:.200}"
+    return f"it raised {error!r:.200}"
 
 
 def why_no_rung(spec: RunSpec, device: torch.device) -> str | None:
@@ -187,7 +192,7 @@ def _refusals(spec: RunSpec, device: torch.device) -> dict[int, str]:
     The CPU is tried first, as an index out of range would leave a CUDA device unusable.
     """
     found: dict[int, str] = {}
-    if spec.ladder and any(part.location for part in spec.model.parts):
+    if spec.ladder and spec.model.is_users:
         tasks = [rung.task.load() for rung in spec.ladder.rungs]
         for place in dict.fromkeys([torch.device("cpu"), device]):
             with suppress(Exception):  # The checks before a run say why it cannot be built.
@@ -210,5 +215,5 @@ def _refusal(model: torch.nn.Module, task: Task, device: torch.device) -> str | 
         if task.length <= _LONGEST_TRIAL:
             model(model_inputs(task, task.batch("train", 0, 2)[0]).to(device))
     except Exception as error:
-        return None if devices.is_out_of_memory(error) else _reason(error)
+        return None if _may_pass(error) else _reason(error)
     return None

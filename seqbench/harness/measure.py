@@ -9,15 +9,13 @@ from seqbench.harness.learner import Learner
 from seqbench.harness.memory import ess_inputs, final_memory
 from seqbench.harness.speed import measure_throughput
 from seqbench.harness.state import measure_states
+from seqbench.models.probing import trained_probe
 from seqbench.runs.result import MeasuredState, Memory, ModelState, Result, RungResult, StateSize
 from seqbench.runs.spec import ESS_KEYS, TrainConfig
 
 
-def measure(earlier: Result, course: Course, learner: Learner, timed: bool, again: bool = False) -> Result:
-    """`earlier`, with what the course's spec asks for and it lacks. Raises Leak.
-
-    `again` means that this is a later command, which retries the rungs that ran out of memory.
-    """
+def measure(earlier: Result, course: Course, learner: Learner, timed: bool) -> Result:
+    """`earlier`, with what the course's spec asks for and it lacks. Raises Leak."""
     result, (spec, task, _), asked = earlier.model_copy(deep=True), course.main, course.spec.train
     config = asked.with_lengths_of(TrainConfig(**earlier.train))
 
@@ -25,14 +23,13 @@ def measure(earlier: Result, course: Course, learner: Learner, timed: bool, agai
         other = task.at_length(length)
         return Stage(spec, other, other.take)
 
+    tested = [task.at_length(n).length for n in config.eval_lengths] + [r.length for r in result.rungs if not r.reason]
+    result.probe = trained_probe(learner.model, learner.device, task.length, tested)
+
     if not result.tested_for_leaks:
         for stage in (course.main, *(at_length(length) for length, found in result.lengths.items() if found)):
             stage.require_causal(learner)
         result.tested_for_leaks = True
-
-    retested = again and result.needs_rungs
-    if retested:
-        result = result.model_copy(update=course.test(learner))
 
     for length in result.untested_lengths(asked):
         other, result.lengths[length] = at_length(length), None
@@ -43,11 +40,11 @@ def measure(earlier: Result, course: Course, learner: Learner, timed: bool, agai
             result.lengths[length] = metrics and metrics | {"floor": other.task.floor()}
 
     result.train = config.model_dump(mode="json")
-    if retested or earlier.needs_ess(asked):
+    if earlier.needs_ess(asked):
         _add_ess(result, course, learner)
     else:
         result.train |= {key: earlier.train[key] for key in ESS_KEYS}
-    if retested or earlier.needs_state(asked):
+    if earlier.needs_state(asked):
         started = time.perf_counter()
         _add_state(result, course, learner)
         result.seconds["state"] = time.perf_counter() - started

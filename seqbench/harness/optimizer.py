@@ -1,11 +1,12 @@
 """AdamW and its schedule."""
 
 import math
-from collections.abc import Collection
+from typing import Any
 
 import torch
 from torch import nn
 
+from seqbench.models.marks import optimizer_marks
 from seqbench.runs.spec import TrainConfig
 from seqbench_baselines.kernels.adamw import fused_step
 
@@ -22,29 +23,20 @@ def learning_rate(config: TrainConfig, step: int) -> float:
     return config.lr * (1 + math.cos(math.pi * (step - warmup) / max(1, config.steps - warmup))) / 2
 
 
-def _exempt_names(module: nn.Module) -> Collection[str]:
-    """`no_weight_decay` holds names, or returns them as in timm."""
-    names = getattr(module, "no_weight_decay", ())
-    return names() if callable(names) else names
-
-
 def make_optimizer(model: nn.Module, config: TrainConfig) -> torch.optim.AdamW:
-    """Vectors are not decayed, nor parameters that a module lists or that are marked `_no_weight_decay`."""
-    exempt = {p for p in model.parameters() if p.ndim < 2 or getattr(p, "_no_weight_decay", False)}
-    for module in filter(_exempt_names, model.modules()):
-        exempt |= {parameter for name, parameter in module.named_parameters() if name in _exempt_names(module)}
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    groups = [
-        {"params": [p for p in trained if p not in exempt], "weight_decay": config.weight_decay},
-        {"params": [p for p in trained if p in exempt], "weight_decay": 0.0},
-    ]
-    return torch.optim.AdamW(groups, betas=(0.9, config.beta2), fused=all(p.is_floating_point() for p in trained))
+    """A group for each kind of mark. A frozen weight is among them, as the layer may thaw it later."""
+    groups: dict[str, dict[str, Any]] = {}
+    for parameter, mark in [(None, {}), (None, {"weight_decay": 0.0}), *optimizer_marks(model).items()]:
+        group = groups.setdefault(str(mark), mark | {"params": [], "share": mark.get("lr", config.lr) / config.lr})
+        group["params"] += [] if parameter is None else [parameter]
+    fused = not any(p.is_complex() for p in model.parameters())
+    return torch.optim.AdamW(groups.values(), betas=(0.9, config.beta2), weight_decay=config.weight_decay, fused=fused)
 
 
 def take_step(model: nn.Module, optimizer: torch.optim.Optimizer, lr: float | torch.Tensor, clip: float) -> None:
-    """Clip the gradients, take a step and clear them."""
+    """Clip the gradients, take a step and clear them. A marked rate follows the schedule, as in S4."""
     for group in optimizer.param_groups:
-        group["lr"] = lr
+        group["lr"] = lr if group["share"] == 1 else lr * group["share"]
     if fused_step(optimizer, clip):
         return
     if clip:

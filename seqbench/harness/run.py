@@ -3,7 +3,7 @@
 import logging
 import time
 import warnings
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,10 +14,11 @@ from seqbench.core import devices
 from seqbench.core.errors import BadInput, Leak, optional
 from seqbench.core.files import locked, write_json
 from seqbench.ess.model import fast_paths
-from seqbench.harness.checkpoint import Progress, save_weights, snapshot
+from seqbench.harness.checkpoint import Progress, save_weights
 from seqbench.harness.compiling import compiled_path
 from seqbench.harness.conditions import conditions
 from seqbench.harness.course import Stage, open_course
+from seqbench.harness.identity import RunFolders, identified, probed, require_same_run, warn_of_idle_options
 from seqbench.harness.learner import Cut, Learner
 from seqbench.harness.logs import Callback, Logs, open_logs
 from seqbench.harness.measure import measure
@@ -29,7 +30,18 @@ from seqbench.harness.train import train
 from seqbench.models.advice import NeedsGPU
 from seqbench.models.build import build_model, require_fit
 from seqbench.models.check import require_sound
-from seqbench.runs.folder import RESULT_NAME, WEIGHTS_NAME, claim, holds_finished, remove_checkpoint
+from seqbench.models.weights import snapshot
+from seqbench.runs.folder import (
+    RESULT_NAME,
+    SPEC_NAME,
+    WEIGHTS_NAME,
+    clear,
+    final_result,
+    remove_checkpoint,
+    take_over,
+    write_spec,
+)
+from seqbench.runs.probe import same_model
 from seqbench.runs.provenance import versions
 from seqbench.runs.result import Memory, ModelRecord, Result, Status
 from seqbench.runs.spec import RunSpec
@@ -67,13 +79,47 @@ def preflight(spec: RunSpec, device: torch.device, ranks: Ranks = ALONE, here: b
 
 
 def check_and_run(
-    spec: RunSpec, folder: Path | None, device: torch.device, overwrite: bool, callback: Callback | None = None
-) -> Result:
-    """In this process, or with the others that torchrun started."""
+    spec: RunSpec,
+    out: Path | RunFolders | None,
+    device: torch.device,
+    overwrite: bool,
+    callback: Callback | None = None,
+) -> tuple[Result, Path | None]:
+    """In this process, or with the others that torchrun started. It returns the result and its folder."""
+
+    def find() -> tuple[RunSpec, Path | None]:
+        warn_of_idle_options([spec], device)
+        if isinstance(out, RunFolders):
+            return out.of(spec)[:2]
+        return identified(spec, device), out
+
     with joined(device) as ranks:
-        if overwrite or not (folder and holds_finished(folder, spec)):
-            preflight(spec, device, ranks)
-        return run(spec, folder, device, ranks, overwrite=overwrite, callback=callback)
+        found, folder = ranks.from_leader(find)
+        found = found.with_model(parts=spec.model.parts)  # Each rank has its own copy of the code.
+        if overwrite or not (found.probe and folder and final_result(folder)):
+            preflight(found, device, ranks)
+        return run(
+            found if ranks.leader else as_it_was_sent(found, device),
+            folder,
+            device,
+            ranks,
+            overwrite=overwrite,
+            callback=callback,
+        ), folder
+
+
+def _claim(folder: Path, spec: RunSpec, device: torch.device, overwrite: bool) -> tuple[RunSpec, Result | None]:
+    """Make the folder this run's, and return its result if it has one."""
+    if overwrite or not (folder / SPEC_NAME).exists():
+        clear(folder, overwrite)
+        write_spec(folder, spec)
+        return spec, None
+    spec = require_same_run(folder, spec, device)
+    if result := take_over(folder, spec, final_result(folder)):
+        remove_checkpoint(folder)
+    else:
+        (folder / RESULT_NAME).unlink(missing_ok=True)
+    return spec, result
 
 
 def run(
@@ -86,13 +132,17 @@ def run(
     alone: bool = True,
     callback: Callback | None = None,
 ) -> Result:
-    """Finish the run in `folder`, from wherever it stands. Unless `alone`, it shows no progress and is not timed."""
-    with (
-        locked(folder) if folder and ranks.leader else nullcontext(),
-        conditions(spec, device),
-        open_logs(spec, folder, callback if ranks.leader else None) as logs,
-    ):
-        if folder and (earlier := ranks.from_leader(partial(claim, folder, spec, overwrite))):
+    """Finish the run in `folder`, from wherever it stands. Unless `alone`, it shows no progress and is not timed.
+
+    `spec` must have been probed in this process.
+    """
+    with ExitStack() as stack:
+        stack.enter_context(locked(folder) if folder and ranks.leader else nullcontext())
+        stack.enter_context(conditions(spec, device))
+        kept, earlier = ranks.from_leader(partial(_claim, folder, spec, device, overwrite)) if folder else (spec, None)
+        spec = kept if ranks.leader else spec
+        logs = stack.enter_context(open_logs(spec, folder, callback if ranks.leader else None))
+        if folder and earlier:
             log.info("%s already holds this run", folder)
             if ranks.leader and earlier.status == "ok":
                 logs.begin(earlier.curves, earlier.lacking_logs(spec.train))
@@ -109,6 +159,20 @@ def run(
             _save(result, folder)
         logs.end(result)
         return result
+
+
+def as_it_was_sent(spec: RunSpec, device: torch.device) -> RunSpec:
+    """In a worker, which builds the model anew: refuse it unless it is the one that the command built."""
+    own = probed(spec, device)
+    if not (own.probe and spec.probe):
+        preflight(own, device)
+    if spec.probe and not same_model(spec.probe, own.probe):
+        raise BadInput(
+            f"{spec.model.name} gives other outputs in a worker than where the command began. A worker imports its "
+            "code anew, so it does not see a value that a script has set in a module, nor a module from before an "
+            "edit, and on a cluster it may have other files or variables. Make such a value an option of the layer"
+        )
+    return own.model_copy(update={"probe": spec.probe or own.probe})
 
 
 def _train_and_score(
@@ -182,7 +246,7 @@ def _measure_again(result: Result, spec: RunSpec, folder: Path, device: torch.de
             cut = course.cut(device)
         try:
             learner = Learner(model, course.main.task, course.main.spec.train, device, cut=cut)
-            result = measure(result, course, learner, alone, again=True)
+            result = measure(result, course, learner, alone)
         except Leak as leak:
             failure = _unscored(spec, device, "leaked", str(leak), result.model.parameter_count)
             result = failure.model_copy(update={"id": result.id})
@@ -206,18 +270,11 @@ def _unscored(
 
 
 def _result(spec: RunSpec, device: torch.device, count: int | None, **fields: Any) -> Result:
-    model = spec.model
     return Result(
         id=spec.id,
         task=spec.task,
         ladder=spec.ladder,
-        model=ModelRecord(
-            name=model.name,
-            params=model.params,
-            parameter_count=count,
-            source_hash=model.source_hash,
-            versions=spec.versions,
-        ),
+        model=ModelRecord.of(spec, count),
         seed=spec.seed,
         data=spec.data.content_hash if spec.data else None,
         train=spec.train.model_dump(mode="json"),

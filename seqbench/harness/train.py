@@ -11,13 +11,15 @@ from seqbench.core.devices import seed_all, synchronize
 from seqbench.core.progress import progress as progress_bar
 from seqbench.harness.batches import Batch, prefetched
 from seqbench.harness.capture import CapturedSteps
-from seqbench.harness.checkpoint import Progress, restore, restore_checkpoint, save_checkpoint, snapshot
+from seqbench.harness.checkpoint import Progress, restore_checkpoint, save_checkpoint
 from seqbench.harness.course import Course
 from seqbench.harness.learner import Learner
 from seqbench.harness.logs import Logs
 from seqbench.harness.memory import curve_memory, on_curve
 from seqbench.harness.optimizer import learning_rate
 from seqbench.harness.ranks import Ranks
+from seqbench.models.probing import trained_probe
+from seqbench.models.weights import restore, snapshot
 from seqbench.runs.result import Memory, Point
 from seqbench_generators.rng import seed_of
 from seqbench_generators.scoring import merit
@@ -61,6 +63,7 @@ def train(course: Course, learner: Learner, folder: Path | None, ranks: Ranks, l
             progress.step, progress.captured = stop, progress.captured or bool(captured and captured.replayed)
             progress.train_seconds += time.perf_counter() - started
 
+            learner.require_all_trained()
             point = ranks.from_leader(partial(_validate, course, learner, progress, loss))
             if point is None:
                 progress.diverged = True
@@ -72,6 +75,7 @@ def train(course: Course, learner: Learner, folder: Path | None, ranks: Ranks, l
             bar.set_postfix({spec.metric: f"{point.validation:.3f}"})
             logs.add(**point.model_dump())
             if folder and ranks.leader and stop:
+                progress.probe = trained_probe(learner.model, device, course.main.task.length)
                 save_checkpoint(folder, learner, progress, best)
     restore(learner.model, best)
     return progress

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, get_args
 
 import torch
 
+from seqbench.core.files import json_hash
 from seqbench.core.names import fold
 from seqbench.core.settings import Settings, section
 from seqbench.experiments.suites import Suite, SuiteTask
@@ -16,7 +17,6 @@ from seqbench.models.arguments import arguments_of
 from seqbench.models.classes import load
 from seqbench.models.recipes import recipe_settings
 from seqbench.models.resolve import backbone_config, lengths_for, train_config
-from seqbench.runs.format1 import format1_id
 from seqbench.runs.ladder import area
 from seqbench.runs.spec import LadderSpec, ModelSpec, Part, RunSpec, TaskSpec, TrainConfig
 from seqbench.runs.verdict import mean_and_spread
@@ -121,8 +121,17 @@ def task_faults(rules: TaskRules, submission: Submission, record: TaskRuns) -> F
     for index, run in enumerate(record.runs):
         faults = (*_value_faults(run, rules.task, fixed.train), *_rung_faults(run, rules.rung_tasks))
         yield from ((f"runs.{index}.{key}", text) for key, text in faults)
+        if run.status == "out-of-memory" and submission.format > 2:
+            yield f"runs.{index}.status", "is out-of-memory, and such a run is not finished"
     if not settings:
         yield from _id_faults(rules, submission, record, fixed)
+
+
+def _format1_id(spec: RunSpec) -> str:
+    """`spec.task.params` must be without the parameters that the task has gained since."""
+    model = {"name": True, "parts": {"__all__": {"location", "version", "libraries"}}}
+    unknown = {"format": True, "device": True, "trainer": True, "data": {"path"}, "model": model}
+    return json_hash(spec.model_dump(mode="json", exclude=unknown, exclude_defaults=True))[:16]  # type: ignore[arg-type]
 
 
 def _id_faults(rules: TaskRules, submission: Submission, record: TaskRuns, fixed: Fixed) -> Faults:
@@ -136,7 +145,7 @@ def _id_faults(rules: TaskRules, submission: Submission, record: TaskRuns, fixed
     for index, run in enumerate(record.runs):
         spec = base.at_rate(run.lr).model_copy(update={"seed": run.seed})
         ids = (spec.model_copy(update={"device": device}).id for device in devices)
-        if run.id not in ids and run.id != format1_id(spec):
+        if run.id not in ids and run.id != _format1_id(spec):
             yield f"runs.{index}.id", "is not the id of a run with this source, these settings, its rate and its seed"
 
 
@@ -213,7 +222,7 @@ def option_faults(rules: Mapping[str, TaskRules], entry: Entry) -> Iterator[tupl
     """(task, field, fault). An option must be as declared, or else a baseline's usual, or else equal on all tasks."""
     model = entry.submission.model
     seen: dict[tuple[int, str], Any] = {}
-    declared = {fold(key): value for key, value in model.options.items()}
+    declared = {fold(key): value for key, value in model.options.items()} | model.options
     for task, record in entry.tasks.items():
         for index, (mixer, options) in enumerate(zip(model.mixers, record.options, strict=True)):
             usual = rules[task].usual_options(mixer.name) if not mixer.file and mixer.name in MIXERS else {}
@@ -221,7 +230,8 @@ def option_faults(rules: Mapping[str, TaskRules], entry: Entry) -> Iterator[tupl
             # The first release told a layer the length only as seq_len, and left its other names at their defaults.
             usual = usual | {key: n for key, n in told.items() if key == "seq_len" or options.get(key) == n}
             for key, value in options.items():
-                given = [declared[name] for name in map(fold, (f"{mixer.name}.{key}", key)) if name in declared]
+                names = [f"{mixer.name}.{key}", key]
+                given = [declared[name] for name in (*names, *map(fold, names)) if name in declared]
                 wanted = given[0] if given else usual[key] if key in usual else seen.setdefault((index, key), value)
                 if value != wanted:
                     text = f"is {value!r:.60}, and the entry's command would give {wanted!r:.60}"

@@ -43,6 +43,7 @@ class Hardware(Strict):
 
 class RunRecord(Strict):
     id: str = Field(pattern="^[0-9a-f]{16}$")
+    """A hash of the entry's source, and of the run's settings, rate, seed and device."""
     lr: float
     seed: int = Field(ge=0, le=2**63 - 1)
     status: Literal["ok", "diverged", "out-of-memory"]
@@ -120,7 +121,7 @@ class TaskSummary(Strict):
 class Submission(Strict):
     """submission.json."""
 
-    format: Literal[1, 2]
+    format: Literal[1, 2, 3]
     suite: Name
     name: Name
     author: Person

@@ -11,18 +11,19 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from seqbench.core.devices import pick_device
 from seqbench.core.errors import BadInput
 from seqbench.core.files import write_json
 from seqbench.core.names import explain, fold
-from seqbench.core.sources import OTHER_FILES, is_library, own_texts, source_hash, text_hash
+from seqbench.core.sources import OTHER_FILES, code_hash, is_library, joint_hash, own_texts, text_hash
+from seqbench.harness.identity import difference, probed
 from seqbench.leaderboard import schema
 from seqbench.leaderboard.rules import recorded_train
 from seqbench.leaderboard.scoring import TaskScores, standing
 from seqbench.leaderboard.validate import Reader
-from seqbench.models.classes import relocated
+from seqbench.models.classes import baseline_hash, relocated
 from seqbench.runs.folder import RESULT_NAME, read_spec
-from seqbench.runs.format1 import baseline_texts
-from seqbench.runs.result import Result, Throughput, read_stored, require_none_leaked
+from seqbench.runs.result import Result, Throughput, read_stored, require_all_finished, require_none_leaked
 from seqbench.runs.spec import ESS_KEYS, MEASUREMENTS, RunSpec, TrainConfig
 from seqbench.runs.verdict import VERDICT_PATTERN, Size, TaskVerdict, Verdict
 
@@ -61,9 +62,9 @@ def _file_of(location: str) -> Path:
     return Path(found.origin if found and found.origin else place)
 
 
-def _model(spec: RunSpec, verdict: Verdict) -> tuple[schema.ModelSource, dict[str, bytes]]:
+def _model(specs: list[RunSpec], verdict: Verdict) -> tuple[schema.ModelSource, dict[str, bytes]]:
     """A baseline is named, not copied: its source is seqbench's own."""
-    parts = spec.model.parts
+    parts = (spec := specs[0]).model.parts
     roots = {part.location: _file_of(part.location) for part in parts if part.location}
     for location, root in roots.items():
         module, _, name = location.rpartition(":")
@@ -80,13 +81,17 @@ def _model(spec: RunSpec, verdict: Verdict) -> tuple[schema.ModelSource, dict[st
             "statement: put them beside it, import them plainly, and repeat the suite"
         )
     own = {location: own_texts(root) if root.is_file() else {} for location, root in roots.items()}
-    every = [own[part.location] if part.location else baseline_texts(part.name, part.version) for part in parts]
-    if own and source_hash(every) != spec.model.source_hash:
-        raise BadInput(
-            f"{', '.join(map(str, roots.values()))} is gone or has changed since the runs: "
-            f"name the file as it was with --model FILE.py:{spec.model.name}, or repeat the suite"
-        )
     texts = {file: text for found in own.values() for file, text in found.items()}
+    digest = joint_hash(
+        code_hash(own[part.location].values()) if part.location else baseline_hash(part.name, part.version)
+        for part in parts
+    )
+    for each in specs if own else ():
+        if each.model.source_hash not in (digest, text_hash(texts.values()) if each.format < 3 else None):
+            raise BadInput(
+                f"{', '.join(map(str, roots.values()))} is gone, has changed since the runs or was not all of their "
+                f"model: name the file as it was with --model FILE.py:{spec.model.name}, or repeat the suite on it"
+            )
     top = Path(os.path.commonpath([file.parent for file in texts] or [Path()]))
     while top / "__init__.py" in texts:  # A package keeps its name.
         top = top.parent
@@ -98,7 +103,7 @@ def _model(spec: RunSpec, verdict: Verdict) -> tuple[schema.ModelSource, dict[st
             for part in parts
         ],
         "options": verdict.options,
-        "source_hash": spec.model.source_hash,
+        "source_hash": digest,
         "files": {name: text_hash([text]) for name, text in contents.items()},
         "trainer": spec.trainer,
     }
@@ -113,18 +118,24 @@ def _speed(timed: Throughput) -> schema.Speed:
     )
 
 
-def _task_runs(spec: RunSpec, results: list[Result], fixed: TrainConfig) -> schema.TaskRuns:
+def _task_runs(spec: RunSpec, results: list[Result], model: schema.ModelSource, fixed: TrainConfig) -> schema.TaskRuns:
     """One task's record, with only the measurements that the suite has `fixed`."""
     if spec.model.backbone is None:
         raise BadInput(f"{spec.model.name} is a whole model, and a board compares mixers in one backbone")
     ess = fixed.model_dump(mode="json", include=set(ESS_KEYS))
     if any(result.status == "ok" and not ess.items() <= result.train.items() for result in results):
         raise BadInput("a board has ESS as its suite measures it: repeat `eval` without your train.ess_* settings")
+    pairs = zip(spec.model.parts, model.mixers, strict=True)
+    parts = tuple(part.model_copy(update={"libraries": mixer.libraries}) for part, mixer in pairs)
+    entered = spec.with_model(parts=parts, source_hash=model.source_hash, behaviour="")
     lengths = set(map(str, fixed.eval_lengths))
     timed = next((result.throughput for result in results if result.throughput and result.throughput.alone), None)
     runs = [
         schema.RunRecord(
-            **result.model_dump(include={"id", "seed", "status", "reason", "validation", "best_step"}),
+            **result.model_dump(include={"seed", "status", "reason", "validation", "best_step"}),
+            id=entered.at_rate(result.train["lr"])
+            .model_copy(update={"seed": result.seed, "device": result.hardware["device"]})
+            .id,
             **result.memory.model_dump(include={"ess", "tss", "total_tss"}),
             lr=result.train["lr"],
             score=result.score,
@@ -152,6 +163,14 @@ def hardware_of(results: list[Result]) -> list[schema.Hardware]:
     return list({str(found := schema.Hardware.of(result.hardware)): found for result in results}.values())
 
 
+def _named(folder: Path, model: str) -> RunSpec:
+    """The run's spec with the code that `model` names, which must be what it was trained with."""
+    spec, device = relocated(read_spec(folder), model).model_copy(update={"format": 3}), pick_device("auto")
+    if reason := difference(folder, probed(spec, device), device):
+        raise BadInput(f"{folder} is not a run of {model}: {reason}")
+    return spec
+
+
 def _key(task: TaskVerdict) -> str:
     return task.task.partition("/")[0]
 
@@ -170,17 +189,20 @@ def submit(
 
     specs = {_key(task): read_spec(runs / task.runs[0]) for task in verdict.tasks}
     results = {_key(t): [read_stored(Result, runs / run / RESULT_NAME) for run in t.runs] for t in verdict.tasks}
-    every, first = [result for group in results.values() for result in group], next(iter(specs.values()))
+    every = [result for group in results.values() for result in group]
     require_none_leaked(every)
+    require_all_finished(every)
     rules = reader.rules[verdict.suite]
     whole = len(verdict.tasks) == len(rules)
     if any(result.status == "ok" and not result.tested_for_leaks for result in every):
         warnings.warn("these runs' trained weights were never tested for leaks: repeat `eval` to do so", stacklevel=2)
     try:
-        model, contents = _model(relocated(first, model_name) if model_name else first, verdict)
-        tasks = {key: _task_runs(specs[key], results[key], rules[key].fixed(model).train) for key in specs}
+        folders = [runs / run for task in verdict.tasks for run in task.runs]
+        stored = [_named(folder, model_name) if model_name else read_spec(folder) for folder in folders]
+        model, contents = _model(stored, verdict)
+        tasks = {key: _task_runs(specs[key], results[key], model, rules[key].fixed(model).train) for key in specs}
         submission = schema.Submission(
-            format=2,
+            format=3,
             suite=verdict.suite,
             name=name,
             author=author,

@@ -14,7 +14,7 @@ from seqbench.core.errors import BadInput, CheckFailed
 from seqbench.core.files import read_text
 from seqbench.core.limits import size_text
 from seqbench.core.names import counted, fold
-from seqbench.core.sources import own_texts, source_hash, text_hash
+from seqbench.core.sources import code_hash, joint_hash, own_texts, text_hash
 from seqbench.experiments.suites import load_suite, suite_names
 from seqbench.leaderboard.rules import SLACK, TaskRules, option_faults, summary_of, task_faults
 from seqbench.leaderboard.schema import (
@@ -32,8 +32,8 @@ from seqbench.leaderboard.schema import (
 )
 from seqbench.leaderboard.scoring import TaskScores, standing
 from seqbench.leaderboard.shipped import shipped_entries
+from seqbench.models.classes import baseline_hash
 from seqbench.report.tables import number
-from seqbench.runs.format1 import baseline_texts
 from seqbench.runs.result import is_newer
 from seqbench_baselines.registry import MIXERS
 
@@ -234,10 +234,17 @@ class Reader:
         if len(self.faults) > before:
             return
         own = {mixer.file: own_texts(folder / SOURCE / mixer.file, _text) for mixer in model.mixers if mixer.file}
-        parts = [own[mixer.file] if mixer.file else baseline_texts(mixer.name, mixer.version) for mixer in model.mixers]
-        if {file for texts in own.values() for file in texts} != {folder / SOURCE / name for name in model.files}:
+        texts = {file: text for found in own.values() for file, text in found.items()}
+        if submission.format > 2:
+            parts = (
+                code_hash(own[m.file].values()) if m.file else baseline_hash(m.name, m.version) for m in model.mixers
+            )
+            wanted = joint_hash(parts)
+        else:  # These hashed the files' text, and in a hybrid with it that of the baselines as they then were.
+            wanted = text_hash(texts.values()) if all(mixer.file for mixer in model.mixers) else model.source_hash
+        if set(texts) != {folder / SOURCE / name for name in model.files}:
             self.fault(path, "model.files", "must be the mixers' files and those that they import, all within source/")
-        elif own and source_hash(parts) != model.source_hash:
+        elif own and wanted != model.source_hash:
             self.fault(path, "model.source_hash", "is not the hash of the files in source/: the runs had other code")
 
     def _reproductions(self, entry: Entry, folder: Path) -> None:

@@ -14,8 +14,8 @@ from pydantic import ConfigDict, create_model
 from torch import nn
 
 from seqbench.core.errors import BadInput
-from seqbench.core.imports import OURS
-from seqbench.core.names import choose, fold, validate
+from seqbench.core.names import choose, validate
+from seqbench.core.sources import OURS
 from seqbench_baselines.config import BackboneConfig
 
 Builder = Callable[..., Any]
@@ -147,8 +147,9 @@ def arguments_of(builder: Builder) -> Arguments:
 def checked_options(builder: Builder, given: dict[str, Any]) -> dict[str, Any]:
     """`given`, checked against the builder's annotations, plus the defaults that are plain values."""
     arguments, name = arguments_of(builder), name_of(builder)
-    known = set(map(fold, arguments.options))
-    extra = {key: value for key, value in given.items() if arguments.open and fold(key) not in known}
+    if arguments.first.name in given:
+        raise BadInput(f"{name}'s {arguments.first.name} is filled in by seqbench: for the width, set model.width")
+    extra = {key: value for key, value in given.items() if arguments.open and key not in arguments.options}
     given = {choose(key, arguments.options, f"{name} option"): v for key, v in given.items() if key not in extra}
     config, options = ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False), {}
     for key, (annotation, default) in arguments.options.items():
@@ -161,7 +162,7 @@ def checked_options(builder: Builder, given: dict[str, Any]) -> dict[str, Any]:
         elif key in arguments.filled:
             continue
         elif default is ... and key in BackboneConfig.model_fields:
-            raise BadInput(f"{name} needs a value for {key}, and model.{key} is the backbone's: rename it")
+            raise BadInput(f"{name} needs a value for {key}, and model.{key} is the backbone's: set model.{name}.{key}")
         elif default is ...:
             raise BadInput(f"{name} needs a value for {key}: pass --set model.{key}=VALUE")
         elif default is None or type(default) in (bool, int, str) or (type(default) is float and abs(default) < 1e300):

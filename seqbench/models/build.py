@@ -1,6 +1,7 @@
 """From a spec to a model, if it can fit."""
 
 import math
+import re
 from typing import Any
 from weakref import WeakSet
 
@@ -13,6 +14,7 @@ from seqbench.core.limits import require_memory
 from seqbench.models.advice import saying_if_it_needs_a_gpu, stopping_a_giant
 from seqbench.models.arguments import arguments_of, call_of, checked_options, unwrapped
 from seqbench.models.classes import load, locate
+from seqbench.models.weights import note_as_built
 from seqbench.runs.spec import ModelSpec, Part, RunSpec
 from seqbench_baselines.backbones import Backbone, Interface, WholeModel
 from seqbench_baselines.mixers.bidirectional import Bidirectional
@@ -41,6 +43,8 @@ def _construct(part: Part, first: int | Task, layer: int = 0) -> nn.Module:
             raise BadInput(f"{part.name} takes a config, so name a function that builds it:\n  {example}") from None
         if unknown := next((key for key in part.options if f"unexpected keyword argument {key!r}" in str(error)), None):
             raise BadInput(f"{part.name} passes model.{unknown} on to code that has no such option: {error}") from None
+        if taken := next((key for key in part.options if re.search(f"multiple values.*{key!r}", str(error))), None):
+            raise BadInput(f"{part.name} has its own value for {taken}, so model.{taken} cannot be set") from None
         raise
     if not isinstance(module, nn.Module):
         raise BadInput(f"{part.name} must return an nn.Module, not {module!r:.60}")
@@ -69,10 +73,16 @@ def get_mixer(name: str, /, width: int, bidirectional: bool = False, **options: 
 def build_model(spec: ModelSpec, task: Task) -> Backbone | WholeModel:
     config, parts = spec.backbone, spec.parts
     interface = Interface(task.tokens, task.channels, task.outputs, task.bottleneck, task.pooled, task.padded)
+    model: Backbone | WholeModel
     if config is None:
-        return WholeModel(_construct(parts[0], task), interface)
-    mixers = [build_mixer(parts[i % len(parts)], config.width, i, config.bidirectional) for i in range(config.layers)]
-    return Backbone(mixers, interface, config)
+        model = WholeModel(_construct(parts[0], task), interface)
+    else:
+        mixers = [
+            build_mixer(parts[i % len(parts)], config.width, i, config.bidirectional) for i in range(config.layers)
+        ]
+        model = Backbone(mixers, interface, config)
+    note_as_built(model)
+    return model
 
 
 def training_bytes(spec: RunSpec, task: Task, least: bool = False) -> int:

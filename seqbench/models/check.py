@@ -9,14 +9,19 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from seqbench.core.devices import same_random_numbers_after
 from seqbench.core.errors import BadInput, CheckFailed, Leak, explain_error, optional
 from seqbench.ess.reading import Undeclared, Unreadable, close, read_operators
 from seqbench.ess.state import Measurement, batch_first_hint, observing
 from seqbench.models.advice import NeedsGPU, saying_if_it_needs_a_gpu, warn_if_giant
+from seqbench.models.arguments import arguments_of
 from seqbench.models.build import build_mixer, build_model
+from seqbench.models.classes import load
 from seqbench.models.decoding import WrongStep, find_stepper
-from seqbench.models.leaks import ROUNDING, find_leak, repeatable
-from seqbench.runs.spec import RunSpec
+from seqbench.models.leaks import ROUNDING, find_leak
+from seqbench.models.weights import repeatable
+from seqbench.models.whole import require_trained_and_saved
+from seqbench.runs.spec import Part, RunSpec
 from seqbench_baselines.backbones import Backbone
 from seqbench_baselines.outputs import output_of
 from seqbench_baselines.stepping import NoSteps, checked_state
@@ -49,17 +54,20 @@ class Subject:
         self, name: str, module: nn.Module, task: Task, width: int | None, device: torch.device, told: int | None = None
     ) -> None:
         self.name, self.module, self.task, self.width, self.device = name, module.to(device), task, width, device
+        self.builds: list[Callable[[], nn.Module]] = []
+        """Each makes it anew, as one of the model's layers."""
         self.longest = told or (None if width else task.length)  # A layer need not take more than it was told of.
         self.random = torch.Generator().manual_seed(0)
 
-    def jolt(self) -> None:
+    def jolt(self, module: nn.Module | None = None) -> None:
         """Move the weights as training would, because their start can hide a leak: a zero, or a causal pattern."""
-        weights = [p for p in self.module.parameters() if p.requires_grad]
+        module = self.module if module is None else module
+        weights = [p for p in module.parameters() if p.requires_grad]
         for p in weights:
             if not (p != p.flatten()[:1]).any():
                 p.detach().add_(0.1 * torch.randn(p.shape, generator=self.random).to(p))
-        with suppress(Exception):  # The checks will say what is wrong.
-            y = self(self.draw(2, self.task.length))
+        with suppress(Exception), repeatable(module):  # The checks will say what is wrong.
+            y = output_of(module(self.draw(2, self.task.length)))
             grads = torch.autograd.grad(y, weights, torch.randn_like(y), materialize_grads=True)
             for p, grad in zip(weights, grads, strict=True):
                 p.detach().add_(1e-3 * grad.nan_to_num().sgn())
@@ -92,9 +100,33 @@ class Subject:
 
 @torch.no_grad()
 def shapes(subject: Subject) -> str:
+    _require_width_last(subject)
     for _ in subject.modes():
         subject(subject.draw(1, subject.task.length))
     return f"at length {subject.task.length}"
+
+
+def _require_width_last(subject: Subject) -> None:
+    """Where the length equals the width, a layer that has them the other way round would run."""
+
+    def takes(x: Tensor) -> bool:
+        with suppress(Exception), repeatable(subject.module):
+            return output_of(subject.module.eval()(x)).shape == x.shape
+        return False
+
+    length = subject.task.length
+    x = subject.draw(2, length if length != subject.width else max(2, length // 2))
+    if subject.width and not takes(x) and takes(x.mT.contiguous()):
+        raise CheckFailed(
+            "it takes [batch, width, length], and a layer is given [batch, length, width]: transpose its input "
+            "and output with x.mT, or set the option for that, such as S4's model.transposed=false"
+        )
+
+
+def weights(subject: Subject) -> str:
+    for build in subject.builds:
+        require_trained_and_saved(build, partial(subject.draw, 2, subject.task.length), subject.jolt)
+    return "each is trained, and all that shapes the output is saved"
 
 
 @torch.no_grad()
@@ -126,8 +158,8 @@ def gradients(subject: Subject) -> str:
 
 
 @torch.no_grad()
-def independent_rows(subject: Subject) -> str:
-    for mode in subject.modes():
+def independent_rows(subject: Subject, modes: Sequence[str] = ("training", "evaluation")) -> str:
+    for mode in (mode for mode in subject.modes() if mode in modes):
         x = subject.draw(3, subject.task.length)
         for row in range(3):
             others = subject.draw(3, subject.task.length)
@@ -199,6 +231,7 @@ def decoding(subject: Subject) -> str:
 
 _CHECKS: dict[str, Callable[[Subject], str]] = {
     "shapes": shapes,
+    "weights": weights,
     "odd lengths": odd_lengths,
     "gradients": gradients,
     "independent rows": independent_rows,
@@ -210,10 +243,18 @@ _CHECKS: dict[str, Callable[[Subject], str]] = {
 def _subjects(spec: RunSpec, task: Task, device: torch.device) -> Iterable[tuple[Subject, bool]]:
     """Each class of the model, newly built, and whether it is the user's."""
     torch.manual_seed(0)
-    width = spec.model.width
-    for part in {(part.name, part.location): part for part in spec.model.parts}.values():
-        module = build_mixer(part, width) if width else build_model(spec.model, task).get_submodule("model")
-        subject = Subject(part.name, module, task, width, device, part.told_length)
+    width, backbone, parts = spec.model.width, spec.model.backbone, spec.model.parts
+
+    def build(part: Part, layer: int) -> nn.Module:
+        return (build_mixer(part, width, layer) if width else build_model(spec.model, task).get_submodule("model")).to(
+            device
+        )
+
+    for part in {(part.name, part.location): part for part in parts}.values():
+        places = [i for i in range(backbone.layers) if parts[i % len(parts)] == part] if backbone else [0]
+        places = places if "layer" in arguments_of(load(part)).filled.values() else places[:1]
+        subject = Subject(part.name, module := build(part, 0), task, width, device, part.told_length)
+        subject.builds = [partial(build, part, place) for place in places]
         if any(map(nn.parameter.is_lazy, module.parameters())):
             raise BadInput(f"{part.name} has lazy parameters, which cannot be counted or saved: give them their sizes")
         if part.location and width:
@@ -243,7 +284,7 @@ def check_model(spec: RunSpec, task: Task, device: torch.device) -> list[Finding
                 findings.append(Finding(subject.name, name, "failed", str(fault)))
             except (Exception, SystemExit) as error:
                 findings.append(Finding(subject.name, name, "failed", explain_error(error) or traceback.format_exc()))
-            if name == "shapes" and findings[-1].outcome == "failed":
+            if name in ("shapes", "weights") and findings[-1].outcome == "failed":
                 break  # The others would only say the same.
     return findings
 
@@ -259,14 +300,24 @@ def require_sound(spec: RunSpec, task: Task, device: torch.device, rungs: Sequen
         try:
             subject.jolt()
             shapes(subject)
+            weights(subject)
+            # Otherwise a leak between rows would be named as one in time. A bidirectional task allows a batch norm.
+            independent_rows(subject, ("training", "evaluation") if task.causal else ("evaluation",))
             if task.causal:
-                independent_rows(subject)  # Otherwise a leak between rows would be named as one in time.
                 subject.require_no_leak(task.length, _QUICK_TOKENS)
                 for length in (*rungs, *(task.at_length(n).length for n in spec.train.eval_lengths)):
                     with optional(f"{subject.name} may not run at length {length}"):
                         subject.require_no_leak(length, _TRAINED_TOKENS)
         except CheckFailed as fault:
             raise CheckFailed(f"{subject.name} cannot run on {task.name}: {fault}") from None
+
+
+def require_whole(spec: RunSpec, device: torch.device) -> None:
+    """The check of weights alone, for a stored run that was never given it."""
+    with same_random_numbers_after():
+        for subject, from_user in _subjects(spec, spec.task.load(), device):
+            if from_user:
+                weights(subject)
 
 
 def require_no_leak(spec: RunSpec, task: Task, model: nn.Module, inputs: Tensor, brief: bool = False) -> None:

@@ -1,11 +1,11 @@
 """From what MODEL names to what builds it: a class, a function or a partial."""
 
+import json
 import os
 import re
-import warnings
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+import sys
+from collections.abc import Iterable, Sequence
+from functools import cache
 from pathlib import Path
 from pkgutil import resolve_name
 
@@ -13,38 +13,31 @@ import torch
 from torch import nn
 
 from seqbench.core.errors import BadInput
+from seqbench.core.fingerprint import builder_code, has_file
 from seqbench.core.names import choose
-from seqbench.core.sources import Code, builder_code, is_importable, source_hash
-from seqbench.core.user_code import find_class, is_named_file, names_code
+from seqbench.core.sources import Code, joint_hash, text_hash
+from seqbench.core.user_code import find_class, forget_files, is_named_file, names_code
 from seqbench.models.advice import saying_if_it_needs_a_gpu
 from seqbench.models.arguments import Builder, name_of, unwrapped
-from seqbench.runs.format1 import baseline_texts
 from seqbench.runs.spec import Part, RunSpec
 from seqbench_baselines.registry import MIXERS
 
 ModelArgument = str | Builder | Sequence[str | Builder | Part]
+Loaded = dict[str, tuple[Builder, Code]]
 
-_loaded: dict[str, tuple[Builder, Code]] = {}
-"""By location: each user's builder as it was last located. An edit during a run does not reach it."""
-_known_code: ContextVar[dict[Builder, Code] | None] = ContextVar("now", default=None)
-
-
-@contextmanager
-def as_they_are_now() -> Iterator[None]:
-    """Inside, a builder's code is read once, so all the runs of a suite agree on it even if building changes it."""
-    token = _known_code.set({})
-    try:
-        yield
-    finally:
-        _known_code.reset(token)
+_loaded: Loaded = {}
+"""By location: each user's builder as it was located. An edit during a run does not reach it."""
+_read: set[str] = set()
 
 
-def _code_of(builder: Builder) -> Code:
-    if (known := _known_code.get()) is None or not isinstance(builder, Hashable):
-        return builder_code(builder)
-    if builder not in known:
-        known[builder] = builder_code(builder)
-    return known[builder]
+def look_again() -> None:
+    """Begin a new command. Within one, a builder's code is read once, as building may change the values that it reads.
+
+    A script's is read once and for all: unlike a notebook, it cannot redefine what its class calls.
+    """
+    forget_files()
+    if not hasattr(sys.modules["__main__"], "__file__"):
+        _read.clear()
 
 
 def split_models(text: str, folder: Path = Path()) -> list[str]:
@@ -81,8 +74,10 @@ def locate(model: str | Builder | Part) -> Part:
             location, builder, code = find_class(model, nn.Module, or_function=True)
         name = location.rpartition(":")[2]
     elif issubclass(model, nn.Module) if isinstance(model, type) else _is_function(model):
-        name, builder, code = name_of(model), model, _code_of(model)
+        name, builder = name_of(model), model
         location = f"{unwrapped(model).__module__}:{name}@{id(model):x}"
+        code = _loaded[location][1] if location in _read and not has_file(model) else builder_code(model)
+        _read.add(location)
     else:
         raise BadInput(
             f"a model is a name, an nn.Module class or a function that builds one (not an instance), and {model!r:.60} "
@@ -112,37 +107,40 @@ def must_be_sent(part: Part) -> bool:
     """Whether it is an object that another process cannot find by its name."""
     if part.location in (None, plain_name(part)):
         return False
-    return not is_importable(load(part)) or is_named_file(load(part).__module__)
+    return not has_file(load(part)) or is_named_file(load(part).__module__)
 
 
-def held(part: Part) -> tuple[Builder, Code]:
-    return _loaded[str(part.location)]
+def held(parts: Iterable[Part]) -> Loaded:
+    return {part.location: _loaded[part.location] for part in parts if part.location}
 
 
-def adopt(builders: Mapping[str, tuple[Builder, Code]]) -> None:
+def adopt(builders: Loaded) -> None:
     _loaded.update(builders)
 
 
+@cache
+def baseline_hash(name: str, version: int) -> str:
+    """What stands for a baseline's code. The first baselines keep the hashes that their source had in the first ids."""
+    first = json.loads(Path(__file__).with_name("first_hashes.json").read_bytes())
+    return str(first.get(key := f"{name} {version}", text_hash([key.encode()])))
+
+
 def loaded_hash(parts: Sequence[Part]) -> str:
-    return source_hash(_loaded[p.location][1].texts if p.location else baseline_texts(p.name, p.version) for p in parts)
+    return joint_hash(_loaded[p.location][1].digest if p.location else baseline_hash(p.name, p.version) for p in parts)
 
 
-def relocated(spec: RunSpec, model: ModelArgument | None, strict: bool = True) -> RunSpec:
-    """Load a stored run's code from where `model` says, never from the path in run.json, which may be untrusted."""
+def relocated(spec: RunSpec, model: ModelArgument | None, option: str = "--model FILE.py:") -> RunSpec:
+    """Load a stored run's code from where `model` says, never from the path in run.json, which may be untrusted.
+
+    Whether it is still the run's model is for the probe to say.
+    """
     if model is None:
-        if any(part.location for part in spec.model.parts):
-            way = f"--model FILE.py:{spec.model.name}" if strict else f"model={spec.model.name}"
-            raise BadInput(f"this runs your own code, which you must name: pass {way}")
+        if spec.model.is_users:
+            raise BadInput(f"this runs your own code, which you must name: pass {option}{spec.model.name}")
         return spec
     named = locate_parts(model)
     if [part.name for part in named] != [part.name for part in spec.model.parts]:
         raise BadInput(f"--model names {','.join(part.name for part in named)}, and the run is of {spec.model.name}")
-    pairs = list(zip(spec.model.parts, named, strict=True))
-    other_libraries = spec.format > 1 and any(old.libraries != new.libraries for old, new in pairs)
-    if other_libraries or loaded_hash(named) != spec.model.source_hash:
-        changed = f"the source of {spec.model.name}, or a library that it uses, has changed since the run began"
-        if strict:
-            raise BadInput(changed)
-        warnings.warn(f"{changed}, so the model may compute something else", stacklevel=3)
-    parts = tuple(old.model_copy(update={"location": new.location}) for old, new in pairs)
-    return spec.model_copy(update={"model": spec.model.model_copy(update={"parts": parts})})
+    pairs = zip(spec.model.parts, named, strict=True)
+    parts = tuple(old.model_copy(update={"location": new.location, "libraries": new.libraries}) for old, new in pairs)
+    return spec.with_model(parts=parts, source_hash=loaded_hash(named))

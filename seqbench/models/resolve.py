@@ -84,7 +84,19 @@ def model_keys(parts: list[Part]) -> list[str]:
     """The `model.*` keys. In a hybrid, `state` goes to every mixer that takes it, and `gla.state` to one."""
     options = [(part.name, key) for part in parts for key in arguments_of(load(part)).options]
     backbone = [] if has_whole_model(parts) else list(BackboneConfig.model_fields)
-    return backbone + [key for _, key in options] + [f"{name}.{key}" for name, key in options if len(parts) > 1]
+    return backbone + [key for _, key in options] + [f"{name}.{key}" for name, key in options]
+
+
+def takes(parts: list[Part], key: str) -> bool:
+    """Whether the model has that `model.*` key, by name or through **kwargs."""
+    return fold(key) in map(fold, model_keys(parts)) or bool(_takers(parts, key))
+
+
+def chosen_options(part: Part) -> list[str]:
+    """The options that the part could do without, and that are neither at their defaults nor filled in."""
+    declared = arguments_of(load(part)).options
+    defaults = {key: declared.get(key, (Any, object()))[1] for key in part.options if key not in told_lengths(0, 0)}
+    return [key for key, default in defaults.items() if default is not ... and default != part.options[key]]
 
 
 def train_config(
@@ -128,17 +140,33 @@ def _has_bf16(device: torch.device) -> bool:
     return device.type == "cuda" and (not torch.cuda.is_available() or torch.cuda.is_bf16_supported(False))
 
 
-def _through_kwargs(parts: list[Part], given: Settings) -> dict[str, Settings]:
-    """For each given key that no part declares, the settings that pass it to the parts that take **kwargs."""
-    known, takers = model_keys(parts), [part.name for part in parts if arguments_of(load(part)).open]
-    found = {}
-    for key in (key for key in given if fold(key) not in map(fold, known)):
+def _takers(parts: list[Part], key: str) -> list[str]:
+    """The parts whose **kwargs a key may go to."""
+    owner = fold(key.rpartition(".")[0])
+    return [part.name for part in parts if arguments_of(load(part)).open and owner in ("", fold(part.name))]
+
+
+def _by_part(parts: list[Part], given: Settings, backbone_keys: list[str]) -> tuple[Settings, dict[str, Settings]]:
+    """The backbone's settings, and each part's by its name. One that names its part wins over one for all of them."""
+    known, shared, own = model_keys(parts), {}, {part.name: dict[str, Any]() for part in parts}
+    for key, value in sorted(given.items(), key=lambda item: "." in item[0]):
         owner, _, name = key.rpartition(".")
-        if names := [taker for taker in takers if fold(owner) in ("", fold(taker))]:
-            found[key] = {f"{taker}.{name}": given[key] for taker in names}
-            for near in difflib.get_close_matches(key, known, n=1, cutoff=0.8):
-                warnings.warn(f"model.{key} goes to {names[0]}'s **kwargs. Did you mean model.{near}?", stacklevel=2)
-    return found
+        addressed = [part for part in parts if fold(owner) in ("", fold(part.name))]
+        declaring = [part.name for part in addressed if fold(name) in map(fold, arguments_of(load(part)).options)]
+        if fold(key) in map(fold, backbone_keys):
+            shared[key := choose(key, backbone_keys, "model key")] = value
+            for part in declaring:
+                warnings.warn(f"model.{key} goes to the backbone: {part}'s own is model.{part}.{key}", stacklevel=2)
+            continue
+        takers = _takers(parts, key)
+        if not declaring and not takers and name not in [arguments_of(load(part)).first.name for part in addressed]:
+            choose(key, known if owner else [each for each in known if "." not in each], "model key")
+        for part in dict.fromkeys(declaring + takers or [part.name for part in addressed]):
+            own[part][name] = value
+        near = [] if key in known or not takers else difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.8)
+        if near and not any(each.endswith(f".{name}") for each in known):
+            warnings.warn(f"model.{key} goes to {takers[0]}'s **kwargs. Did you mean model.{near[0]}?", stacklevel=2)
+    return shared, own
 
 
 def _model_spec(
@@ -153,21 +181,18 @@ def _model_spec(
             "that: run its mixer instead"
         )
     backbone_keys = [] if whole else list(BackboneConfig.model_fields)
-    unnamed = _through_kwargs(parts, given)
-    extra = {key: value for settings in unnamed.values() for key, value in settings.items()}
-    given = {choose(key, model_keys(parts), "model key"): value for key, value in given.items() if key not in unnamed}
+    shared, own = _by_part(parts, given, backbone_keys)
 
     resolved = []
     for part, recipe in zip(parts, recipes, strict=True):
         arguments = arguments_of(load(part))
-        usual = lengths | ({} if whole else recipe)
-        offered = {k: v for k, v in usual.items() if k not in arguments.filled} | given | section(given, part.name)
-        options = {key: offered[key] for key in arguments.options if key in offered and key not in backbone_keys}
-        options = checked_options(load(part), options | section(extra, part.name))
-        options = {key: value for key, value in options.items() if key not in backbone_keys}
-        resolved.append(part.model_copy(update={"options": options}))
+        free = arguments.options.keys() - arguments.filled.keys() - set(backbone_keys)
+        usual = {key: value for key, value in (lengths | ({} if whole else recipe)).items() if key in free}
+        options = checked_options(load(part), usual | own[part.name])
+        kept = {key for key in options if key not in backbone_keys or fold(key) in map(fold, own[part.name])}
+        resolved.append(part.model_copy(update={"options": {key: options[key] for key in options if key in kept}}))
 
-    backbone = None if whole else backbone_config(task, len(parts), recipes[0], given)
+    backbone = None if whole else backbone_config(task, len(parts), recipes[0], shared)
     name = ",".join(part.name for part in parts)
     return ModelSpec(name=name, parts=tuple(resolved), backbone=backbone, source_hash=loaded_hash(parts))
 
@@ -177,6 +202,8 @@ def backbone_config(task: Task, mixers: int, recipe: Mapping[str, Any], given: M
     backbone = validate(BackboneConfig, {k: v for k, v in offered.items() if k in BackboneConfig.model_fields}, "model")
     if backbone.bidirectional and task.causal:
         raise Forbidden(f"model.bidirectional=true would let the model see the future, and {task.name} is causal")
+    for key in given.keys() & (("mlp_ratio",) if backbone.backbone == "dlr" else ("glu", "prenorm")):
+        warnings.warn(f"model.{key} changes nothing in the backbone {backbone.backbone!r}", stacklevel=2)
     if backbone.layers % mixers and "layers" in map(fold, given):
         raise Forbidden(f"model.layers={backbone.layers} must be a multiple of the {mixers} mixers: change one of them")
     return backbone.model_copy(update={"layers": mixers}) if backbone.layers % mixers else backbone

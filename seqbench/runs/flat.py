@@ -8,6 +8,7 @@ from seqbench.runs.result import Result
 
 _NAMED_BY = {"rungs": "level", "by_length": "length"}
 """The items of other lists are named by their places."""
+_LEFT_OUT: dict[str, Any] = {"ladder": {"rungs"}, "probe": True, "model": {"probe"}}
 
 
 def _leaves(value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
@@ -21,10 +22,10 @@ def _leaves(value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
 
 
 def flat(result: Result) -> dict[str, Any]:
-    """Without what is null. A ladder's tasks are left to result.json."""
+    """Without what is null. A ladder's tasks and the probes are left to result.json."""
     first = {"model": result.model.name, "task": result.label, "seed": result.seed, "status": result.status}
     first |= {"metric": result.metric, "score": result.score}
-    return first | dict(_leaves(result.model_dump(mode="json", exclude={"ladder": {"rungs"}}), ()))
+    return first | dict(_leaves(result.model_dump(mode="json", exclude=_LEFT_OUT), ()))
 
 
 def columns(rows: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:

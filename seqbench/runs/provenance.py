@@ -7,8 +7,7 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 import seqbench_baselines
-from seqbench.core.imports import read_source
-from seqbench.core.sources import text_hash
+from seqbench.core.sources import read_source, text_hash
 
 
 @cache

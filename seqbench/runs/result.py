@@ -1,23 +1,24 @@
 """result.json: what a run found. docs/results.md describes each field."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError, computed_field, model_validator
 
-from seqbench.core.errors import BadInput, Leak
+from seqbench.core.errors import BadInput, CheckFailed, Leak
 from seqbench.core.files import read_json
 from seqbench.core.names import counted, explain
+from seqbench.runs.probe import Probe
 from seqbench.runs.provenance import versions
-from seqbench.runs.spec import ESS_KEYS, LOGS, LadderSpec, TaskSpec, TrainConfig
+from seqbench.runs.spec import ESS_KEYS, LOGS, LadderSpec, RunSpec, TaskSpec, TrainConfig
 
 Stored = TypeVar("Stored", bound=BaseModel)
 Status = Literal["ok", "diverged", "out-of-memory", "leaked"]
 
 MEASURING_FAILED = "measuring it raised an error or ran out of memory"
 NEVER_MEASURED = "it was not measured, which repeating its command does"
-RUNG_LACKED_MEMORY = "it ran out of memory, and repeating the command tries it again"
+_RUNG_LACKED_MEMORY = "it ran out of memory, and repeating the command tries it again"
 NO_OPERATOR = "it applies no seqbench operator, and has neither operator(x) nor mix(x, values)"
 
 
@@ -207,6 +208,13 @@ class ModelRecord(Record):
     parameter_count: int | None
     source_hash: str
     versions: dict[str, str] = {}
+    probe: Probe = {}
+    """As it is built."""
+
+    @classmethod
+    def of(cls, spec: RunSpec, parameter_count: int | None) -> Self:
+        fields = {key: getattr(spec.model, key) for key in ("name", "params", "source_hash")}
+        return cls(**fields, parameter_count=parameter_count, versions=spec.versions, probe=spec.probe)
 
 
 class Result(Record):
@@ -241,6 +249,16 @@ class Result(Record):
     seconds: dict[str, float] = {}
     hardware: dict[str, Any]
     versions: dict[str, str]
+    probe: Probe = {}
+    """Of the weights that were scored."""
+
+    @model_validator(mode="after")
+    def _no_area_from_a_passing_failure(self) -> Self:
+        """A stored ladder may have counted a rung that ran out of memory as 0."""
+        if any(rung.reason == _RUNG_LACKED_MEMORY for rung in self.rungs):
+            self.status, self.reason, self.validation = "out-of-memory", _RUNG_LACKED_MEMORY, None
+            self.metrics = self.metrics | {"area": None, "reach": None}
+        return self
 
     @model_validator(mode="after")
     def _has_what_reports_read(self) -> Self:
@@ -306,18 +324,15 @@ class Result(Record):
         had = self.train.get("state_budget")
         return failed or had == 0 or config.state_budget not in (None, had)
 
-    @property
-    def needs_rungs(self) -> bool:
-        return any(rung.reason == RUNG_LACKED_MEMORY for rung in self.rungs)
-
     def lacking_logs(self, config: TrainConfig) -> list[str]:
         return [name for name in LOGS if getattr(config, name) and not self.train.get(name)]
 
     def lacks(self, config: TrainConfig) -> bool:
         """Whether `config` asks for something, other than speed, that this does not have."""
         logs = self.lacking_logs(config)
-        wanted = logs or not self.tested_for_leaks or self.untested_lengths(config) or self.needs_ess(config)
-        return self.status == "ok" and bool(wanted or self.needs_state(config) or self.needs_rungs)
+        unchecked = not (self.tested_for_leaks and self.probe)
+        wanted = logs or unchecked or self.untested_lengths(config) or self.needs_ess(config)
+        return self.status == "ok" and bool(wanted or self.needs_state(config))
 
     def needs_timing(self, config: TrainConfig) -> bool:
         speed = self.throughput
@@ -339,6 +354,13 @@ def require_none_leaked(results: Sequence[Result]) -> None:
         raise Leak(
             f"{len(leaks)} of {len(results)} runs leaked, so they have no score and cannot be submitted. {first}"
         )
+
+
+def require_all_finished(results: Iterable[Result]) -> None:
+    """Running out of memory says nothing of the layer, so nothing may be concluded while such a run is left."""
+    if short := [result for result in results if result.status == "out-of-memory"]:
+        count, first = counted(len(short), "run"), f"{short[0].model.name} on {short[0].label}: {short[0].reason}"
+        raise CheckFailed(f"{count} ran out of memory and gave no score. The first was {first}")
 
 
 def is_newer(content: Any, schema: type[BaseModel]) -> bool:

@@ -8,8 +8,10 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeI
 from seqbench.core.errors import BadInput
 from seqbench.core.files import json_hash
 from seqbench.core.settings import Settings, section
+from seqbench.runs.probe import Probe
 from seqbench.tasks.ladders import Ladder
 from seqbench.tasks.lookup import stored_task
+from seqbench.tasks.own import PREFIX
 from seqbench_baselines.backends import Backend
 from seqbench_baselines.config import BackboneConfig
 from seqbench_generators.task import MAX_LENGTH, Rows, Task
@@ -113,6 +115,10 @@ class TaskSpec(Frozen):
     def label(self) -> str:
         return f"{self.name}/{self.preset}"
 
+    @property
+    def without_code(self) -> object:
+        return (self.label, self.params["options"]) if self.name.startswith(PREFIX) else (self.label, self.fingerprint)
+
     def load(self) -> Task:
         return stored_task(self.name, self.version, self.preset, self.params)
 
@@ -179,14 +185,24 @@ class ModelSpec(Frozen):
     backbone: BackboneConfig | None
     """None for a whole model."""
     source_hash: str
-    """Of the user's files as they were loaded, and of what stands for each baseline's version."""
+    """Of the user's code, and of what stands for each baseline's version."""
+    behaviour: str = ""
+    """Tells apart models that have one source: a hash of the first probe that was taken of a user's model."""
+
+    @property
+    def is_users(self) -> bool:
+        return any(part.location for part in self.parts)
 
     @property
     def params(self) -> dict[str, Any]:
         """The resolved `model.*` keys."""
         hybrid = len({part.name for part in self.parts}) > 1
-        options = {f"{p.name}.{key}" if hybrid else key: value for p in self.parts for key, value in p.options.items()}
-        return (self.backbone.model_dump() if self.backbone else {}) | options
+        shared = self.backbone.model_dump() if self.backbone else {}
+        return shared | {
+            f"{part.name}.{key}" if hybrid or key in shared else key: value
+            for part in self.parts
+            for key, value in part.options.items()
+        }
 
     @property
     def width(self) -> int | None:
@@ -233,7 +249,7 @@ def open_data(path: Path, settings: Settings) -> tuple[Task, tuple[DataSpec, Row
 
 
 class RunSpec(Frozen):
-    format: Literal[1, 2] = 2
+    format: Literal[1, 2, 3] = 3
     task: TaskSpec
     """Of a ladder, its longest trained rung."""
     ladder: LadderSpec | None = None
@@ -244,6 +260,10 @@ class RunSpec(Frozen):
     device: str | None = None
     """cpu, cuda or mps. Format 1 did not record it."""
     trainer: int = 1
+    probe: Probe = {}
+    """Of the model as it is built. Formats 1 and 2 have none, and hash the user's files as text."""
+    declared: tuple[int | None, ...] = ()
+    """The state that each of a user's mixers declares. When that changes, the state is counted again."""
 
     @property
     def id(self) -> str:
@@ -253,6 +273,19 @@ class RunSpec(Frozen):
         task += [self.ladder.name, self.ladder.fingerprint] if self.ladder else []
         train = self.train.trained_with(exclude_defaults=True)
         return json_hash([task, data, model, train, self.seed, self.device, self.trainer])[:16]
+
+    @property
+    def settings_hash(self) -> str:
+        """Of what is trained, without the user's code and how it behaves, and without the device."""
+        rungs = [(rung.task.without_code, rung.model_dump(exclude={"task"})) for rung in self.rungs]
+        parts = [part.model_dump(mode="json", exclude={"location", "libraries"}) for part in self.model.parts]
+        model = parts, self.model.backbone and self.model.backbone.model_dump(), self.train.trained_with()
+        data = self.label, self.task.without_code, rungs, self.data and self.data.content_hash
+        return json_hash([data, model, self.seed, self.trainer])
+
+    @property
+    def rungs(self) -> tuple[RungSpec, ...]:
+        return self.ladder.rungs if self.ladder else ()
 
     @property
     def versions(self) -> dict[str, str]:
@@ -272,6 +305,9 @@ class RunSpec(Frozen):
 
     def with_train(self, **changes: Any) -> Self:
         return self.model_copy(update={"train": self.train.model_copy(update=changes)})
+
+    def with_model(self, **changes: Any) -> Self:
+        return self.model_copy(update={"model": self.model.model_copy(update=changes)})
 
     def at_rate(self, rate: float) -> Self:
         return self.with_train(lr=rate)

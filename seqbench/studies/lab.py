@@ -18,7 +18,7 @@ from seqbench.experiments.sweep import grid_of, plan_sweep
 from seqbench.report.figures import save_figure
 from seqbench.report.tables import Table
 from seqbench.runs.provenance import versions
-from seqbench.runs.result import Record, Result, read_stored
+from seqbench.runs.result import Record, Result, read_stored, require_all_finished
 from seqbench.runs.spec import RunSpec
 from seqbench.runs.verdict import best_rate
 from seqbench.studies.evidence import Claim, Row
@@ -84,12 +84,14 @@ class Lab(NamedTuple):
         first = [seeds[0][1] for rates in settings.values() for seeds in rates.values()]
         with running(self.out, self.machines, first) as runner:
             runner.train(first, "first seeds")
+            require_all_finished(runner.results.values())
             chosen = []
             for rates in settings.values():
                 merits = {rate: validation_merit(runner.results[seeds[0][1].id]) for rate, seeds in rates.items()}
                 chosen += rates[best_rate(merits)]
             runner.train([spec for _, spec in chosen], "other seeds")
-        return [LabelledRun(labels, runner.results[spec.id], runner.folders.of(spec)) for labels, spec in chosen]
+            require_all_finished(runner.results.values())
+        return [LabelledRun(labels, runner.results[spec.id], runner.folders.of(spec).folder) for labels, spec in chosen]
 
 
 def validation_merit(result: Result) -> float | None:

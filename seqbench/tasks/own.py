@@ -10,12 +10,14 @@ from abc import abstractmethod
 from collections import Counter
 from collections.abc import Mapping
 from functools import cache
+from types import ModuleType
 from typing import Annotated, Any, ClassVar, Self, cast
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
 from seqbench.core.errors import BadInput
+from seqbench.core.fingerprint import builder_code
 from seqbench.core.names import validate
 from seqbench.core.sources import module_code, text_hash
 from seqbench.core.user_code import find_class, is_named_file
@@ -189,12 +191,18 @@ def described(name: str, params: Mapping[str, Any]) -> Described:
 
 @cache
 def _register(kind: type[OwnTask]) -> tuple[str, str]:
-    """A class that `type(...)` made says that it is from `abc`, so its base's file and its depth identify it."""
-    depth, base = next((k, base) for k, base in enumerate(kind.__mro__) if base.__module__ != "abc")
-    texts = module_code(sys.modules.get(base.__module__)).texts.values()
-    key = PREFIX + kind.__name__, text_hash([*texts, b"+" * depth])
+    key = PREFIX + kind.__name__, builder_code(kind).digest
     _classes[key] = kind
+    if getattr(module := sys.modules.get(kind.__module__), "__file__", None):  # Earlier datasets and runs hold this.
+        _classes[key[0], text_hash(module_code(cast(ModuleType, module)).texts.values())] = kind
     return key
+
+
+def is_same_task(stored: Task, task: Task) -> bool:
+    """A user's task may be stored under a hash of its files' text, and now be known by one of their code."""
+    if not (isinstance(stored, Described) and isinstance(task, Described) and stored.can_draw and task.can_draw):
+        return stored == task
+    return stored.options == task.options and _register(stored.own_class) == _register(task.own_class)
 
 
 def held_task(name: str, params: Mapping[str, Any]) -> dict[tuple[str, str], type[OwnTask]]:

@@ -11,13 +11,13 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
+from seqbench.runs.format1 import format1_id
 
 from seqbench.experiments.distill import Distilled
 from seqbench.harness.checkpoint import restore_checkpoint
 from seqbench.harness.learner import Learner
 from seqbench.models.build import build_model
 from seqbench.runs.folder import read_spec
-from seqbench.runs.format1 import format1_id
 from seqbench.runs.result import read_stored
 from seqbench.studies.lab import Finding
 from tests.seqbench.conftest import sets

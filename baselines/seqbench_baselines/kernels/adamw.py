@@ -47,9 +47,9 @@ def _step(table: int, count: int, clip: float, lr: float, beta1: float, beta2: f
 def fused_step(optimizer: torch.optim.Optimizer, clip: float) -> bool:
     """Clip, step and clear the gradients; or return False and do nothing, if that is for torch to do.
 
-    The first of the optimizer's two groups has weight decay, and they are otherwise alike.
+    It serves two groups, of which the first has weight decay, and which are otherwise alike.
     """
-    if not serves(*optimizer.param_groups[-1]["params"][:1]):  # A quick answer for a GPU.
+    if len(optimizer.param_groups) > 2 or not serves(*optimizer.param_groups[-1]["params"][:1]):  # Quick, for a GPU.
         return False
     table: list[int] = []
     moved: list[Tensor] = []

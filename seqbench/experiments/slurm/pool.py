@@ -19,7 +19,7 @@ from seqbench.experiments.slurm.record import Ticket, read_receipt, read_tickets
 from seqbench.experiments.slurm.settings import read_settings
 from seqbench.experiments.slurm.submit import Refused, find_log, submit, tells_of_memory_kill
 from seqbench.experiments.workers import Crash, Job, Outcome
-from seqbench.runs.folder import RESULT_NAME
+from seqbench.runs.folder import RESULT_NAME, write_spec
 from seqbench.runs.result import Result, read_stored
 
 _PAUSE_SECONDS = {"slurm": 10.0, "local": 0.1}
@@ -119,6 +119,8 @@ class SlurmPool(AbstractContextManager["SlurmPool"]):
             for index, job in enumerate(jobs)
         }
         self.tickets |= tickets
+        for job in (job for job in jobs if not job.folder.exists()):
+            write_spec(job.folder, job.spec)  # A later command, on any processor, then knows the run by its probe.
         self._save()  # Before sbatch, so that no kill leaves a job that nobody knows of.
         receipts = [ticket.receipt_path(self.folder) for ticket in tickets.values()]
         parameters = self.settings.parameters(after)

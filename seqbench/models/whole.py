@@ -1,0 +1,88 @@
+"""Whether the optimizer sees all of a layer's weights, and a checkpoint holds all that shapes its output."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from seqbench.core.devices import seed_all
+from seqbench.core.errors import CheckFailed
+from seqbench.models.leaks import ROUNDING
+from seqbench.models.marks import optimizer_marks
+from seqbench.models.weights import held_values, note_as_built, repeatable, restore, snapshot
+from seqbench_baselines.outputs import output_of
+
+_MOST_NAMES = 4
+
+
+def require_trained_and_saved(
+    build: Callable[[], nn.Module], draw: Callable[[], Tensor], jolt: Callable[[nn.Module], None]
+) -> None:
+    """A run in small: build, take some steps, save, and load into a new layer, which must give the same outputs."""
+    layers = []
+    for _ in range(2):
+        seed_all(0)
+        layers.append(build())
+        note_as_built(layers[-1])
+    layer, loaded = layers
+    known = set(optimizer_marks(layer))
+    seed_all(1)
+    with torch.no_grad():
+        layer.eval()(draw())
+    jolt(layer.train())
+    _require_trained(layer, known, *(_leaves(output_of(layer(draw()))) for _ in range(2)))
+    restore(loaded, snapshot(layer))
+    unsaved = _differing(held_values(layer), held_values(loaded))
+    for training in (False, True):
+        x, outputs = draw(), []
+        for each in layers:
+            with repeatable(each.train(training)), torch.no_grad():
+                outputs.append(output_of(each(x.clone())))
+        if (outputs[0] - outputs[1]).abs().max() > ROUNDING * outputs[0].abs().max():
+            cause = f"{_listed(unsaved)} is not saved" if unsaved else "it reads something that it does not hold"
+            raise CheckFailed(
+                f"{cause}, so a resumed or loaded model would give other outputs: keep it in a buffer, as in "
+                "self.register_buffer(NAME, tensor), and draw random numbers from torch's generator"
+            )
+
+
+def _leaves(y: Tensor) -> set[Tensor]:
+    """The tensors that a backward pass from y would give a gradient."""
+    seen: set[Any] = set()
+    waiting = [y.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return {node.variable for node in seen if hasattr(node, "variable")}
+
+
+def _require_trained(layer: nn.Module, known: set[nn.Parameter], first: set[Tensor], second: set[Tensor]) -> None:
+    """A plain tensor that each call makes anew is no weight: test-time training takes gradients of those."""
+    late = {p for p in layer.parameters() if p not in known}
+    if strays := late | {leaf for leaf in second - known if leaf in first or isinstance(leaf, nn.Parameter)}:
+        names = [name for name, value in held_values(layer).items() if isinstance(value, Tensor) and value in strays]
+        what = _listed(names) or f"a weight of shape {list(strays.pop().shape)} that the layer does not hold"
+        raise CheckFailed(
+            f"{what} would never be trained: make each weight in __init__, as an nn.Parameter or a module that is an "
+            "attribute of the layer, or in an nn.ModuleList, nn.ModuleDict or nn.ParameterList"
+        )
+
+
+def _differing(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
+    """Values that both have come first, as one that only the first has may be a cache."""
+
+    def same(a: Any, b: Any) -> bool:
+        both = isinstance(a, Tensor) and isinstance(b, Tensor)
+        return torch.equal(a.cpu(), b.cpu()) if both else type(a) is type(b) and np.array_equal(a, b)
+
+    return sorted(
+        (name for name in first if not same(first[name], second.get(name))), key=lambda n: second.get(n) is None
+    )
+
+
+def _listed(names: Iterable[str]) -> str:
+    names = list(names)
+    return ", ".join(names[:_MOST_NAMES]) + (f" and {len(names) - _MOST_NAMES} more" if names[_MOST_NAMES:] else "")
