@@ -26,7 +26,7 @@ from seqbench.models.resolve import resolve
 from seqbench.report.collect import collect
 from seqbench.report.notebook import ShownResult, ShownResults, ShownVerdict
 from seqbench.report.results import fault_warnings
-from seqbench.runs.flat import columns, flat
+from seqbench.runs.flat import columns
 from seqbench.runs.folder import RESULT_NAME
 from seqbench.runs.result import Result, read_stored, require_none_leaked
 from seqbench.runs.spec import Part, RunSpec, open_data
@@ -174,10 +174,7 @@ def _sweep(
 def load_results(*folders: Place | Sequence[Place]) -> pa.Table:
     """One row for each run under these folders, and a column for each figure, such as "memory.ess"."""
     lists = ([each] if isinstance(each, str | os.PathLike) else each for each in folders or ["runs"])
-    found = collect([Path(folder) for each in lists for folder in each])
-    shown = {result.id for result in found.shown()}
-    extra = {key: {"chosen": key in shown, "folder": str(found.folders[key])} for key in found.results}
-    return pa.table(columns([flat(result) | extra[key] for key, result in found.results.items()]))
+    return pa.table(columns(collect([Path(folder) for each in lists for folder in each]).rows()))
 
 
 def load_model(run: Result | Place, model: ModelArgument | None = None) -> nn.Module:

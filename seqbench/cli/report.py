@@ -37,6 +37,7 @@ def report(
     from seqbench.leaderboard.compared import baseline_scores, entry_scores, holds_entries
     from seqbench.report.collect import Found, collect
     from seqbench.report.compare import Comparison
+    from seqbench.report.results import unfinished_notes
     from seqbench.report.scores import BOARD, joined, scores_of
 
     form, entries = choose(form, _FORMATS, "format"), [path for path in folders if holds_entries(path)]
@@ -51,17 +52,17 @@ def report(
     own = scores_of(found)
     for scores in entry_scores(entries):
         own = joined(own, scores, str(scores[0].suite))
-    if not own:
+    if not own and not found.results:
         raise BadInput(f"{folders[0]} holds no entries")
-    scores = own if against is None else joined(own, baseline_scores(against, own), BOARD)
-    comparison = Comparison(scores, reference, groups)
+    scores = own if against is None or not own else joined(own, baseline_scores(against, own), BOARD)
+    comparison = Comparison(scores, reference, groups, list(unfinished_notes(found)))
     if plot:
         from seqbench.report.paper import KINDS, save_plot, usual_kind
 
         kind = choose(figure, KINDS, "figure") if figure else usual_kind(own)
-        if against and kind == "frontier":
+        if against and own and kind == "frontier":
             scores = joined(own, baseline_scores(against, own, at_all_sizes=True), BOARD)
-        save_plot(scores, kind, plot, comparison.rows)
+        save_plot(scores, kind, plot, comparison.rows, [*comparison.left_out, *comparison.unlike()])
         typer.echo(f"drawn in {plot}, from {plot.with_suffix('.csv')}", err=True)
 
     text = _text(found, comparison, form, compare, runs)
@@ -88,6 +89,7 @@ def _text(found: "Found", comparison: "Comparison", form: str, only_compare: boo
     from seqbench.leaderboard.baselines import ladder_baselines
     from seqbench.report.results import full_csv, run_table, sections
 
+    only_compare = only_compare and bool(comparison.rows)
     if form == "json":
         compared = {"reference": comparison.reference, "notes": [*comparison.notes()], "cells": comparison.records()}
         stored = {"verdicts": [verdict.stored() for verdict in found.verdicts]}

@@ -41,7 +41,9 @@ def among_baselines(verdict: Verdict) -> Iterator[tuple[str, Table]]:
     for key, task in own.items():
         best = max(theirs, key=lambda name: theirs[name][key].mean)
         rows.append([key, task.mean, *(theirs[name][key].mean for name in shown), theirs[best][key].mean, best])
-    yield f"Beside the baselines of {suite}, by task", Table(["task", _YOURS, *shown, "best", "by"], rows)
+    failed = ", ".join(key for key, task in own.items() if None in task.seeds)
+    failed = failed and f" (a run failed on {failed}, and counts as the floor)"
+    yield f"Beside the baselines of {suite}, by task{failed}", Table(["task", _YOURS, *shown, "best", "by"], rows)
 
     standings = {name: standing(tasks.values()) for name, tasks in (theirs | {_YOURS: own}).items()}
     order = ranks(standings)
@@ -51,4 +53,4 @@ def among_baselines(verdict: Verdict) -> Iterator[tuple[str, Table]]:
     ]
     caveat = "" if verdict.ranked else ", on these tasks (unranked)"
     header = ["rank", "model", "score", "spread", *standings[_YOURS].groups]
-    yield f"Overall, from the floor at 0 to 1{caveat}", Table(header, rows)
+    yield f"Overall, from the floor at 0 to 1{caveat}{failed}", Table(header, rows)

@@ -6,11 +6,13 @@ from pathlib import Path
 from seqbench.core.errors import BadInput
 from seqbench.core.names import choose, fold
 from seqbench.experiments.suites import SuiteTask, full_suite, is_frontier, load_suite, suite_names
-from seqbench.leaderboard.rows import Rungs, climbs_of
+from seqbench.leaderboard.rows import Rungs, climbs_of, finished_tasks
 from seqbench.leaderboard.schema import SUBMISSION_NAME, SUBMISSIONS, Entry
 from seqbench.leaderboard.shipped import shipped_entries
 from seqbench.leaderboard.validate import Reader
-from seqbench.report.scores import Column, Score, budget_of, grouped
+from seqbench.report.collect import grouped
+from seqbench.report.scores import Column, Score, budget_of
+from seqbench.runs.spec import TaskSpec
 from seqbench.runs.verdict import LadderVerdict, mean
 from seqbench.tasks.ladders import Ladder
 from seqbench_baselines.config import BackboneConfig
@@ -47,11 +49,12 @@ def _score(entry: Entry, task: SuiteTask, rate: float | None = None) -> Score:
         suite=entry.submission.suite,
         group=task.group,
         one_rate=rate is not None,
+        spec=TaskSpec.of(top),
     )
 
 
 def _tasks(entry: Entry) -> list[SuiteTask]:
-    return [task for task in load_suite(entry.submission.suite).tasks if task.key in entry.tasks]
+    return [task for task in load_suite(entry.submission.suite).tasks if task.key in finished_tasks(entry)]
 
 
 def holds_entries(path: Path) -> bool:
@@ -70,7 +73,7 @@ def entry_scores(paths: Sequence[Path]) -> Iterator[list[Score]]:
         reader = Reader()
         entries = {entry.folder.resolve(): entry for path in paths for entry in reader.under(path)}
         reader.require_sound()
-        yield from ([_score(entry, task) for task in _tasks(entry)] for entry in entries.values())
+        yield from ([_score(entry, task) for task in _tasks(entry)] for entry in entries.values() if _tasks(entry))
 
 
 def baseline_scores(names: str, own: Sequence[Score], at_all_sizes: bool = False) -> list[Score]:

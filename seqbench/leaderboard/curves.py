@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from itertools import pairwise
+from itertools import compress, pairwise
 from typing import NamedTuple
 
 from seqbench.leaderboard.rows import Board
@@ -15,7 +15,7 @@ _MARGIN = 14
 
 class Curves(NamedTuple):
     lines: dict[str, str]
-    """For each entry, an SVG path through its mean scores, broken at a rung that it cannot take."""
+    """For each entry, an SVG path through its mean scores, with a cross on each rung where a seed failed."""
     untrained: list[tuple[float, float]]
     """The left edge and the width of each such rung."""
     x_ticks: list[tuple[float, str]]
@@ -27,17 +27,21 @@ def _y(score: float) -> float:
     return round(BOTTOM - max(0.0, score) * (BOTTOM - TOP), 1)
 
 
+def cross(x: float, y: float) -> str:
+    """An SVG path that marks a failure."""
+    return f"M{x} {y}m-5 -5l10 10m0 -10l-10 10"
+
+
 def curves(board: Board, key: str) -> Curves:
     levels, trained, _ = board.ladders[key]
     span = math.log(levels[-1] / levels[0]) or 1.0
     xs = [round(LEFT + _MARGIN + math.log(at / levels[0]) / span * (RIGHT - LEFT - 2 * _MARGIN), 1) for at in levels]
     lines = {}
     for row in (row for row in board.rows if key in row.scores):
-        path, joined = "", False
-        for x, seeds in zip(xs, row.climbs(key).by_rung(len(levels)), strict=True):
-            path += f"{'L' if joined else 'M'}{x} {_y(statistics.fmean(seeds))}h0" if seeds else ""
-            joined = bool(seeds)
-        lines[row.name] = path
+        climbs = row.climbs(key)
+        places = [(x, _y(statistics.fmean(seeds))) for x, seeds in zip(xs, climbs.by_rung(len(levels)), strict=True)]
+        failed = compress(places, climbs.failed(len(levels)))
+        lines[row.name] = "M" + "L".join(f"{x} {y}h0" for x, y in places) + "".join(cross(*at) for at in failed)
     edges = pairwise([LEFT, *(round((left + right) / 2, 1) for left, right in pairwise(xs)), RIGHT])
     untrained = [(left, round(right - left, 1)) for (left, right), seen in zip(edges, trained, strict=True) if not seen]
     x_ticks = [(x, f"{level:g}") for x, level in zip(xs, levels, strict=True)]

@@ -31,11 +31,13 @@ def figures(board: Board) -> list[tuple[str, list[Figure]]]:
 
 def _figures(board: Board, row: Row) -> Iterator[Figure]:
     yield _score("score", "score", [row.scores.get(task.key) for task in board.suite.tasks])
-    for label, size in (("parameters", row.parameters), (board.state_name, row.state), ("ESS", row.ess)):
-        yield Figure(label, "size", size, number(size))
+    yield Figure("parameters", "size", row.parameters, number(row.parameters))
+    yield Figure(board.state_name, "size", None if row.lower_bound else row.state, number(row.state_cell))
+    yield Figure("ESS", "size", row.ess, number(row.ess))
     for group, keys in board.groups.items():
         yield _score(group, "score", [row.scores.get(key) for key in keys])
         for key in keys:
             ladder = board.ladders.get(key) if key in row.scores else None
             reach = f"{row.climbs(key).reach(ladder.levels).short()} {ladder.unit}" if ladder else ""
-            yield _score(key, "task", [row.scores.get(key)], reach)
+            failed = "\nfailed" if key in row.scores and board.failure(row, key) else ""
+            yield _score(key, "task", [row.scores.get(key)], f"{reach}{failed}".strip())

@@ -46,7 +46,7 @@ def headline(board: Board) -> str:
         if row.standing and (place < _BEST or row.name in (*HEADLINE, CONTROL)):
             score = f"{row.standing.score:.3f} ± {row.standing.spread:.3f}"
             groups = [f"{area:.2f}" for area in row.standing.groups.values()]
-            rows.append([row.rank, row.name, score, row.parameters, row.state, *groups])
+            rows.append([row.rank, row.name, score, row.parameters, row.state_cell, *groups])
     table = Table(["", "layer", "score", "parameters", "state", *board.groups], rows)
     notes = board._replace(rows=[row for row in board.rows if row.name in [cells[1] for cells in rows]]).notes
     return f"{table.markdown()}\n\n{markdown_text(' '.join(notes))}"

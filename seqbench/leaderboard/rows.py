@@ -8,9 +8,9 @@ from seqbench.experiments.suites import Suite, load_suite
 from seqbench.leaderboard.schema import Entry, Reproduction
 from seqbench.leaderboard.scoring import Standing, TaskScores, agrees, ranks, standing
 from seqbench.leaderboard.validate import Reader
-from seqbench.report.comparison import Climbs
-from seqbench.report.tables import Cell, Table
-from seqbench.runs.verdict import Size, mean
+from seqbench.report.comparison import Climbs, failure
+from seqbench.report.tables import Cell, Table, at_least
+from seqbench.runs.verdict import LadderVerdict, Size, mean
 from seqbench.tasks.ladders import Ladder, Level
 from seqbench_baselines.registry import MIXERS
 
@@ -25,21 +25,31 @@ def climbs_of(entry: Entry, ladder: str, rate: float | None = None) -> Climbs:
     return Climbs(areas=[run.score for run in runs], scores=[run.rungs or None for run in runs], size=size)
 
 
+def finished_tasks(entry: Entry) -> list[str]:
+    """A task with a run that ran out of memory has no score."""
+    return [key for key, task in entry.tasks.items() if all(run.status != "out-of-memory" for run in task.runs)]
+
+
 class Row:
     def __init__(self, entry: Entry, scores: dict[str, TaskScores], has_ladders: bool) -> None:
+        finished = finished_tasks(entry)
+        whole = entry.submission.score is not None and len(finished) == len(scores)
+        scores = {key: score for key, score in scores.items() if key in finished}
         self.entry, self.scores, self.name = entry, scores, entry.submission.name
-        self.standing: Standing | None = None if entry.submission.score is None else standing(scores.values())
+        self.standing: Standing | None = standing(scores.values()) if whole else None
         self.rank: str | None = None
         self.ess, self.tss, total_tss = (
             mean(self.memory(task, key) for task in scores if self._finished(task))
             for key in ("ess", "tss", "total_tss")
         )
-        measured = [entry.tasks[task].state for task in scores if self._finished(task)]
+        # Sizes depend on the task, so a mean over only some tasks cannot stand beside the other rows'.
+        measured = [entry.tasks[task].state for task in scores]
         state = mean(each.state if each else None for each in measured) if has_ladders else total_tss
-        self.state = None if state is None else round(state)
+        self.state = round(state) if state is not None and whole and all(map(self._finished, scores)) else None
         self.lower_bound = any(each.lower_bound for each in measured if each)
+        self.state_cell = at_least(self.state, self.lower_bound)
         parameters = mean(task.parameters for task in entry.tasks.values())
-        self.parameters = None if parameters is None else round(parameters)
+        self.parameters = round(parameters) if parameters is not None and whole else None
         speeds = [task.speed for task in entry.tasks.values() if task.speed]
         alike = self.standing and len(speeds) == len(scores) and len({str(s.hardware) for s in speeds}) == 1
         self.hardware = str(speeds[0].hardware) if alike else None
@@ -55,17 +65,18 @@ class Row:
         return mean(getattr(run, key) for run in self.entry.chosen(task) if run.status == "ok")
 
     def at_longest(self) -> float | None:
-        """The entry's score, from each task's longest test length in place of its training length."""
-
-        def longest(task: str) -> TaskScores:
-            seeds = [run.score_at_length for run in self.entry.chosen(task)]
-            return self.scores[task]._replace(seeds=[at[max(at, key=int)] if at else None for at in seeds])
-
-        return standing(map(longest, self.scores)).score if self.standing else None
+        """The entry's score, from each task's longest test length, unless a finished run has no score there."""
+        tasks = []
+        for key, task in self.scores.items():
+            lengths = [run.score_at_length for run in self.entry.chosen(key)]
+            tasks.append(task._replace(seeds=[at[max(at, key=int)] if at else None for at in lengths]))
+            if tasks[-1].seeds.count(None) > task.seeds.count(None):
+                return None
+        return standing(tasks).score if self.standing else None
 
     def disagreements(self, record: Reproduction) -> list[str]:
-        claimed = self.scores
-        return [k for k, seeds in record.scores.items() if not agrees(claimed[k], claimed[k]._replace(seeds=seeds))]
+        claimed = {key: task for key, task in self.scores.items() if key in record.scores}
+        return [key for key, task in claimed.items() if not agrees(task, task._replace(seeds=record.scores[key]))]
 
     @property
     def status(self) -> str:
@@ -108,12 +119,21 @@ class Board(NamedTuple):
         """Only the entries of a suite of ladders hold the whole model's state."""
         return "state" if self.ladders else "total TSS"
 
+    def failure(self, row: Row, key: str) -> str | None:
+        climbs, rungs = row.climbs(key), self.ladders.get(key)
+        ladder = LadderVerdict(**rungs._asdict(), scores=climbs.scores, size=climbs.size) if rungs else None
+        return failure(climbs.areas, ladder)
+
+    def failures(self, row: Row) -> str:
+        return "; ".join(f"{key}: {text}" for key in row.scores if (text := self.failure(row, key)))
+
     @property
     def notes(self) -> list[str]:
-        bounded = ", ".join(row.name for row in self.rows if row.lower_bound)
+        failed = [
+            f"{row.name} had failures, which count as 0 ({text})." for row in self.rows if (text := self.failures(row))
+        ]
         models = {mixer.name for row in self.rows for mixer in row.entry.submission.model.mixers if not mixer.file}
-        names = [f"{name}: {MIXERS[name].summary}." for name in _EASILY_MISTAKEN if name in models]
-        return [f"The state of {bounded} is a lower bound.", *names] if bounded else names
+        return failed + [f"{name}: {MIXERS[name].summary}." for name in _EASILY_MISTAKEN if name in models]
 
     @property
     def hardware(self) -> list[str]:
@@ -130,7 +150,7 @@ class Board(NamedTuple):
             scores: list[Cell] = [None] * (2 + len(parts))
             if row.standing:
                 scores = [*row.standing[:2], *row.standing.groups.values(), *([row.at_longest()] if longer else [])]
-            cells = [row.rank or "unranked", row.name, *scores[:2], row.parameters, row.state, *scores[2:]]
+            cells = [row.rank or "unranked", row.name, *scores[:2], row.parameters, row.state_cell, *scores[2:]]
             rows.append([*cells, row.ess, row.tss, row.speed if row.hardware == hardware else None, row.status])
         return Table([*header, "ESS", "TSS", "tokens/s", "status"], rows)
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from seqbench.experiments.suites import is_frontier
 from seqbench.leaderboard.rows import Board
+from seqbench.report.tables import NOT_PLACED
 
 WIDTH, HEIGHT = 720, 460
 LEFT, RIGHT, TOP, BOTTOM = 50, 700, 15, 410
@@ -16,8 +17,8 @@ class Point(NamedTuple):
     name: str
     state: float
     score: float
-    lower_bound: bool = False
-    """Whether the true state may be larger."""
+    failed: bool = False
+    """Whether a failure counts in its score."""
 
 
 class Label(NamedTuple):
@@ -47,32 +48,34 @@ class Scatter(NamedTuple):
 
 
 def points_of(board: Board) -> Iterator[Point]:
-    """One for each entry; or on a frontier, one for each of its sizes."""
+    """One for each entry; or on a frontier, one for each of its sizes. A lower bound places nothing."""
     for row in board.rows:
         if is_frontier(board.suite.name):
             for key, scores in row.scores.items():
-                if state := row.entry.tasks[key].state:
-                    yield Point(row.name, state.state, scores.mean, state.lower_bound)
-        elif row.standing and row.state is not None:
-            yield Point(row.name, row.state, row.standing.score, row.lower_bound)
+                if (state := row.entry.tasks[key].state) and not state.lower_bound:
+                    yield Point(row.name, state.state, scores.mean, bool(board.failure(row, key)))
+        elif row.standing and row.state is not None and not row.lower_bound:
+            yield Point(row.name, row.state, row.standing.score, bool(board.failures(row)))
 
 
-def missing(board: Board) -> list[tuple[str, str]]:
-    """The name of each entry that has no dot, and why."""
+def missing(board: Board) -> Iterator[str]:
+    """A sentence for each entry that lacks a dot."""
     shown = {point.name for point in points_of(board)}
     stateless = "its state was not measured" if board.ladders else "it shows no operator, so it has no TSS"
-    return [
-        (row.name, stateless if row.standing else "it lacks some of the suite's tasks")
-        for row in board.rows
-        if row.name not in shown
-    ]
+    for row in board.rows:
+        if row.lower_bound:
+            yield f"Not placed{' at every size' if row.name in shown else ''}: {row.name}, as {NOT_PLACED}."
+        elif row.name not in shown:
+            reason = "it failed on some tasks" if board.failures(row) else stateless
+            reason = reason if row.standing else "it lacks some of the suite's tasks"
+            yield f"Not shown: {row.name}, as {reason}."
 
 
 def frontier(points: list[Point]) -> list[Point]:
-    """The points that beat all others with no more state, smallest first. States that are lower bounds are skipped."""
+    """The points that beat all others with no more state, smallest first."""
     found: list[Point] = []
     for point in sorted(points, key=lambda point: (point.state, -point.score)):
-        if not point.lower_bound and (not found or point.score > found[-1].score or point[1:] == found[-1][1:]):
+        if not found or point.score > found[-1].score or point[1:3] == found[-1][1:3]:
             found.append(point)
     return found
 

@@ -13,7 +13,7 @@ from seqbench.leaderboard.figures import figures
 from seqbench.leaderboard.rows import Board, Row
 from seqbench.leaderboard.schema import RunRecord
 from seqbench.report.results import at_lengths
-from seqbench.report.tables import Cell, Table, number
+from seqbench.report.tables import Cell, Table, at_least, number
 from seqbench.runs.verdict import mean
 from seqbench.tasks.ladders import Level
 
@@ -30,28 +30,38 @@ def _csv(board: Board) -> str:
     for row, cells in zip(board.rows, short.rows, strict=True):
         means = [row.scores[task].mean if task in row.scores else None for task in tasks]
         about = [row.status, row.hardware, row.entry.submission.author, row.entry.submission.description]
-        rows.append([*cells[:4], *cells[6:-4], row.parameters, row.ess, row.tss, row.speed, *about, *means, row.state])
+        rows.append([*cells[:4], *cells[6:-4], row.parameters, row.ess, row.tss, row.speed, *about, *means])
+        rows[-1] += [row.state_cell, board.failures(row)]
     header = [*short.header[:4], *short.header[6:-4], "parameters", *short.header[-4:]]
-    return Table([*header, "hardware", "author", "description", *tasks, board.state_name], rows).csv() + "\n"
+    return Table([*header, "hardware", "author", "description", *tasks, board.state_name, "failed"], rows).csv() + "\n"
 
 
 def _rungs(seeds: list[RunRecord], levels: list[Level]) -> str:
     """The mean score at each level."""
     means = (mean(run.rungs[place] for run in seeds if run.rungs) for place in range(len(levels)))
-    return ", ".join(f"{number(score)} at {level:g}" for level, score in zip(levels, means, strict=True))
+    return ", ".join(f"{'failed' if s is None else number(s)} at {at:g}" for at, s in zip(levels, means, strict=True))
 
 
 def _task_table(board: Board, row: Row) -> Table:
     rows: list[list[Cell]] = []
+    places = {str(task.speed.hardware) for task in row.entry.tasks.values() if task.speed}
     for key, scores in row.scores.items():
         record, summary = row.entry.tasks[key], row.entry.submission.tasks[key]
         seeds = "  ".join("failed" if score is None else number(score) for score in scores.seeds)
-        state = record.state.state if record.state else None if board.ladders else row.memory(key, "total_tss")
+        state = at_least(record.state.state, record.state.lower_bound) if record.state else None
+        state = state if board.ladders else row.memory(key, "total_tss")
         sizes = [record.parameters, state, row.memory(key, "ess"), row.memory(key, "tss")]
         speed = record.speed.train_tokens_per_s if record.speed else None
-        lengths = ", ".join(at_lengths([run.score_at_length for run in row.entry.chosen(key)], scores.floor))
-        notes = _rungs(row.entry.chosen(key), board.ladders[key].levels) if board.ladders else lengths
-        rows.append([key, scores.mean, summary.spread, scores.floor, seeds, f"{summary.lr:g}", *sizes, speed, notes])
+        lengths = [run.score_at_length if run.status == "ok" else None for run in row.entry.chosen(key)]
+        notes = (
+            [_rungs(row.entry.chosen(key), board.ladders[key].levels)]
+            if board.ladders
+            else at_lengths(lengths, scores.floor)
+        )
+        notes += [f"timed on {record.speed.hardware}"] if record.speed and len(places) > 1 else []
+        rows.append(
+            [key, scores.mean, summary.spread, scores.floor, seeds, f"{summary.lr:g}", *sizes, speed, ", ".join(notes)]
+        )
     measures = ["parameters", board.state_name, "ESS", "TSS", "tokens/s"]
     return Table(["task", "score", "spread", "floor", "seeds", "lr", *measures, ""], rows)
 

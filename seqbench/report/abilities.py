@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from seqbench.core.names import counted
+from seqbench.experiments.suites import load_suite, suite_names
+from seqbench.report.collect import chosen_runs
 from seqbench.report.comparison import (
     CONTROL,
     HEADLINE,
@@ -15,12 +17,14 @@ from seqbench.report.comparison import (
     Layer,
     Weights,
     difference,
+    failure,
     mean_area,
     risk_of_each,
 )
-from seqbench.report.tables import Cell, Table, number
+from seqbench.report.tables import Cell, Table, at_least, number
 from seqbench.runs.result import Result
 from seqbench.runs.verdict import LadderVerdict, Verdict, mean
+from seqbench_baselines.config import BackboneConfig
 
 _OVERALL, _COLUMNS = "overall", 110
 _LARGER = 1.05  # A size counts as larger from this ratio on.
@@ -57,6 +61,16 @@ def layer_of(verdict: Verdict) -> Layer:
     return {
         t.task: Climbs(areas=t.scores, scores=t.ladder.scores, size=t.ladder.size) for t in verdict.tasks if t.ladder
     }
+
+
+def other_depth(verdict: Verdict, results: Mapping[str, Result]) -> str:
+    """Why the model is not compared with its suite's baselines, or nothing if it has as many layers as they have."""
+    if verdict.suite not in suite_names():
+        return ""
+    usual = load_suite(verdict.suite).model.get("layers", BackboneConfig().layers)
+    depths = (run.model.params.get("layers", usual) for task in verdict.tasks for run in chosen_runs(task, results))
+    own = next((depth for depth in depths if depth != usual), None)
+    return f"It has {counted(own, 'layer')} and the baselines have {usual}, so it is not compared." if own else ""
 
 
 def abilities(verdict: Verdict, baselines: Baselines) -> list[Ability]:
@@ -100,17 +114,17 @@ def _on_trained(layer: Layer, ladders: Mapping[str, LadderVerdict], weights: Wei
     total = 0.0
     for key, weight in weights.items():
         rungs = zip(layer[key].by_rung(len(ladders[key].levels)), ladders[key].trained, strict=True)
-        total += weight * (mean(mean(seeds) or 0.0 for seeds, trained in rungs if trained) or 0.0)
+        total += weight * (mean(mean(seeds) for seeds, trained in rungs if trained) or 0.0)
     return total
 
 
 def _larger(layer: Layer, rival: Layer, keys: list[str]) -> Iterator[str]:
     for what in ("state", "parameters"):
         own, theirs = (mean(getattr(side[key].size, what) for key in keys) for side in (layer, rival))
-        bound = what == "state" and any(layer[key].size.lower_bound for key in keys)
-        if own and theirs and own >= _LARGER * theirs:
+        bound, unsure = (what == "state" and any(side[k].size.lower_bound for k in keys) for side in (layer, rival))
+        if own and theirs and not unsure and own >= _LARGER * theirs:
             yield f"{'at least ' if bound else ''}{own / theirs:.1f} times its {what}"
-        elif own is None or theirs is None or bound:
+        elif own is None or theirs is None or bound or own > theirs * _LARGER:
             yield f"perhaps more {what}"
 
 
@@ -149,14 +163,17 @@ def _answer(name: str, found: list[Ability]) -> str:
 
 def _failures(verdict: Verdict) -> str:
     failed = [f"{task.scores.count(None)} on {task.task}" for task in verdict.tasks if None in task.scores]
-    runs = sum(len(task.scores) for task in verdict.tasks)
-    if not failed:
-        return f"No seed failed, in {counted(runs, 'run')}."
+    runs = counted(sum(len(task.scores) for task in verdict.tasks), "run")
     count = sum(task.scores.count(None) for task in verdict.tasks)
-    return f"{count} of {counted(runs, 'run')} failed, which counts as an area of 0: {_listed(failed)}."
+    parts = [f"{count} of {runs} failed, which counts as an area of 0: {_listed(failed)}."] if failed else []
+    rungs = {task.task: failure([], task.ladder) for task in verdict.tasks}
+    parts += [f"On {key} it {text}, which counts as 0 there." for key, text in rungs.items() if text]
+    return " ".join(parts) or f"No seed failed, in {runs}."
 
 
-def words(verdict: Verdict, name: str, baselines: Baselines) -> str:
+def words(verdict: Verdict, name: str, baselines: Baselines, unlike: str = "") -> str:
+    """`unlike` is a reason not to compare it with the baselines."""
+    baselines = baselines._replace(rivals={}) if unlike else baselines
     found, seeds = abilities(verdict, baselines), len(verdict.tasks[0].scores)
     rows = Table(["", "", ""], [_comparison_row(each) for ability in found for each in ability.comparisons])
     lines, blocks = iter(rows.text().splitlines()), []
@@ -174,36 +191,25 @@ def words(verdict: Verdict, name: str, baselines: Baselines) -> str:
     if (ran := len(verdict.tasks)) < known:
         left_out.append(f" Only {ran} of the {known} ladders were run, and each ability stands for those alone.")
     ending = _paragraph(f"{_failures(verdict)}{''.join(left_out)}" + (f" {method}." if baselines.rivals else ""))
-    return "\n\n".join([_paragraph(_answer(name, found)), *blocks, ending])
+    return "\n\n".join([_paragraph(unlike or _answer(name, found)), *blocks, ending])
 
 
-def ladder_table(verdict: Verdict, results: Mapping[str, Result]) -> Table:
-    """ESS, state and speed are those of the first seed that has a score, on the longest trained rung."""
+def ladder_table(verdict: Verdict, results: Mapping[str, Result], places: bool = False) -> Table:
+    """ESS, state and speed are those of the first seed that has a score, on the longest trained rung.
+
+    With `places`, it says where each speed was measured.
+    """
     rows: list[list[Cell]] = []
     layer = layer_of(verdict)
     for task in verdict.tasks:
         assert task.ladder is not None
-        run = next((results[key] for key in task.chosen if key in results and results[key].status == "ok"), None)
-        size, levels = task.ladder.size, task.ladder.levels
-        lacking = [
-            level for level, found in zip(levels, layer[task.task].by_rung(len(levels)), strict=True) if not found
-        ]
-        notes = ["edge of grid"] if task.at_edge else []
-        notes += [f"{task.scores.count(None)} failed"] if None in task.scores else []
-        notes += [f"no score at {', '.join(map(str, lacking))}"] if lacking and run else []
-        notes += ["state is a lower bound"] if size.lower_bound else []
-        memory, speed = run and run.memory, run and run.throughput
-        used: list[Cell] = (
-            [memory.ess, memory.tss, memory.state.used if memory.state else None] if memory else [None] * 3
-        )
-        cells: list[Cell] = [
-            task.task,
-            task.mean,
-            task.spread,
-            _reach_text(layer[task.task], task.ladder),
-            f"{task.lr:g}",
-        ]
-        tokens = speed.train_tokens_per_s if speed and speed.alone else None
-        rows.append([*cells, *used, size.state, size.parameters, tokens, ", ".join(notes)])
+        run, size = next((run for run in chosen_runs(task, results) if run.status == "ok"), None), task.ladder.size
+        memory, speed = run and run.memory, run.throughput if run and run.throughput and run.throughput.alone else None
+        notes = ["edge of grid" if task.at_edge else None, failure(task.scores, task.ladder)]
+        notes += [f"timed on {speed.place}"] if speed and places else []
+        used = [memory.ess, memory.tss, memory.state.used if memory.state else None] if memory else [None] * 3
+        cells: list[Cell] = [task.task, task.mean, task.spread, _reach_text(layer[task.task], task.ladder)]
+        sizes = [at_least(size.state, size.lower_bound), size.parameters, speed.train_tokens_per_s if speed else None]
+        rows.append([*cells, f"{task.lr:g}", *used, *sizes, ", ".join(filter(None, notes))])
     measures = ["ESS", "TSS", "used", "state", "parameters", "tokens/s"]
     return Table(["ladder", "area", "spread", "reach", "lr", *measures, "note"], rows)

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -11,13 +12,14 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from seqbench.core.names import counted
-from seqbench.report.figures import literal, log_axis, new_figure
+from seqbench.report.collect import grouped, is_unfinished, run_failure
+from seqbench.report.figures import CROSS, literal, log_axis, new_figure
 from seqbench.report.summary import metric_name
+from seqbench.report.tables import NOT_PLACED
 from seqbench.runs.result import NEVER_MEASURED, Memory, Result
 
 _COLUMNS = 4
 _MARKERS = "osD^v"
-_OPEN_ARROW: dict[str, Any] = {"marker": ">", "fillstyle": "none", "markersize": 6}
 
 
 class Series(NamedTuple):
@@ -31,25 +33,35 @@ class Series(NamedTuple):
     def style(self) -> dict[str, Any]:
         return {"color": f"C{self.place % 10}", "marker": _MARKERS[self.place // 10 % len(_MARKERS)], "markersize": 4}
 
+    @property
+    def dot(self) -> dict[str, Any]:
+        return self.style | (CROSS if run_failure(self.result) else {"linestyle": ""})
+
+    @property
+    def score(self) -> float:
+        """A failed run counts as the floor."""
+        return self.result.metrics["floor"] if self.result.score is None else self.result.score
+
 
 Draw = Callable[[Axes, list[Series]], None]
 
 
-def _panels(runs: Sequence[Series], draw: Draw, x_label: str) -> Figure | None:
-    tasks = list(dict.fromkeys(run.result.label for run in runs))
-    if not tasks:
+def _panels(runs: Sequence[Series], kind: "Kind") -> Figure | None:
+    if not (panels := grouped(runs, lambda run: kind.panel(run.result))):
         return None
-    columns, rows = min(_COLUMNS, len(tasks)), math.ceil(len(tasks) / _COLUMNS)
+    columns, rows = min(_COLUMNS, len(panels)), math.ceil(len(panels) / _COLUMNS)
     figure = new_figure(max(5.5, 2.7 * columns), 2.1 * rows + 0.9)
-    for place, task in enumerate(tasks):
-        axes, own = figure.add_subplot(rows, columns, place + 1), [run for run in runs if run.result.label == task]
-        axes.set_title(literal(task), fontsize=10)
+    for place, (title, own) in enumerate(panels.items()):
+        axes = figure.add_subplot(rows, columns, place + 1)
+        axes.set_title(literal(title), fontsize=8 if "\n" in title else 10)
         axes.set_ylabel(metric_name(own[0].result.metric), fontsize=8)
-        axes.set_xlabel(x_label, fontsize=8)
+        axes.set_xlabel(kind.x_label, fontsize=8)
         axes.tick_params(labelsize=8)
         axes.spines[["top", "right"]].set_visible(False)
-        draw(axes, own)
+        kind.draw(axes, own)
     models = {run.label: Line2D([], [], linestyle="", **run.style) for run in runs}
+    if any(line.get_marker() == CROSS["marker"] for axes in figure.axes for line in axes.lines):
+        models["failed"] = Line2D([], [], color="black", **CROSS)
     labels = [literal(label) for label in models]
     figure.legend(
         models.values(), labels, loc="outside upper center", ncols=min(len(models), 2 * columns), frameon=False
@@ -63,23 +75,26 @@ def _score_axis(axes: Axes, runs: list[Series]) -> None:
     if runs[0].result.metric == "perplexity":
         axes.set_yscale("log")
         return
-    axes.set_ylim(max(-1.0, min(0.0, *(run.result.score or 0 for run in runs))) - 0.05, 1.05)
+    axes.set_ylim(max(-1.0, min(0.0, *(run.score for run in runs))) - 0.05, 1.05)
 
 
 def _scores(axes: Axes, runs: list[Series]) -> None:
     for place, label in enumerate(dict.fromkeys(run.label for run in runs)):
         own = [run for run in runs if run.label == label]
-        scores = [run.result.score or 0.0 for run in own]
-        axes.bar(place, statistics.fmean(scores), color=own[0].style["color"], alpha=0.35)
-        axes.plot([place] * len(scores), scores, linestyle="", **own[0].style)
+        axes.bar(place, statistics.fmean(run.score for run in own), color=own[0].style["color"], alpha=0.35)
+        for run in own:
+            axes.plot(place, run.score, **run.dot)
     axes.set_xticks([])
     _score_axis(axes, runs)
 
 
 def _rungs(axes: Axes, runs: list[Series]) -> None:
     for run in runs:
-        scores = [math.nan if rung.score is None else rung.score for rung in run.result.rungs]
-        axes.plot([rung.level for rung in run.result.rungs], scores, linewidth=1, **run.style)
+        levels = [rung.level for rung in run.result.ladder.tested] if run.result.ladder else []
+        scores = {rung.level: rung.score for rung in run.result.rungs if rung.score is not None}
+        axes.plot(levels, [scores.get(level, 0.0) for level in levels], linewidth=1, **run.style)
+        for level in (level for level in levels if level not in scores):
+            axes.plot(level, 0.0, **run.style | CROSS)
     ladder = runs[0].result.ladder
     axes.set(xlabel=literal(ladder.unit) if ladder else "", ylim=(-0.05, 1.05))
     axes.set_ylabel(metric_name(runs[0].result.task_metric))
@@ -104,11 +119,10 @@ def _ess_curves(axes: Axes, runs: list[Series]) -> None:
     axes.set_ylim(bottom=0)
 
 
-def _against(value: Callable[[Memory], float | None], is_bound: Callable[[Memory], bool] = lambda _: False) -> Draw:
+def _against(value: Callable[[Memory], float | None]) -> Draw:
     def draw(axes: Axes, runs: list[Series]) -> None:
         for run in runs:
-            style = run.style | (_OPEN_ARROW if is_bound(run.result.memory) else {})
-            axes.plot(value(run.result.memory) or 0, run.result.score or 0.0, linestyle="", **style)
+            axes.plot(value(run.result.memory) or 0, run.score, **run.dot)
         _score_axis(axes, runs)
         log_axis(axes)
 
@@ -133,7 +147,7 @@ def _lacks(value: float | None, reason: str | None) -> str | None:
 
 def _lacks_bytes(result: Result) -> str | None:
     whole = result.memory.model_state
-    return _lacks(whole.bytes, whole.reason) if whole else NEVER_MEASURED
+    return (NOT_PLACED if whole.lower_bound else _lacks(whole.bytes, whole.reason)) if whole else NEVER_MEASURED
 
 
 def _lacks_adjusted(result: Result) -> str | None:
@@ -162,6 +176,10 @@ def _has_lengths(result: Result) -> bool:
     return bool(result.throughput and result.throughput.by_length)
 
 
+def _task_and_place(result: Result) -> str:
+    return f"{result.label}\n{textwrap.fill(result.throughput.place, 36)}" if result.throughput else result.label
+
+
 class Kind(NamedTuple):
     title: str
     caption: str
@@ -171,6 +189,9 @@ class Kind(NamedTuple):
     """Why a run that has a score cannot be shown."""
     needs: Callable[[Result], object] = lambda _: True
     """The chart is left out of a page if this is false for every run."""
+    panel: Callable[[Result], str] = lambda result: result.label
+    has_failed: bool = False
+    """Whether it shows the runs that failed as a whole."""
 
 
 _KINDS = (
@@ -179,21 +200,22 @@ _KINDS = (
         "A dot is a run's test score, a bar their mean, and the dashed line the floor.",
         _scores,
         "",
+        has_failed=True,
     ),
     Kind(
         "Ladders",
         "Each run's test score on every rung.",
         _rungs,
         "",
-        lambda result: None if result.rungs else "it is on no ladder",
-        lambda result: result.rungs,
+        lambda result: None if result.ladder else "it is on no ladder",
+        lambda result: result.ladder,
+        has_failed=True,
     ),
     Kind("Learning curves", "The validation score of each run.", _curves, "step"),
     Kind(
         "Score against state size",
-        "All that the whole model carries at the end of a row, in float32, with attention's keys and values in full. "
-        "An open arrow marks a lower bound.",
-        _against(lambda m: m.model_bytes, lambda m: bool(m.model_state and m.model_state.lower_bound)),
+        "All that the whole model carries at the end of a row, in float32, with attention's keys and values in full.",
+        _against(lambda memory: memory.model_bytes),
         "state, bytes",
         _lacks_bytes,
     ),
@@ -225,6 +247,7 @@ _KINDS = (
         "length",
         _lacks_speeds,
         _has_lengths,
+        _task_and_place,
     ),
     Kind(
         "Decoding by context length",
@@ -233,6 +256,7 @@ _KINDS = (
         "context",
         _lacks_decoding,
         _has_lengths,
+        _task_and_place,
     ),
 )
 
@@ -252,7 +276,8 @@ def charts(labelled: Sequence[tuple[Result, str]]) -> Iterator[Chart]:
         shown, tasks_by_reason = [], defaultdict[tuple[str, str], list[str]](list)
         for run in runs:
             status = run.result.status
-            if reason := kind.lacks(run.result) if status == "ok" else f"it ended as {status}":
+            can_show = status == "ok" or (kind.has_failed and not is_unfinished(run.result))
+            if reason := kind.lacks(run.result) if can_show else f"it ended as {status}":
                 tasks_by_reason[run.label, reason].append(run.result.label)
             else:
                 shown.append(run)
@@ -260,4 +285,4 @@ def charts(labelled: Sequence[tuple[Result, str]]) -> Iterator[Chart]:
             f"{label}, {counted(len(tasks), 'run')} on {', '.join(dict.fromkeys(tasks))}: {reason}"
             for (label, reason), tasks in tasks_by_reason.items()
         ]
-        yield Chart(kind.title, kind.caption, _panels(shown, kind.draw, kind.x_label), missing)
+        yield Chart(kind.title, kind.caption, _panels(shown, kind), missing)

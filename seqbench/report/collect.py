@@ -2,61 +2,190 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from seqbench.core.errors import BadInput
+from seqbench.runs.flat import flat
 from seqbench.runs.folder import RESULT_NAME
 from seqbench.runs.result import Result, read_stored
-from seqbench.runs.verdict import VERDICT_PATTERN, Verdict
+from seqbench.runs.verdict import VERDICT_PATTERN, TaskVerdict, Verdict
 from seqbench_baselines.config import BackboneConfig
+
+Item = TypeVar("Item")
+Key = TypeVar("Key", bound=Hashable)
+NO_VERDICT = "some of its runs ran out of memory or have been redone since, so repeat its eval command"
 
 
 class Found(NamedTuple):
-    verdicts: list[Verdict]
-    results: dict[str, Result]
-    """Every run, by id."""
+    suites: list[tuple[Verdict, dict[str, Result]]]
+    """Each verdict, with its own runs by id."""
+    results: dict[Path, Result]
+    """Every run, by its file."""
     loose: list[Result]
-    """The runs that are part of no suite."""
-    folders: Mapping[str, Path] = {}
+    """The runs that are part of no suite, and the unfinished ones."""
+    void: Sequence[Verdict] = ()
+    """Verdict files that count an unfinished run as a failure, and so are no verdict."""
+
+    @property
+    def verdicts(self) -> list[Verdict]:
+        return [verdict for verdict, _ in self.suites]
 
     def as_runs(self) -> "Found":
-        return Found([], self.results, list(self.results.values()), self.folders)
+        return self._replace(suites=[], loose=list(self.results.values()))
 
     def shown(self) -> list[Result]:
         """The results, without the runs at rates that a suite tried and did not choose."""
-        chosen = dict.fromkeys(key for verdict in self.verdicts for task in verdict.tasks for key in task.chosen)
-        return [self.results[key] for key in chosen if key in self.results] + self.loose
+        chosen = (run for verdict, runs in self.suites for task in verdict.tasks for run in chosen_runs(task, runs))
+        return [*{id(run): run for run in chosen}.values(), *self.loose]
+
+    def rows(self) -> list[dict[str, Any]]:
+        """Every figure of every run."""
+        shown = set(map(id, self.shown()))
+        return [
+            flat(run) | {"chosen": id(run) in shown, "folder": str(path.parent), "failed": run_failure(run)}
+            for path, run in self.results.items()
+        ]
+
+
+def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return dict(groups)
+
+
+def chosen_runs(task: TaskVerdict, runs: Mapping[str, Result]) -> list[Result]:
+    return [runs[key] for key in task.chosen if key in runs]
+
+
+def is_unfinished(run: Result) -> bool:
+    """Whether it failed for a passing cause, which says nothing of the layer."""
+    return run.status == "out-of-memory"
+
+
+def run_failure(run: Result) -> str | None:
+    """How the layer itself failed, if it did."""
+    if run.status != "ok":
+        return None if is_unfinished(run) else run.status
+    levels = [f"{rung.level:g}" for rung in run.rungs if rung.score is None]
+    return f"no score at {', '.join(levels)} {run.ladder.unit}" if levels and run.ladder else None
 
 
 def collect(folders: Sequence[Path]) -> Found:
+    """Copies count once. A model with different results under one name is called NAME (FOLDER) in each folder."""
+    verdicts, results = _read(folders)
+    at = {path.resolve(): path for path in results}
+    owned = {
+        path: [at[file] for task in verdict.tasks for name in task.runs if (file := _run_file(path, name)) in at]
+        for path, verdict in verdicts.items()
+    }
+    void = [path for path, verdict in verdicts.items() if _is_void(verdict, [results[file] for file in owned[path]])]
+    for path in void:
+        warnings.warn(f"{path} is no verdict: {NO_VERDICT}", stacklevel=2)
+    finished = {run.id for run in results.values() if not is_unfinished(run)}
+    current = (path for path, run in results.items() if not (is_unfinished(run) and run.id in finished))
+    run_copies = grouped(current, lambda path: (results[path].id, _outcome(results[path])))
+    verdict_copies = grouped((p for p in verdicts if p not in void), lambda path: (path.name, _scores(verdicts[path])))
+
+    firsts = {files[0]: (results[files[0]].model.name, key) for (key, _), files in run_copies.items()}
+    firsts |= {files[0]: (verdicts[files[0]].model, key) for (key, _), files in verdict_copies.items()}
+    names, kept, standing_for = _names(firsts), {}, dict[Path, Result]()
+    for files in run_copies.values():
+        fullest = max(files, key=lambda path: _fullness(results[path])) if files[1:] else files[0]
+        kept[fullest] = results[fullest]
+        kept[fullest].model.name = names[files[0]]
+        standing_for |= dict.fromkeys(files, kept[fullest])
+    suites = []
+    for files in verdict_copies.values():
+        fullest = max(files, key=lambda path: sum(_has_state(task) for task in verdicts[path].tasks))
+        runs = {results[file].id: standing_for[file] for path in files for file in owned[path]}
+        suites.append((verdicts[fullest].model_copy(update={"model": names[files[0]]}), runs))
+
+    kept = dict(sorted(kept.items(), key=lambda item: _order(item[1])))
+    in_suites = {id(standing_for.get(file)) for files in owned.values() for file in files}
+    loose = [run for run in kept.values() if id(run) not in in_suites or is_unfinished(run)]
+    return Found(suites, kept, loose, list({path.name: verdicts[path] for path in void}.values()))
+
+
+def _read(folders: Sequence[Path]) -> tuple[dict[Path, Verdict], dict[Path, Result]]:
     """An unreadable file is skipped with a warning. It is an error if no result can be read."""
-    verdicts: dict[str, Verdict] = {}
-    results, homes, faults = {}, {}, []
+    files: dict[Path, Path] = {}
     for folder in folders:
         if not folder.exists():
             raise BadInput(f"there is no folder {folder}")
-        paths = [folder] if folder.is_file() else sorted(folder.rglob(RESULT_NAME))
-        if not paths:
+        if not (paths := [folder] if folder.is_file() else list(folder.rglob(RESULT_NAME))):
             raise BadInput(f"{folder} holds no {RESULT_NAME}: name the --out folder of an eval or a sweep")
-        for path in (*paths, *sorted(folder.rglob(VERDICT_PATTERN))):
-            try:
-                if path != folder and path.match(VERDICT_PATTERN):
-                    verdicts[path.name] = read_stored(Verdict, path)
-                else:
-                    result = read_stored(Result, path)
-                    results[result.id], homes[result.id] = result, path.parent
-            except BadInput as fault:
-                faults.append(fault)
+        files |= {path.resolve(): path for path in (*paths, *folder.rglob(VERDICT_PATTERN))}
+    verdicts, results, faults = {}, {}, []
+    for _, path in sorted(files.items()):
+        try:
+            if path.match(VERDICT_PATTERN) and path not in folders:
+                verdicts[path] = read_stored(Verdict, path)
+            else:
+                results[path] = read_stored(Result, path)
+        except BadInput as fault:
+            faults.append(fault)
     if not results:
         raise faults[0]
     for skipped in faults:
-        warnings.warn(f"left out: {skipped}", stacklevel=2)
-    in_suites = {name for verdict in verdicts.values() for task in verdict.tasks for name in task.runs}
-    ordered = dict(sorted(results.items(), key=lambda item: _order(item[1])))
-    loose = [result for key, result in ordered.items() if homes[key].name not in in_suites]
-    return Found(list(verdicts.values()), ordered, loose, homes)
+        warnings.warn(f"left out: {skipped}", stacklevel=3)
+    return verdicts, results
+
+
+def _run_file(verdict_file: Path, name: str) -> Path:
+    return (verdict_file.parent / "runs" / name / RESULT_NAME).resolve()
+
+
+def _is_void(verdict: Verdict, runs: Sequence[Result]) -> bool:
+    """Whether a run is unfinished, or the verdict lacks a score where no run shows a failure of the layer's own."""
+    failed = {run.id for run in runs if run_failure(run)}
+    rates = {run.train["lr"] for run in runs if run.id in failed}
+    for task in verdict.tasks:
+        rungs = task.ladder.scores if task.ladder else [None] * len(task.scores)
+        seeds = zip(task.chosen, task.scores, rungs, strict=False)
+        if any(None in (score, *(scores or ())) and key not in failed for key, score, scores in seeds):
+            return True
+        if any(score is None and rate not in rates for rate, score in task.validation.items()):
+            return True
+    return any(map(is_unfinished, runs))
+
+
+def _outcome(run: Result) -> str:
+    """What no later measurement changes."""
+    return repr([run.status, run.score, run.validation, [rung.score for rung in run.rungs]])
+
+
+def _scores(verdict: Verdict) -> str:
+    return repr([(task.validation, task.scores, task.ladder and task.ladder.scores) for task in verdict.tasks])
+
+
+def _fullness(run: Result) -> tuple[bool, bool, int]:
+    whole = run.memory.model_state
+    return run.tested_for_leaks, bool(whole and whole.numbers is not None and not whole.lower_bound), len(flat(run))
+
+
+def _has_state(task: TaskVerdict) -> bool:
+    return bool(task.ladder and task.ladder.size.state is not None and not task.ladder.size.lower_bound)
+
+
+def _names(files: Mapping[Path, tuple[str, str]]) -> dict[Path, str]:
+    """The model's name for each file, from its model and its run's id or its verdict's name.
+
+    Where two files share both, all of that model's files in the largest folder that holds only one are named after it.
+    """
+    above = {path: [path.resolve(), *path.resolve().parents] for path in files}
+    homes, names = set(), {}
+    for (model, _), same in grouped(files, files.__getitem__).items():
+        for path in same if same[1:] else ():
+            shared = {folder for other in same if other != path for folder in above[other]}
+            homes.add((model, [folder for folder in above[path] if folder not in shared][-1]))
+    common = len(set.intersection(*(set(home.parents) for _, home in homes))) if homes else 0
+    for path, (model, _) in files.items():
+        home = next((folder for folder in above[path] if (model, folder) in homes), None)
+        names[path] = f"{model} ({'/'.join(home.parts[common:])})" if home else model
+    return names
 
 
 def settings_of(result: Result) -> dict[str, Any]:

@@ -2,16 +2,18 @@
 
 import statistics
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import product
 from typing import Any, Literal, NamedTuple
 
 from seqbench.core.errors import BadInput
-from seqbench.core.names import choose
+from seqbench.core.names import choose, counted
 from seqbench.experiments.suites import full_suite
-from seqbench.report.collect import differing
+from seqbench.report.collect import differing, grouped
 from seqbench.report.comparison import RISK, Baselines, Climbs, difference, risk_of_each
 from seqbench.report.results import Section, mean_figures, setting_text
-from seqbench.report.scores import Column, Score, grouped, task_names
+from seqbench.report.scores import Column, Score, task_names
+from seqbench.report.sizes import row_sizes
 from seqbench.report.summary import metric_name
 from seqbench.report.tables import Cell, Latex, Table, latex_text, number
 from seqbench.runs.flat import columns
@@ -41,7 +43,7 @@ def by_group(scores: Sequence[Score]) -> list[Score]:
     def averaged(name: str, parts: Sequence[Score]) -> Score:
         seeds = zip(*([normalized(seed, part.floor) for seed in part.counted] for part in parts), strict=False)
         fields: dict[str, Any] = {"column": Column(name), "task": name, "task_params": {}, "metric": "score"}
-        return parts[0]._replace(seeds=[*map(statistics.fmean, seeds)], floor=0.0, budget={}, runs=(), **fields)
+        return parts[0]._replace(seeds=[*map(statistics.fmean, seeds)], floor=0.0, parts=parts, runs=(), **fields)
 
     found = []
     for suite, own in product(suites, grouped(scores, lambda score: score.model).values()):
@@ -54,6 +56,15 @@ def by_group(scores: Sequence[Score]) -> list[Score]:
     return sorted(found, key=lambda score: not score.task.endswith("overall"))
 
 
+def _layers(score: Score) -> int | None:
+    return score.budget.get("model.layers")
+
+
+def _are_unlike(first: Score, second: Score) -> bool:
+    """A suite fixes the number of layers, so its rows are not compared with a model that has another."""
+    return bool(first.suite or second.suite) and len({_layers(first), _layers(second)} - {None}) > 1
+
+
 def _marks(cells: Sequence[Score], reference: str) -> dict[tuple[str, Column], Mark]:
     """Each cell's mark, by the more cautious of Welch's and Student's tests, at Benjamini and Hochberg's level."""
     tests, tops = {}, {}
@@ -62,8 +73,9 @@ def _marks(cells: Sequence[Score], reference: str) -> dict[tuple[str, Column], M
         layers = {m: {"": Climbs(areas=[*a], scores=[], size=Size())} for m, a in merits.items() if len(a) > 1}
         top = max(merits, key=lambda model: statistics.fmean(merits[model]))
         tops[column] = top, [model for model in merits if model != top]
+        own = {score.model: score for score in same}
         for first in {reference, top} & set(layers):
-            for other in layers.keys() - {first}:
+            for other in (other for other in layers.keys() - {first} if not _are_unlike(own[first], own[other])):
                 a, b = sorted([first, other])
                 pair = {a: layers[a], b: layers[b]}  # So that one unsteady row costs no other its marks.
                 tests[column, a, b] = difference(pair[a], b, Baselines(pair, pair), {"": 1})
@@ -84,26 +96,20 @@ def _marks(cells: Sequence[Score], reference: str) -> dict[tuple[str, Column], M
 
 
 class Comparison:
-    def __init__(self, scores: Sequence[Score], reference: str | None = None, groups: bool = False) -> None:
-        self.scores, self.cells = scores, by_group(scores) if groups else scores
+    def __init__(
+        self, scores: Sequence[Score], reference: str | None = None, groups: bool = False, left_out: Sequence[str] = ()
+    ) -> None:
+        """`left_out` says in sentences what has no score yet."""
+        self.scores, self.cells, self.left_out = scores, by_group(scores) if groups and scores else scores, left_out
         self.rows = grouped(scores, lambda score: score.model)
-        own = [model for model, row in self.rows.items() if row[0].runs and row[0].runs[0].model.name not in MIXERS]
-        self.reference = choose(reference, self.rows, "row") if reference else next(iter([*own, *self.rows]))
-        self.rows = {model: self.rows[model] for model in [self.reference, *own, *self.rows]}
+        own = [model for model, row in self.rows.items() if row[0].runs and model.partition(" ")[0] not in MIXERS]
+        self.reference = choose(reference, self.rows, "row") if reference else next(iter([*own, *self.rows]), "")
+        self.rows = {model: self.rows[model] for model in [self.reference, *own, *self.rows] if scores}
         self.names, self.marks = task_names(self.cells), _marks(self.cells, self.reference)
 
-    def _sizes(self, row: Sequence[Score]) -> Iterator[Cell]:
-        """The mean over its tasks; or the range, where a suite has one task at several sizes."""
-        for what in ("parameters", "state"):
-            values = [getattr(score.size, what) for score in row]
-            if (average := mean(values)) is None:
-                yield None
-            elif len({score.column.fingerprint for score in row}) < len(row):
-                yield f"{min(values):,} to {max(values):,}"
-            elif what == "state" and any(score.size.lower_bound for score in row):
-                yield f"at least {average:,.0f}"
-            else:
-                yield round(average)
+    @cached_property
+    def sizes(self) -> tuple[dict[str, list[Cell]], str]:
+        return row_sizes(self.rows)
 
     def table(self, latex: bool = False) -> Table:
         cells = {(score.model, score.column): score for score in self.cells}
@@ -112,15 +118,21 @@ class Comparison:
             if key not in cells:
                 return None
             (sign, best), (centre, spread) = self.marks[key], _digits(cells[key])
+            failed = cells[key].failure
             if not latex:
-                return f"{centre}{spread and f' ± {spread}'}{_PLAIN[sign]}{' *' if best else ''}"
+                return (
+                    f"{centre}{spread and f' ± {spread}'}{_PLAIN[sign]}{' *' if best else ''}{' †' if failed else ''}"
+                )
             parts = [rf"\mathbf{{{centre}}}" if best else centre, spread and rf"_{{\pm {spread}}}"]
-            return Latex(f"${''.join(parts)}{_LATEX[sign]}$")
+            return Latex(f"${''.join(parts)}{_LATEX[sign]}$" + (r"\dag" if failed else ""))
 
-        rows = [[model, *self._sizes(row), *(cell((model, c)) for c in self.names)] for model, row in self.rows.items()]
+        rows = [[model, *self.sizes[0][model], *(cell((model, c)) for c in self.names)] for model in self.rows]
         return Table(["model", "parameters", "state", *self.names.values()], rows)
 
     def notes(self, latex: bool = False) -> Iterator[str]:
+        yield from self.left_out
+        if not self.cells:
+            return
         metrics = grouped(self.names, {s.column: s.metric for s in self.cells}.__getitem__)
         what = [
             metric_name(metric) + (f" on {', '.join(map(self.names.__getitem__, each))}" if len(metrics) > 1 else "")
@@ -132,6 +144,7 @@ class Comparison:
         )
         how = f"from {seeds}" if counts == [1] else f"the mean and standard deviation of {seeds}"
         yield f"Test {'; '.join(what)}: {how}, at the best rate on validation. State is the whole model's, in numbers."
+        yield from filter(None, self.sizes[1:])
         if counts[-1] > 1 and len(self.rows) > 1:
             signs, best = ("An arrow up or down", "Bold") if latex else ("(+) or (-)", "*")
             yield (
@@ -142,10 +155,22 @@ class Comparison:
             yield "One seed supports no mark."
         if fixed := [model for model, row in self.rows.items() if any(score.one_rate for score in row)]:
             yield f"With no choice of rate: {', '.join(fixed)}."
-        if failed := [f"{s.model} on {s.task}" for s in self.scores if None in s.seeds]:
-            yield f"A failed run counts as the floor: {'; '.join(failed)}."
+        if failed := [f"{s.model} on {s.task} ({s.failure})" for s in self.scores if s.failure]:
+            sign = "A dagger" if latex else "†"
+            yield f"{sign} marks a failed run or rung, which counts as the floor: {'; '.join(failed)}."
+        yield from self.unlike()
         yield from self._unequal()
         yield from self._changing()
+
+    def unlike(self) -> Iterator[str]:
+        columns = grouped(self.scores, lambda score: score.column).values()
+        scores = [score for same in columns for score in same if any(_are_unlike(score, other) for other in same)]
+        sides = [
+            f"{counted(layers or 0, 'layer')} in {', '.join(dict.fromkeys(score.model for score in same))}"
+            for layers, same in grouped(scores, _layers).items()
+        ]
+        if sides:
+            yield f"Models of different depth are not compared: {'; '.join(sides)}."
 
     def _changing(self) -> Iterator[str]:
         """Where a row's runs, outside a suite, are not of one model."""
@@ -182,6 +207,7 @@ class Comparison:
             | {"spread": s.spread, "floor": s.floor, "seeds": list(s.seeds)}
             | self.marks[s.model, s.column]._asdict()
             | (_details(s) if self.cells is self.scores else {})
+            | {"failed": s.failure}
             for s in sorted(self.cells, key=lambda score: order[score.model])
         ]
 
@@ -202,4 +228,8 @@ def _digits(score: Score) -> tuple[str, str]:
 
 def _details(score: Score) -> dict[str, Any]:
     found = {"lr": score.lr, **score.size.model_dump(), "ess": score.ess, "tss": score.tss}
-    return found | {"rungs": [{"level": level, "score": mean(seeds)} for level, _, seeds in score.rungs()]}
+    rungs = [
+        {"level": level, "score": mean(seeds) if failed < len(seeds) else None, "failed": failed}
+        for level, _, seeds, failed in score.rungs()
+    ]
+    return found | {"rungs": rungs}

@@ -9,7 +9,7 @@ from scipy.special import stdtr, stdtrit
 
 from seqbench.runs.ladder import Reach, reach
 from seqbench.runs.result import Record
-from seqbench.runs.verdict import Size
+from seqbench.runs.verdict import LadderVerdict, Size, mean
 
 CONTROL = "none"
 HEADLINE = ("attention", "dlr", "gla")
@@ -36,14 +36,31 @@ class Climbs(Record):
     def mean(self) -> float:
         return statistics.fmean(self.counted)
 
+    def _columns(self, rungs: int) -> list[list[float | None]]:
+        return [[seed[place] if seed else None for seed in self.scores] for place in range(rungs)]
+
     def by_rung(self, rungs: int) -> list[list[float]]:
-        """Each seed's score, with 0 for one that has none; or nothing, on a rung where none has."""
-        columns = [[seed[place] if seed else None for seed in self.scores] for place in range(rungs)]
-        return [[score or 0.0 for score in column] if set(column) != {None} else [] for column in columns]
+        """Each seed's score, with 0 for one that failed there."""
+        return [[score or 0.0 for score in column] for column in self._columns(rungs)]
+
+    def failed(self, rungs: int) -> list[int]:
+        """How many seeds failed on each rung, or as a whole."""
+        return [column.count(None) for column in self._columns(rungs)]
 
     def reach(self, levels: Sequence[float]) -> Reach:
         """The reach of the mean scores over seeds."""
-        return reach(levels, [statistics.fmean(found) if found else None for found in self.by_rung(len(levels))])
+        rungs = zip(self.by_rung(len(levels)), self.failed(len(levels)), strict=True)
+        return reach(levels, [mean(seeds) if failed < len(seeds) else None for seeds, failed in rungs])
+
+
+def failure(seeds: Sequence[float | None], ladder: LadderVerdict | None) -> str | None:
+    """The layer's own failures on one task, in words: whole seeds, and then single rungs."""
+    parts = [f"{seeds.count(None)} failed"] if None in seeds else []
+    if ladder:
+        scored = [seed for seed in ladder.scores if seed]
+        levels = [f"{at:g}" for place, at in enumerate(ladder.levels) if any(seed[place] is None for seed in scored)]
+        parts += [f"failed with no score at {', '.join(levels)} {ladder.unit}"] if levels else []
+    return ", ".join(parts) or None
 
 
 Layer = Mapping[str, Climbs]

@@ -1,6 +1,7 @@
 """Making and saving matplotlib figures, with no display and no global state."""
 
 from pathlib import Path
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -10,6 +11,8 @@ from seqbench.core.errors import BadInput
 from seqbench.core.files import atomic, refuse_to_replace
 
 _FORMATS = (".png", ".svg", ".pdf")
+CROSS: dict[str, Any] = {"marker": "x", "markersize": 8, "markeredgewidth": 1.6, "linestyle": "", "zorder": 4}
+"""Marks a failure of the layer's own."""
 
 
 def new_figure(width: float, height: float) -> Figure:

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+import textwrap
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
 from typing import Any
@@ -11,10 +12,12 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from seqbench.experiments.suites import is_frontier
-from seqbench.report.abilities import ladders_of, layer_of
+from seqbench.report.abilities import ladders_of, layer_of, other_depth
 from seqbench.report.comparison import CONTROL, HEADLINE, Climbs, Layer
-from seqbench.report.figures import literal, log_axis, new_figure
+from seqbench.report.figures import CROSS, literal, log_axis, new_figure
+from seqbench.report.tables import NOT_PLACED
 from seqbench.runs.ladder import SOLVED
+from seqbench.runs.result import Result
 from seqbench.runs.verdict import LadderVerdict, Verdict
 
 _COLUMNS = 4
@@ -41,12 +44,18 @@ def _legend(figure: Figure, label: str, baselines: Mapping[str, Layer], columns:
     own = f"{label} (this run)" if label in entries else label
     lines = [Line2D([], [], **style) for style in (_OWN, *entries.values())]
     names = [literal(name) for name in (own, *entries)]
+    if any(line.get_marker() == CROSS["marker"] for axes in figure.axes for line in axes.lines):
+        lines, names = [*lines, Line2D([], [], color="black", **CROSS)], [*names, "failed, and counts as 0"]
     figure.legend(lines, names, loc="outside lower center", ncols=min(len(lines), columns), frameon=False)
 
 
 def _line(axes: Axes, levels: list[float], climbs: Climbs, style: dict[str, Any], band: bool = False) -> None:
-    seeds = [found or [math.nan] for found in climbs.by_rung(len(levels))]
-    axes.plot(levels, [statistics.fmean(found) for found in seeds], **style)
+    seeds = climbs.by_rung(len(levels))
+    means = [statistics.fmean(found) for found in seeds]
+    axes.plot(levels, means, **style)
+    for level, score, failed in zip(levels, means, climbs.failed(len(levels)), strict=True):
+        if failed:
+            axes.plot(level, score, color=style["color"], clip_on=False, **CROSS)
     if band:
         axes.fill_between(levels, [*map(min, seeds)], [*map(max, seeds)], color="black", alpha=0.15, linewidth=0)
 
@@ -67,12 +76,14 @@ def _panel(axes: Axes, key: str, ladder: LadderVerdict, own: Climbs, baselines: 
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def ladders_figure(verdict: Verdict, label: str, baselines: Mapping[str, Layer]) -> Figure:
+def ladders_figure(verdict: Verdict, label: str, baselines: Mapping[str, Layer], unlike: str = "") -> Figure:
     layer, ladders = layer_of(verdict), ladders_of(verdict)
     columns, rows = min(_COLUMNS, len(ladders)), math.ceil(len(ladders) / _COLUMNS)
     figure, seeds = new_figure(max(7.5, 3.0 * columns), 2.3 * rows + 1.2), len(verdict.tasks[0].scores)
     about = "one seed" if seeds == 1 else f"the mean and range of {seeds} seeds"
-    figure.suptitle(literal(f"{label} on {verdict.suite}: {about}. Shaded rungs are untrained."), fontsize=11)
+    figure.suptitle(
+        literal(f"{label} on {verdict.suite}: {about}. Shaded rungs are untrained.\n{unlike}".strip()), fontsize=11
+    )
     for place, task in enumerate(verdict.tasks):
         axes = figure.add_subplot(rows, columns, place + 1)
         axes.set_title(literal(task.task if task.task == task.group else f"{task.group}: {task.task}"), fontsize=10)
@@ -82,29 +93,36 @@ def ladders_figure(verdict: Verdict, label: str, baselines: Mapping[str, Layer])
     return figure
 
 
-def frontier_figure(verdict: Verdict, label: str, baselines: Mapping[str, Layer]) -> Figure:
+def frontier_figure(verdict: Verdict, label: str, baselines: Mapping[str, Layer], unlike: str = "") -> Figure:
     """Area against state, with a point for each ladder of the suite."""
-    figure, keys, missing = new_figure(7.5, 5), list(ladders_of(verdict)), []
+    figure, ladders, notes = new_figure(7.5, 5), ladders_of(verdict), ["A bar is the range of the seeds."]
     axes = figure.add_subplot()
     layers = [(name, baselines[name], style | {"marker": "."}) for name, _, style in _styles(baselines)]
     for name, layer, style in (*layers, (label, layer_of(verdict), _OWN)):
-        points = [(layer[key].size.state or 0, layer[key]) for key in keys if layer[key].size.state]
-        missing += [name] if len(points) < len(keys) else []
-        axes.plot([state for state, _ in points], [climbs.mean for _, climbs in points], **style)
-        for state, climbs in points:
+        bounded = [key for key in ladders if layer[key].size.lower_bound]
+        points = {key: state for key in ladders if (state := layer[key].size.state) and key not in bounded}
+        if bounded:
+            notes.append(f"Not placed: {name} on {', '.join(bounded)}, as {NOT_PLACED}.")
+        if missing := [key for key in ladders if key not in (*points, *bounded)]:
+            failed = ", where it failed" if all(set(layer[key].areas) == {None} for key in missing) else ""
+            notes.append(f"Not shown where it has no state size: {name} on {', '.join(missing)}{failed}.")
+        axes.plot(list(points.values()), [layer[key].mean for key in points], **style)
+        for key, state in points.items():
+            climbs = layer[key]
             axes.vlines(state, min(climbs.counted), max(climbs.counted), color=style["color"], linewidth=0.8)
-            if climbs.size.lower_bound:
-                axes.plot(state, climbs.mean, marker=">", markersize=10, fillstyle="none", color=style["color"])
+            if any(climbs.failed(len(ladders[key].levels))):
+                axes.plot(state, climbs.mean, color=style["color"], **CROSS)
     log_axis(axes)
     axes.set(xlabel="the whole model's state on the top rung, in numbers", ylabel="area", ylim=(-0.03, 1.03))
     axes.spines[["top", "right"]].set_visible(False)
-    notes = "A bar is the range of the seeds, and an open arrow marks a lower bound."
-    notes += f"\nNot shown where it has no state size: {', '.join(missing)}." if missing else ""
-    figure.suptitle(literal(f"{label} on {verdict.suite}"), fontsize=11)
-    axes.set_title(literal(notes), fontsize=9)
+    figure.suptitle(literal(f"{label} on {verdict.suite}\n{unlike}".strip()), fontsize=11)
+    axes.set_title(literal("\n".join(textwrap.fill(note, 100) for note in notes)), fontsize=9)
     _legend(figure, label, baselines, 4)
     return figure
 
 
-def verdict_figure(verdict: Verdict, label: str, baselines: Mapping[str, Layer]) -> Figure:
-    return (frontier_figure if is_frontier(verdict.suite) else ladders_figure)(verdict, label, baselines)
+def verdict_figure(
+    verdict: Verdict, results: Mapping[str, Result], label: str, baselines: Mapping[str, Layer]
+) -> Figure:
+    draw = frontier_figure if is_frontier(verdict.suite) else ladders_figure
+    return draw(verdict, label, baselines, other_depth(verdict, results))

@@ -9,10 +9,10 @@ from jinja2 import Environment, StrictUndefined
 from matplotlib.figure import Figure
 
 from seqbench.report.charts import Chart, charts
-from seqbench.report.collect import Found
+from seqbench.report.collect import Found, varying_keys
 from seqbench.report.comparison import Baselines
 from seqbench.report.ladder_charts import verdict_figure
-from seqbench.report.results import Section, breakdown_table, model_label, sections, speed_table
+from seqbench.report.results import Section, breakdown_table, model_label, run_label, sections, speed_table
 from seqbench.report.tables import number
 
 
@@ -24,13 +24,15 @@ def data_url(figure: Figure) -> str:
 
 def render_page(found: Found, baselines: Callable[[str], Baselines], first: Sequence[Section] = ()) -> str:
     shown = found.shown()
-    labels = {key: model_label(v, found.verdicts) for v in found.verdicts for task in v.tasks for key in task.chosen}
-    figures = []
-    for verdict in (verdict for verdict in found.verdicts if verdict.tasks[0].ladder):
+    keys = [key for key in varying_keys(found.loose) if not key.startswith(("task.", "train."))]
+    labels, figures = {id(run): run_label(run, keys) for run in found.loose}, []
+    for verdict, runs in found.suites:
         label = model_label(verdict, found.verdicts)
-        figure = verdict_figure(verdict, label, baselines(verdict.suite).rivals)
-        figures.append(Chart(f"{label} on {verdict.suite}", "Test scores, with the baselines behind.", figure, []))
-    figures += charts([(result, labels.get(result.id, result.model.name)) for result in shown])
+        labels |= {id(run): label for run in runs.values()}
+        if verdict.tasks[0].ladder:
+            figure = verdict_figure(verdict, runs, label, baselines(verdict.suite).rivals)
+            figures.append(Chart(f"{label} on {verdict.suite}", "Test scores, with the baselines behind.", figure, []))
+    figures += charts([(run, labels.get(id(run), run.model.name)) for run in shown])
     template = Path(__file__).with_suffix(".html.jinja").read_text(encoding="utf-8")
     return (
         Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+import textwrap
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,10 +18,12 @@ from matplotlib.ticker import EngFormatter
 from seqbench.core.errors import BadInput
 from seqbench.core.files import write_text
 from seqbench.experiments.suites import is_frontier
-from seqbench.report.figures import literal, log_axis, new_figure, save_figure
-from seqbench.report.scores import Score, grouped, task_names
+from seqbench.report.collect import grouped
+from seqbench.report.figures import CROSS, literal, log_axis, new_figure, save_figure
+from seqbench.report.scores import Score, task_names
 from seqbench.report.summary import metric_name
-from seqbench.report.tables import Table, number
+from seqbench.report.tables import NOT_PLACED, Table, number
+from seqbench.runs.flat import columns
 
 _PAGE_INCHES, _COLUMN_INCHES, _FLOAT32_BYTES = 6.75, 3.4, 4
 # Okabe and Ito's colours. Their count, the markers' and the dashes' share no factor, so neighbours differ in all three.
@@ -51,6 +54,17 @@ class Point(NamedTuple):
     note: str = ""
     """Why its marker is open."""
     model: str = ""
+    failed: bool = False
+    """Whether a failure of the layer's own counts in it."""
+
+
+class Absent(NamedTuple):
+    """What has no point, and why."""
+
+    panel: str
+    series: str
+    model: str
+    note: str
 
 
 def _point(panel: str, series: str, x: tuple[str, float], y_name: str, seeds: Sequence[float], **more: Any) -> Point:
@@ -60,10 +74,11 @@ def _point(panel: str, series: str, x: tuple[str, float], y_name: str, seeds: Se
 def _ladders(scores: Sequence[Score]) -> Iterator[Point]:
     names = task_names(scores)
     for s in scores:
-        for level, trained, seeds in s.rungs():
-            if s.ladder and seeds:
-                x, note = (s.ladder.unit, level), "" if trained else "untrained"
-                yield _point(names[s.column], s.model, x, "accuracy or R²", seeds, note=note, model=s.model)
+        for level, trained, seeds, failed in s.rungs():
+            x, note = (s.ladder.unit if s.ladder else "", level), "" if trained else "untrained"
+            yield _point(
+                names[s.column], s.model, x, "accuracy or R²", seeds, note=note, model=s.model, failed=failed > 0
+            )
 
 
 def _size_keys(scores: Sequence[Score]) -> set[str]:
@@ -76,7 +91,7 @@ def _size_keys(scores: Sequence[Score]) -> set[str]:
     return found
 
 
-def _frontier(scores: Sequence[Score]) -> Iterator[Point]:
+def _frontier(scores: Sequence[Score]) -> Iterator[Point | Absent]:
     """Score against state, for the tasks on which some model has several sizes, or for all if there is none."""
     sizes = _size_keys(scores)
     merged = [
@@ -85,25 +100,29 @@ def _frontier(scores: Sequence[Score]) -> Iterator[Point]:
     ]
     names, counts = task_names(merged), Counter((s.name, s.column) for s in merged)
     swept = {column for (_, column), count in counts.items() if count > 1} or set(names)
-    for s in merged:
-        if s.size.state and s.column in swept:
-            family, x = (
-                s.label(key for key in s.options if key not in sizes),
-                ("state, bytes", _FLOAT32_BYTES * s.size.state),
-            )
-            note = "lower bound" if s.size.lower_bound else ""
-            yield _point(names[s.column], family, x, metric_name(s.metric), s.counted, note=note, model=s.model)
+    for s in (s for s in merged if s.column in swept):
+        panel, family = names[s.column], s.label(key for key in s.options if key not in sizes)
+        if s.size.lower_bound:
+            yield Absent(panel, family, s.model, f"not placed, as {NOT_PLACED}")
+        elif s.size.state:
+            x = "state, bytes", _FLOAT32_BYTES * s.size.state
+            yield _point(panel, family, x, metric_name(s.metric), s.counted, model=s.model, failed=bool(s.failure))
+        elif s.failure:
+            yield Absent(panel, family, s.model, "it failed, and has no state size")
 
 
-def _by_length(scores: Sequence[Score]) -> Iterator[Point]:
+def _by_length(scores: Sequence[Score]) -> Iterator[Point | Absent]:
     names = task_names(scores)
     for s in scores:
         for place, (length, seeds) in enumerate(s.by_length.items()):
-            if set(seeds) != {None}:
+            if seeds.count(None) > s.seeds.count(None):
+                yield Absent(names[s.column], s.model, s.model, f"no score at length {length}")
+            else:
                 counted = [s.floor if seed is None else seed for seed in seeds]
-                note = "" if place == len(s.by_length) - 1 else "untrained"
-                x = "length", length
-                yield _point(names[s.column], s.model, x, metric_name(s.metric), counted, note=note, model=s.model)
+                more = {"note": "" if place == len(s.by_length) - 1 else "untrained", "failed": None in seeds}
+                yield _point(
+                    names[s.column], s.model, ("length", length), metric_name(s.metric), counted, model=s.model, **more
+                )
 
 
 def _speeds(scores: Sequence[Score]) -> Iterator[Point]:
@@ -127,11 +146,13 @@ def _ess(scores: Sequence[Score]) -> Iterator[Point]:
     names = task_names(scores)
     for s in scores:
         if s.ess and s.tss:
-            yield _point(names[s.column], s.model, ("TSS", s.tss), "ESS", [s.ess], model=s.model)
+            yield _point(
+                names[s.column], s.model, ("TSS", s.tss), "ESS", [s.ess], model=s.model, failed=bool(s.failure)
+            )
 
 
 class Kind(NamedTuple):
-    points: Callable[[Sequence[Score]], Iterator[Point]]
+    points: Callable[[Sequence[Score]], Iterator[Point | Absent]]
     needs: str
 
 
@@ -146,7 +167,9 @@ KINDS = {
 
 def usual_kind(scores: Sequence[Score]) -> str:
     several_sizes = _size_keys(scores) or any(s.suite and is_frontier(s.suite) for s in scores)
-    fitting = (kind for kind in ("ladders", "length", "speed") if any(KINDS[kind].points(scores)))
+    fitting = (
+        kind for kind in ("ladders", "length", "speed") if any(isinstance(p, Point) for p in KINDS[kind].points(scores))
+    )
     return "frontier" if several_sizes else next(fitting, "frontier")
 
 
@@ -177,6 +200,8 @@ def _lines(axes: Axes, points: list[Point], styles: dict[str, dict[str, Any]], k
         for p in own:
             axes.vlines(p.x, p.low, p.high, color=style["color"], linewidth=0.6)
             axes.plot(p.x, p.y, **style, markerfacecolor="white" if p.note else style["color"])
+            if p.failed:
+                axes.plot(p.x, p.y, color=style["color"], clip_on=False, **CROSS)
     first, levels = points[0], sorted({point.x for point in points})
     log_axis(axes)
     if kind != "frontier" and len(levels) <= 8:
@@ -198,6 +223,8 @@ def _bars(axes: Axes, points: list[Point], styles: dict[str, dict[str, Any]]) ->
         place = list(styles).index(point.series)
         axes.barh(place, point.x, color="white", edgecolor="black", linewidth=0.6, height=0.7)
         axes.barh(place, point.y, color="#555555", height=0.7)
+        if point.failed:
+            axes.plot(point.x, place, color="black", clip_on=False, **CROSS)
     axes.set_yticks(range(len(styles)), [literal(number(name)) for name in styles])
     axes.set(xlabel="numbers a channel", ylim=(len(styles) - 0.5, -0.5))
 
@@ -207,6 +234,7 @@ def _legend(figure: Figure, points: list[Point], styles: dict[str, dict[str, Any
     if kind == "ess":
         entries = {"ESS, used": _marker("s", "#555555"), "TSS, held": _marker("s", "white")}
     entries |= {note: _marker("o", "white") for note in dict.fromkeys(p.note for p in points) if note}
+    entries |= {"failed": Line2D([], [], color="black", **CROSS)} if any(p.failed for p in points) else {}
     across = max(1, int(figure.get_figwidth() / (0.45 + 0.06 * max(map(len, entries)))))
     figure.set_figheight(figure.get_figheight() + 0.17 * math.ceil(len(entries) / across))
     labels = [f" {name}" for name in entries]  # matplotlib hides a label that starts with an underscore.
@@ -218,7 +246,7 @@ def _marker(shape: str, face: str) -> Line2D:
     return Line2D([], [], marker=shape, linestyle="", markersize=4, color="black", markerfacecolor=face)
 
 
-def draw(points: list[Point], kind: str, order: Iterable[str] = ()) -> Figure:
+def draw(points: list[Point], kind: str, order: Iterable[str] = (), notes: Sequence[str] = ()) -> Figure:
     """One column of a page wide if it has one panel, and otherwise the whole page."""
     panels, places = grouped(points, lambda point: point.panel), {model: i for i, model in enumerate(order)}
     series = dict.fromkeys(p.series for p in sorted(points, key=lambda point: places.get(point.model, 0)))
@@ -239,18 +267,32 @@ def draw(points: list[Point], kind: str, order: Iterable[str] = ()) -> Figure:
             axes.set_ylabel("")
             axes.tick_params(labelleft=kind != "ess")
     _legend(figure, points, styles, kind)
+    if lines := [line for note in notes for line in textwrap.wrap(number(note), int(17 * figure.get_figwidth()))]:
+        figure.suptitle(literal("\n".join(lines)), fontsize=7)
+        figure.set_figheight(figure.get_figheight() + 0.12 * len(lines))
     return figure
 
 
-def save_plot(scores: Sequence[Score], kind: str, path: Path, order: Iterable[str] = ()) -> None:
-    """The figure, and its points as CSV."""
-    if not (points := list(dict.fromkeys(KINDS[kind].points(scores)))):
-        raise BadInput(f"the {kind} figure needs {KINDS[kind].needs}, and these results have none")
-    drawn = {point.model for point in points}
-    if missing := [model for model in dict.fromkeys(score.model for score in scores) if model not in drawn]:
+def save_plot(scores: Sequence[Score], kind: str, path: Path, order: Iterable[str], notes: Iterable[str]) -> None:
+    """The figure, with `notes` as its title, and its points as CSV."""
+    found = list(dict.fromkeys(KINDS[kind].points(scores)))
+    points, absent = [p for p in found if isinstance(p, Point)], [p for p in found if isinstance(p, Absent)]
+    reasons = [
+        f"{', '.join(dict.fromkeys(each.model for each in same))}: {note}."
+        for note, same in grouped(absent, lambda each: each.note).items()
+    ]
+    if not points:
+        raise BadInput(
+            ". ".join([f"the {kind} figure needs {KINDS[kind].needs}, and these results have none", *reasons])
+        )
+    named = {each.model for each in found}
+    if missing := [model for model in dict.fromkeys(score.model for score in scores) if model not in named]:
         warnings.warn(
             f"the {kind} figure leaves out {', '.join(map(repr, missing))}: it needs {KINDS[kind].needs}", stacklevel=2
         )
+    for reason in reasons:
+        warnings.warn(f"in the {kind} figure, {reason}", stacklevel=2)
     with matplotlib.rc_context(_STYLE):
-        save_figure(draw(points, kind, order), path)
-    write_text(path.with_suffix(".csv"), Table(Point._fields, points).csv() + "\n")
+        save_figure(draw(points, kind, order, [*notes, *reasons]), path)
+    table = Table.of(columns([*map(Point._asdict, points), *map(Absent._asdict, absent)]))
+    write_text(path.with_suffix(".csv"), table.csv() + "\n")

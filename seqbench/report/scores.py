@@ -2,21 +2,18 @@
 
 import math
 import statistics
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from seqbench.report.collect import Found, differing, settings_of
-from seqbench.report.comparison import Climbs
+from seqbench.report.collect import Found, chosen_runs, differing, grouped, is_unfinished, settings_of
+from seqbench.report.comparison import Climbs, failure
 from seqbench.report.results import model_label, setting_text
 from seqbench.runs.result import Result
-from seqbench.runs.spec import MEASUREMENTS, TrainConfig
+from seqbench.runs.spec import MEASUREMENTS, TaskSpec, TrainConfig
 from seqbench.runs.verdict import LadderVerdict, Size, TaskVerdict, Verdict, best_rate, mean, mean_and_spread
 from seqbench_baselines.config import BackboneConfig
 from seqbench_generators.scoring import merit
 
-Item = TypeVar("Item")
-Key = TypeVar("Key", bound=Hashable)
 BOARD = "board"
 _NO_BUDGET = (*MEASUREMENTS, "lr", "threads", "precision", "backend", "compile", "accumulation")
 
@@ -47,12 +44,15 @@ class Score(NamedTuple):
     tss: float | None = None
     ladder: LadderVerdict | None = None
     by_length: Mapping[int, Sequence[float | None]] = {}
-    """The training length comes last."""
+    """The training length comes last. None is a failed run, or a length at which a run has no score."""
     suite: str | None = None
     group: str | None = None
     runs: Sequence[Result] = ()
     one_rate: bool = False
     """Whether only one learning rate was tried."""
+    spec: TaskSpec | None = None
+    parts: Sequence["Score"] = ()
+    """Of a group, its tasks."""
 
     @property
     def model(self) -> str:
@@ -78,19 +78,17 @@ class Score(NamedTuple):
     def spread(self) -> float | None:
         return mean_and_spread(self.seeds, self.floor)[1]
 
-    def rungs(self) -> list[tuple[float, bool, list[float]]]:
-        """Each rung's level, whether it was trained on, and the seeds' scores, if any seed has one."""
+    @property
+    def failure(self) -> str | None:
+        of_parts = "; ".join(f"{part.task}: {part.failure}" for part in self.parts if part.failure)
+        return (of_parts or None) if self.parts else failure(self.seeds, self.ladder)
+
+    def rungs(self) -> list[tuple[float, bool, list[float], int]]:
+        """Each rung's level, whether it was trained on, the seeds' scores, and how many are 0 because they failed."""
         if not (ladder := self.ladder):
             return []
-        seeds = Climbs(areas=[*self.seeds], scores=ladder.scores, size=self.size).by_rung(len(ladder.levels))
-        return list(zip(ladder.levels, ladder.trained, seeds, strict=True))
-
-
-def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return dict(groups)
+        climbs, count = Climbs(areas=[*self.seeds], scores=ladder.scores, size=self.size), len(ladder.levels)
+        return list(zip(ladder.levels, ladder.trained, climbs.by_rung(count), climbs.failed(count), strict=True))
 
 
 def budget_of(backbone: Mapping[str, Any], train: Mapping[str, Any]) -> dict[str, Any]:
@@ -126,6 +124,7 @@ def _of_runs(runs: Sequence[Result], options: Mapping[str, Any]) -> Score:
         ladder=LadderVerdict.of(first.ladder, runs) if first.ladder else None,
         by_length=by_length | {first.task.load().length: seeds} if lengths and not first.ladder else {},
         runs=runs,
+        spec=first.task,
     )
 
 
@@ -147,21 +146,21 @@ def _loose(runs: Sequence[Result]) -> Iterator[Score]:
         varying = [key for same in tasks for key in differing(map(settings_of, same))]
         varying += [key for key in differing(map(settings_of, own)) if key == "source" or key.endswith(" version")]
         keys = [key for key in varying if key.removeprefix("train.") not in ("lr", *MEASUREMENTS)]
-        pairs = [({key: settings_of(run).get(key) for key in keys}, run) for run in own]
+        pairs = [({key: settings_of(run).get(key) for key in keys}, run) for run in own if not is_unfinished(run)]
         for same in grouped(pairs, lambda pair: (str(pair[0]), _column(pair[1]))).values():
             chosen = _at_best_rate([run for _, run in same])
             yield _of_runs(chosen, same[0][0])._replace(one_rate=len(chosen) == len(same))
 
 
-def _of_task(found: Found, verdict: Verdict, task: TaskVerdict) -> Score:
-    fields: dict[str, Any] = {"name": model_label(verdict, found.verdicts), "task": task.task, "seeds": task.scores}
+def _of_task(name: str, verdict: Verdict, task: TaskVerdict, runs: Sequence[Result]) -> Score:
+    fields: dict[str, Any] = {"name": name, "task": task.task, "seeds": task.scores}
     fields |= {
         "ladder": task.ladder,
         "suite": verdict.suite,
         "group": task.group,
         "one_rate": len(task.validation) == 1,
     }
-    if not (runs := [found.results[key] for key in task.chosen if key in found.results]):
+    if not runs:
         fields |= {"metric": task.metric, "floor": task.floor, "lr": task.lr, "column": Column(task.task)}
         return Score(options={}, task_params={}, budget={}, size=task.ladder.size if task.ladder else Size(), **fields)
     score = _of_runs(runs, {})
@@ -170,11 +169,15 @@ def _of_task(found: Found, verdict: Verdict, task: TaskVerdict) -> Score:
 
 def scores_of(found: Found) -> list[Score]:
     """Every score. A quick suite's is dropped where the full suite has the same model, task and budget."""
-    of_suites = [_of_task(found, verdict, task) for verdict in found.verdicts for task in verdict.tasks]
+    of_suites = [
+        _of_task(model_label(verdict, found.verdicts), verdict, task, chosen_runs(task, runs))
+        for verdict, runs in found.suites
+        for task in verdict.tasks
+    ]
     kept: list[Score] = []
     for score in sorted(of_suites, key=lambda score: -len(score.seeds)):
         same = [other for other in kept if (other.model, other.column) == (score.model, score.column)]
-        if not any(other.budget == score.budget for other in same):
+        if not any(s.budget == score.budget and (s.suite != score.suite or s.seeds == score.seeds) for s in same):
             kept.append(score._replace(name=f"{score.name} ({score.suite})") if same else score)
     return joined(kept, list(_loose(found.loose)), "runs")
 

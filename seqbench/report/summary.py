@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from seqbench.core.limits import size_text
-from seqbench.report.tables import Cell, Table, number
+from seqbench.report.collect import run_failure
+from seqbench.report.tables import Cell, Table, at_least, number
 from seqbench.runs.folder import RESULT_NAME
 from seqbench.runs.ladder import reach
 from seqbench.runs.result import Memory, Result, Speed
@@ -56,11 +57,9 @@ def rung_table(result: Result) -> Table:
     assert result.ladder is not None
     rows: list[list[Cell]] = []
     for rung in result.rungs:
-        notes = [rung.reason or ("" if rung.trained else "untrained")]
-        state = rung.state
-        notes += ["its state is a lower bound"] if state and state.lower_bound else []
-        sizes = [rung.ess, rung.tss, *([state.size, state.used] if state else [None, None])]
-        rows.append([rung.level, rung.length, rung.score, rung.floor, *sizes, ", ".join(filter(None, notes))])
+        note, state = f"failed: {rung.reason}" if rung.reason else "" if rung.trained else "untrained", rung.state
+        sizes = [at_least(state.size, state.lower_bound), state.used] if state else [None, None]
+        rows.append([rung.level, rung.length, rung.score, rung.floor, rung.ess, rung.tss, *sizes, note])
     header = [result.ladder.unit, "length", metric_name(result.task_metric), "floor", "ESS", "TSS", "state", "used", ""]
     return Table(header, rows)
 
@@ -68,7 +67,8 @@ def rung_table(result: Result) -> Table:
 def reach_text(result: Result) -> str:
     assert result.ladder is not None
     levels, scores = [rung.level for rung in result.rungs], [rung.score for rung in result.rungs]
-    return reach(levels, scores).text(result.ladder.unit)
+    text, failure = reach(levels, scores).text(result.ladder.unit), run_failure(result)
+    return f"{text}, failed with {failure}" if failure else text
 
 
 def _score_rows(result: Result) -> list[tuple[str, str]]:

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple, Self
 from rich.cells import cell_len
 
 Cell = str | int | float | None
+NOT_PLACED = "its state is only a lower bound: declare state_size and repeat the command"
+"""Why a layer is on no plot against state."""
 
 
 def number(value: Cell) -> str:
@@ -21,6 +23,11 @@ def number(value: Cell) -> str:
     if isinstance(value, int) or abs(value) >= 1000:
         return f"{value:,.0f}"
     return f"{value:.1f}" if abs(value) >= 10 else f"{value:.3f}".replace("-0.000", "0.000")
+
+
+def at_least(size: float | None, lower_bound: bool) -> Cell:
+    """A size as a cell. A lower bound is never a bare number."""
+    return None if size is None else f"at least {size:,.0f}" if lower_bound else round(size)
 
 
 def markdown_text(value: Cell) -> str:

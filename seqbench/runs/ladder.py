@@ -19,9 +19,9 @@ class Reach(NamedTuple):
     level: float
     """0 if the lowest rung is not solved."""
     open_ended: bool
-    """Whether the ladder, or the rungs that the model can take, ended before its score fell."""
+    """Whether the ladder ended before the score fell."""
     lowest: float
-    """The lowest level that has a score."""
+    """The lowest rung's level."""
 
     def short(self, under: str = "<", at_least: str = "≥") -> str:
         if not self.level:
@@ -36,13 +36,13 @@ class Reach(NamedTuple):
 def reach(levels: Sequence[float], scores: Sequence[float | None]) -> Reach:
     """The level at which the score first falls below 0.9, interpolated on a log scale.
 
-    A rung without a score says nothing of those above it: a layer may take only whole chunks, say.
+    It ends on the rung below one that has no score, as the layer failed there.
     """
-    points = [(level, score) for level, score in zip(levels, scores, strict=True) if score is not None]
-    lowest, first_score = points[0] if points else (levels[0], 0.0)
-    if first_score < SOLVED:
-        return Reach(0.0, False, lowest)
-    for (low, above), (high, below) in pairwise(points):
+    if (scores[0] or 0.0) < SOLVED:
+        return Reach(0.0, False, levels[0])
+    for (low, above), (high, below) in pairwise(zip(levels, scores, strict=True)):
+        if above is None or below is None:
+            return Reach(float(low), False, levels[0])
         if below < SOLVED:
-            return Reach(low * (high / low) ** ((above - SOLVED) / (above - below)), False, lowest)
-    return Reach(float(points[-1][0]), True, lowest)
+            return Reach(low * (high / low) ** ((above - SOLVED) / (above - below)), False, levels[0])
+    return Reach(float(levels[-1]), True, levels[0])

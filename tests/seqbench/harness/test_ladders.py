@@ -43,9 +43,9 @@ def course_of(ladder, **train):
         ([0.95, 0.45, 1, 1], 4 * 2**0.1, "4.3 pairs"),
         ([1, 1, 1, 0.9], 32, "at least 32 pairs"),
         ([0.89, 1, 1, 1], 0, "under 4 pairs"),
-        ([1, 1, None, None], 8, "at least 8 pairs"),
-        ([None, 1, None, 0.8], 16, "16 pairs"),
-        ([None, None, 0.85, 1], 0, "under 16 pairs"),
+        ([1, 1, None, None], 8, "8 pairs"),
+        ([1, 1, None, 1], 8, "8 pairs"),
+        ([None, 1, 1, 1], 0, "under 4 pairs"),
         ([None] * 4, 0, "under 4 pairs"),
     ],
 )

@@ -17,7 +17,8 @@ def test_entries_crowded_at_one_state_all_get_a_name_and_none_overlap():
 def test_the_frontier_is_what_no_other_point_beats(seed):
     draw = random.Random(seed)
     points = [Point(str(n), draw.randrange(5), draw.randrange(6) / 5, draw.random() < 0.2) for n in range(12)]
-    sure = [point for point in points if not point.lower_bound]
-    unbeaten = {p for p in sure if not any(q.state <= p.state and q.score >= p.score and q[1:] != p[1:] for q in sure)}
+    unbeaten = {
+        p for p in points if not any(q.state <= p.state and q.score >= p.score and q[1:3] != p[1:3] for q in points)
+    }
     assert set(frontier(points)) == unbeaten
     assert {dot.point for dot in scatter(points).dots if dot.on_frontier} == unbeaten

@@ -4,7 +4,11 @@ from pathlib import Path
 
 import pytest
 
+from seqbench.leaderboard.rows import boards
+from seqbench.leaderboard.scatter import points_of
 from seqbench.leaderboard.shipped import shipped_entries
+from seqbench.leaderboard.site import write_site
+from seqbench.leaderboard.validate import Reader
 from tests.seqbench.leaderboard.conftest import ENTRIES, clone, editing
 
 NASTY = '=1+1 "><img src=x onerror=alert(1)></script> | {{ 7*7 }}'
@@ -48,7 +52,7 @@ def test_somebody_s_own_page_is_not_replaced(board):
 def test_the_csv_keeps_its_released_columns_in_their_places(site):
     released = "rank,entry,score,spread,fixed-kernel,recall and memory,parameters,ESS,TSS,tokens/s,status,hardware,"
     header, *rows = (site / "tiny-v1.csv").read_text(encoding="utf-8").splitlines()
-    assert header == released + "author,description,cumsum,selective-copy,total TSS"
+    assert header == released + "author,description,cumsum,selective-copy,total TSS,failed"
     gla = next(row for row in csv.DictReader([header, *rows]) if row["entry"] == "gla")
     assert [gla[key] for key in ("TSS", "total TSS", "status")] == ["4.0", "32", "self-reported"]
 
@@ -125,3 +129,35 @@ def test_the_ladders_lead_and_any_two_entries_are_compared(cli, page):
     assert page.locator("#frontier-v1 circle").count() == 3 * len(shipped_entries("frontier-v1"))
     assert page.locator("#frontier-v1 .on-frontier[data-entry=attention]").count() >= 1
     assert page.locator("#frontier-v1 .on-frontier[data-entry=dlr]").count() == 0
+
+
+def board_with(suite, change):
+    """The shipped board, after `change` has edited GLA's runs on its first task."""
+    entries = shipped_entries(suite)
+    key, task = next(iter(entries["gla"].tasks.items()))
+    change(task, entries["gla"].chosen(key))
+    (found,) = (each for each in boards(Reader(), [entries["gla"], entries["dlr"]]) if each.rows)
+    write_site([found], Path("site"), overwrite=False)
+    rows = csv.DictReader(Path(f"site/{suite}.csv").read_text(encoding="utf-8").splitlines())
+    return found, next(row for row in rows if row["entry"] == "gla"), Path("site/index.html").read_text("utf-8")
+
+
+@pytest.mark.parametrize(("suite", "dots"), [("ladder-v1", 0), ("frontier-v1", 2)])
+def test_a_lower_bound_has_no_dot_and_no_bare_number(cli, suite, dots):
+    found, row, index = board_with(suite, lambda task, _: setattr(task.state, "lower_bound", True))
+    assert [point.name for point in points_of(found)].count("gla") == dots
+    assert row["state"].startswith("at least ")
+    assert index.count(f'data-value="">{row["state"]}<') == 2
+    assert "gla, as its state is only a lower bound: declare state_size" in index
+
+
+def test_a_failed_rung_is_marked(cli):
+    _, row, index = board_with("ladder-v1", lambda _, seeds: seeds[0].rungs.__setitem__(1, None))
+    assert row["failed"] == "recall: failed with no score at 4 pairs"
+    assert (row["failed"] in index, index.count("m-5 -5"), index.count(" failed</td>")) == (True, 2, 1)
+    assert "failed at 4" in Path("site/entries/ladder-v1/gla.html").read_text(encoding="utf-8")
+
+
+def test_an_entry_with_a_run_that_lacked_memory_has_no_score_there(cli):
+    _, row, _ = board_with("ladder-v1", lambda task, _: setattr(task.runs[0], "status", "out-of-memory"))
+    assert [row[key] for key in ("rank", "score", "recall", "parameters", "failed")] == ["unranked", "", "", "", ""]

@@ -163,7 +163,8 @@ def test_equal_layers_are_told_apart_in_at_most_one_verdict_of_twenty(seeds, spr
 def test_the_figures_have_every_ladder_and_every_baseline():
     verdict = verdict_of(around(0.6, 0.8, 0.8) | {"swaps": climbs([None] * 3, Size())})
     figure = ladders_figure(verdict, "$Mine", LAYERS)
-    assert [len(axes.lines) for axes in figure.axes] == [len(LAYERS) + 2] * 3
+    markers = [[line.get_marker() for line in axes.lines] for axes in figure.axes]
+    assert [(len(each), each.count("x")) for each in markers] == [(len(LAYERS) + 2 + n, n) for n in (0, 0, 2)]
     assert [text.get_text() for text in figure.legends[0].texts][:5] == [r"\$Mine", *list(LAYERS)[:4]]
     assert "no state size: Mine" in frontier_figure(verdict, "Mine", LAYERS).axes[0].get_title()
 

@@ -47,7 +47,7 @@ def test_marks_need_the_seeds_support():
     lone = Comparison(
         [score(name, seeds) for name, seeds in (rows | {"one": [0.0], "lost": [0.9, None]}).items()], "low"
     )
-    assert [row[-1] for row in lone.table().rows[-3:]] == ["0.910 ± 0.010 (+)", "0.000", "0.500 ± 0.566"]
+    assert [row[-1] for row in lone.table().rows[-3:]] == ["0.910 ± 0.010 (+)", "0.000", "0.500 ± 0.566 †"]
 
 
 def test_a_lower_perplexity_is_better():
