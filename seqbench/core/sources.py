@@ -4,6 +4,7 @@ import ast
 import hashlib
 import importlib.util
 import sys
+import time
 import uuid
 import warnings
 from collections.abc import Callable, Iterable
@@ -128,16 +129,32 @@ def imported_modules() -> dict[str, tuple[Path, ModuleType]]:
     return {name: (Path(file), m) for name, file, m in found if file and name.partition(".")[0] not in libraries}
 
 
+def _stale_bytecode(path: Path) -> Path | None:
+    """The file's cached bytecode, if the file has been saved since that was."""
+    with suppress(OSError):
+        if (
+            (cached := Path(importlib.util.cache_from_source(path))).stat().st_mtime
+            < path.stat().st_mtime
+            < time.time()
+        ):
+            return cached
+    return None
+
+
+def drop_stale_bytecode(files: Iterable[Path]) -> None:
+    """Python judges bytecode by size and whole seconds, and so would run it after a quick edit."""
+    for cached in filter(None, map(_stale_bytecode, files)):
+        with suppress(OSError):
+            cached.unlink()
+
+
 def loaded_text(module: ModuleType, path: Path) -> bytes | None:
     """Its text when seqbench first saw it, or None if its bytecode shows an edit between its import and then."""
     if not (spec := module.__spec__):
         return read_source(path)
     if id(spec) not in _first_seen:
-        stamp = saved = (int(path.stat().st_mtime) % 2**32).to_bytes(4, "little")
-        with suppress(OSError):
-            header = b"" if sys.dont_write_bytecode else Path(spec.cached or "").read_bytes()
-            stamp = header[8:12] if header[4:8] == bytes(4) else saved  # PEP 552
-        _first_seen[id(spec)] = spec, read_source(path) if stamp == saved else None
+        edited = not sys.dont_write_bytecode and _stale_bytecode(path)
+        _first_seen[id(spec)] = spec, None if edited else read_source(path)
     return _first_seen[id(spec)][1]
 
 

@@ -13,6 +13,7 @@ from seqbench.core.errors import BadInput, user_files
 from seqbench.core.names import choose
 from seqbench.core.sources import (
     Code,
+    drop_stale_bytecode,
     holds_libraries,
     import_root,
     imported_modules,
@@ -75,6 +76,9 @@ def _import(name: str) -> ModuleType:
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     try:
+        spec = None if name in sys.modules else importlib.util.find_spec(name)
+        if spec and (origin := Path(spec.origin or "")).suffix == ".py" and not holds_libraries(origin.parent):
+            drop_stale_bytecode(own_texts(origin))
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
@@ -83,10 +87,7 @@ def _import(name: str) -> ModuleType:
 
 
 def _run_file(path: Path) -> tuple[ModuleType, Code]:
-    """Import the file under a name made from its content, so that an earlier import never hides an edit.
-
-    It leaves no bytecode, which Python judges by size and whole seconds, and so may use after a quick edit.
-    """
+    """Import the file under a name made from its content, so that an earlier import never hides an edit."""
     if not path.is_file():
         raise BadInput(f"there is no file {path}")
     texts, root = own_texts(path), import_root(path)
@@ -96,6 +97,7 @@ def _run_file(path: Path) -> tuple[ModuleType, Code]:
     _search_first(path.parent, root)
     _unload_helpers({file: text for file, text in texts.items() if file != path})
     if name not in _ran:
+        drop_stale_bytecode(texts)
         spec = importlib.util.spec_from_file_location(name, path, loader=SourceFileLoader(name, str(path)))
         assert spec is not None
         module = sys.modules[name] = importlib.util.module_from_spec(spec)

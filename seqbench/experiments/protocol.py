@@ -97,15 +97,15 @@ def _has_length(task: Task, length: int) -> bool:
     return True
 
 
-def _resolved(model: ModelSpec, key: str) -> object:
-    """The value that an option took: false, say, where the user wrote off."""
+def _resolved(model: ModelSpec, key: str) -> tuple[str, object]:
+    """The option's own name, and the value that it took: false, say, where the user wrote off."""
     values = {
         name: value
         for part in reversed(model.parts)
         for option, value in part.model_dump(mode="json")["options"].items()
         for name in (option, f"{part.name}.{option}")
     }
-    return values[choose(key, values, "model key")]
+    return (key := choose(key, values, "model key")), values[key]
 
 
 def _earlier_file(out: Path, verdict: Verdict) -> Path | None:
@@ -183,7 +183,7 @@ def run_suite(suite: Suite, trials: list[Trial], options: Settings, out: Path, m
             suite=suite.name,
             ranked=suite.ranked and as_deep and not leaked and not refused,
             model=model.name,
-            options={key: _resolved(model, key) for key in section(options, "model")},
+            options=dict(_resolved(model, key) for key in section(options, "model")),
             source_hash=model.source_hash,
             tasks=tasks,
             left_out=left_out | refused,

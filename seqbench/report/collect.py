@@ -7,9 +7,12 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from seqbench.core.errors import BadInput
+from seqbench.core.files import json_hash
 from seqbench.runs.flat import flat
 from seqbench.runs.folder import RESULT_NAME
+from seqbench.runs.probe import agree
 from seqbench.runs.result import Result, read_stored
+from seqbench.runs.spec import MEASUREMENTS
 from seqbench.runs.verdict import VERDICT_PATTERN, TaskVerdict, Verdict
 from seqbench_baselines.config import BackboneConfig
 
@@ -84,9 +87,15 @@ def collect(folders: Sequence[Path]) -> Found:
     void = [path for path, verdict in verdicts.items() if _is_void(verdict, [results[file] for file in owned[path]])]
     for path in void:
         warnings.warn(f"{path} is no verdict: {NO_VERDICT}", stacklevel=2)
-    finished = {run.id for run in results.values() if not is_unfinished(run)}
-    current = (path for path, run in results.items() if not (is_unfinished(run) and run.id in finished))
-    run_copies = grouped(current, lambda path: (results[path].id, _outcome(results[path])))
+    tags = _behaviours(results)
+    for path, verdict in verdicts.items():
+        verdict.model += "".join(sorted({tags.get(file, "") for file in owned[path]}))
+    for path, tag in tags.items():
+        results[path].model.name += tag
+    asked = {path: _what_was_trained(run) for path, run in results.items()}
+    finished = {asked[path] for path, run in results.items() if not is_unfinished(run)}
+    current = (path for path, run in results.items() if not (is_unfinished(run) and asked[path] in finished))
+    run_copies = grouped(current, lambda path: (asked[path], _outcome(results[path])))
     verdict_copies = grouped((p for p in verdicts if p not in void), lambda path: (path.name, _scores(verdicts[path])))
 
     firsts = {files[0]: (results[files[0]].model.name, key) for (key, _), files in run_copies.items()}
@@ -152,6 +161,33 @@ def _is_void(verdict: Verdict, runs: Sequence[Result]) -> bool:
     return any(map(is_unfinished, runs))
 
 
+def _behaviours(results: Mapping[Path, Result]) -> dict[Path, str]:
+    """A tag for each run of a model that behaved in several ways. Probes tell, as ids also differ by processor."""
+
+    def model(path: Path) -> str:
+        run = results[path]
+        whole = "" if "backbone" in run.model.params else run.task.fingerprint  # It is built for its task.
+        return repr([run.model.name, run.model.source_hash, run.model.params, whole])
+
+    tags = {}
+    for paths in grouped((path for path in results if results[path].model.probe), model).values():
+        runs = grouped(paths, lambda path: json_hash(results[path].model.probe))
+        probes = {key: results[runs[key][0]].model.probe for key in sorted(runs)}
+        kinds: list[list[str]] = []
+        for key, probe in probes.items():
+            alike = (kind for kind in kinds if all(agree(probe, probes[other]) is not False for other in kind))
+            if (kind := next(alike, None)) is None:
+                kinds.append(kind := [])
+            kind.append(key)
+        tags |= {path: f" @{kind[0][:6]}" for kind in kinds if kinds[1:] for key in kind for path in runs[key]}
+    return tags
+
+
+def _what_was_trained(run: Result) -> str:
+    settings = {k: v for k, v in settings_of(run).items() if k.removeprefix("train.") not in MEASUREMENTS}
+    return repr([run.model.name, run.label, run.seed, settings])
+
+
 def _outcome(run: Result) -> str:
     """What no later measurement changes."""
     return repr([run.status, run.score, run.validation, [rung.score for rung in run.rungs]])
@@ -171,7 +207,7 @@ def _has_state(task: TaskVerdict) -> bool:
 
 
 def _names(files: Mapping[Path, tuple[str, str]]) -> dict[Path, str]:
-    """The model's name for each file, from its model and its run's id or its verdict's name.
+    """The model's name for each file, from its model and what its run trained or its verdict's name.
 
     Where two files share both, all of that model's files in the largest folder that holds only one are named after it.
     """

@@ -21,7 +21,7 @@ class Reach(NamedTuple):
     open_ended: bool
     """Whether the ladder ended before the score fell."""
     lowest: float
-    """The lowest rung's level."""
+    """The lowest level that has a score."""
 
     def short(self, under: str = "<", at_least: str = "≥") -> str:
         if not self.level:
@@ -36,8 +36,11 @@ class Reach(NamedTuple):
 def reach(levels: Sequence[float], scores: Sequence[float | None]) -> Reach:
     """The level at which the score first falls below 0.9, interpolated on a log scale.
 
-    It ends on the rung below one that has no score, as the layer failed there.
+    It starts at the lowest rung that has a score, as a layer may take only whole chunks, and ends below the next that
+    has none.
     """
+    start = next((place for place, score in enumerate(scores) if score is not None), 0)
+    levels, scores = levels[start:], scores[start:]
     if (scores[0] or 0.0) < SOLVED:
         return Reach(0.0, False, levels[0])
     for (low, above), (high, below) in pairwise(zip(levels, scores, strict=True)):

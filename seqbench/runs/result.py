@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, computed_field, mod
 from seqbench.core.errors import BadInput, CheckFailed, Leak
 from seqbench.core.files import read_json
 from seqbench.core.names import counted, explain
+from seqbench.runs.ladder import reach
 from seqbench.runs.probe import Probe
 from seqbench.runs.provenance import versions
 from seqbench.runs.spec import ESS_KEYS, LOGS, LadderSpec, RunSpec, TaskSpec, TrainConfig
@@ -253,8 +254,10 @@ class Result(Record):
     """Of the weights that were scored."""
 
     @model_validator(mode="after")
-    def _no_area_from_a_passing_failure(self) -> Self:
-        """A stored ladder may have counted a rung that ran out of memory as 0."""
+    def _mend_a_stored_ladder(self) -> Self:
+        """It may have counted a rung that ran out of memory as 0, or its reach past a rung that failed."""
+        if None in (scores := [rung.score for rung in self.rungs]):
+            self.metrics = self.metrics | {"reach": reach([rung.level for rung in self.rungs], scores).level}
         if any(rung.reason == _RUNG_LACKED_MEMORY for rung in self.rungs):
             self.status, self.reason, self.validation = "out-of-memory", _RUNG_LACKED_MEMORY, None
             self.metrics = self.metrics | {"area": None, "reach": None}

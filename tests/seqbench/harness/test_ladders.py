@@ -45,7 +45,8 @@ def course_of(ladder, **train):
         ([0.89, 1, 1, 1], 0, "under 4 pairs"),
         ([1, 1, None, None], 8, "8 pairs"),
         ([1, 1, None, 1], 8, "8 pairs"),
-        ([None, 1, 1, 1], 0, "under 4 pairs"),
+        ([None, 1, 1, 1], 32, "at least 32 pairs"),
+        ([None, None, 0.85, 1], 0, "under 16 pairs"),
         ([None] * 4, 0, "under 4 pairs"),
     ],
 )
