@@ -73,6 +73,17 @@ class Window:
     def rank(self) -> int:
         return int((self.values > 1).sum())
 
+    def rank_from(self, steps: int) -> int:
+        """The rank of what comes from so many of the last past steps."""
+        if steps >= self.steps:
+            return self.rank
+        return int((self._spectrum(self.scaled[:, :, -steps:], self.precise) > 1).sum())
+
+    @property
+    def is_cut_off(self) -> bool:
+        """Whether nothing at all comes from the oldest step."""
+        return not self.block[:, :, 0].any()
+
     @property
     def is_clear(self) -> bool:
         """Whether a wide gap parts the values that count from the others."""

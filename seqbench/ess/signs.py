@@ -8,19 +8,28 @@ from torch.overrides import TorchFunctionMode
 
 from seqbench_baselines.operators.attention import Attention
 from seqbench_baselines.operators.base import Operator, listening
+from seqbench_baselines.operators.dense import Dense
 from seqbench_baselines.outputs import output_of
+
+_FLAT = ("sign", "round", "floor", "ceil")
 
 
 class Signs(NamedTuple):
     length: int
     operators: list[tuple[Operator, int]]
-    """Each operator that the layer applied, with the number of channels that it mixed."""
+    """Each operator that the layer applied, with the number of channels that it mixed. A dense one shows no state."""
     attends: bool
     """Whether it took a softmax over positions by its own code."""
+    caches_all: bool
+    """Whether it asked for attention that has no window. A mask cannot show that, as a window may outlast the row."""
     convolves: bool
     """Whether it took an FFT, or a convolution with a long kernel, by its own code."""
+    detaches: bool
+    """Whether its own code cut a path off from the gradient."""
     reach: int
     """How many steps back the last output has a gradient."""
+    gaps: bool
+    """Whether a step within that reach has none."""
     remembers: bool
     """Whether the last output changes with the earlier inputs, with a gradient or without."""
     outputs: int
@@ -30,18 +39,10 @@ class Signs(NamedTuple):
         return self.reach >= 0.75 * (self.length - 1)
 
     @property
-    def caches_all(self) -> bool:
-        """Whether it is attention without a window."""
-        applied = any(isinstance(op, Attention) and op.reach is None for op, _ in self.operators)
-        return applied or (self.attends and self.reaches_the_start)
-
-    @property
-    def keeps_all(self) -> bool:
-        """Whether it has a kernel or a matrix as long as the row."""
+    def has_long_kernel(self) -> bool:
+        """Whether it applied a convolution operator whose kernel is as long as the row."""
         plain = [op for op, _ in self.operators if op.order is None and not isinstance(op, Attention)]
-        return any(op.state_size(op.length - 1) >= op.length - 1 for op in plain) or (
-            self.convolves and self.reaches_the_start
-        )
+        return any(op.state_size(op.length - 1) >= op.length - 1 for op in plain)
 
     def operator_numbers(self, length: int) -> int:
         """What its operators carry after so many steps. Attention keeps its keys as well as its values."""
@@ -54,14 +55,20 @@ class Signs(NamedTuple):
 
 class _Watch(TorchFunctionMode):
     def __init__(self, length: int) -> None:
-        self.length, self.attends, self.convolves = length, False, False
+        self.length = length
+        self.attends = self.unmasked = self.convolves = self.detaches = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, shapes = getattr(func, "__name__", ""), [arg.shape for arg in args if isinstance(arg, Tensor)]
         square = bool(shapes) and shapes[0].count(self.length) > 1
         self.attends |= "attention" in name or ("softmax" in name and square)
+        if name == "scaled_dot_product_attention" and (kwargs or {}).get("is_causal") and shapes:
+            self.unmasked |= shapes[0][-2] == self.length
         self.convolves |= "fft" in name or (name == "conv1d" and len(shapes) > 1 and shapes[1][-1] > self.length // 2)
-        return func(*args, **kwargs or {})
+        out = func(*args, **kwargs or {})
+        if isinstance(out, Tensor) and args and getattr(args[0], "requires_grad", False):
+            self.detaches |= name in _FLAT or not (out.requires_grad or "new_" in name or "_like" in name)
+        return out
 
 
 def read_signs(layer: nn.Module, row: Tensor) -> Signs:
@@ -78,12 +85,17 @@ def read_signs(layer: nn.Module, row: Tensor) -> Signs:
     reached = grad[0].ne(0).any(-1).cpu().nonzero()
     with torch.no_grad():
         other = output_of(layer(torch.cat([torch.randn_like(row[:, :-1]), row[:, -1:]], 1)))[0, -1]
+    attention = [op for op, _ in applied if isinstance(op, Attention)]
+    reach = row.shape[1] - 1 - int(reached[0]) if len(reached) else -1
     return Signs(
         length=row.shape[1],
-        operators=applied,
-        attends=watch.attends and not any(isinstance(op, Attention) for op, _ in applied),
+        operators=[(op, channels) for op, channels in applied if not isinstance(op, Dense)],
+        attends=watch.attends and not attention,
+        caches_all=any(op.reach is None for op in attention) if attention else watch.unmasked,
         convolves=watch.convolves and not applied,
-        reach=row.shape[1] - 1 - int(reached[0]) if len(reached) else -1,
+        detaches=watch.detaches and not applied,
+        reach=reach,
+        gaps=len(reached) <= reach,
         remembers=bool((other - last).norm() > 1e-4 * last.norm()),
         outputs=y.shape[2],
     )

@@ -16,20 +16,23 @@ from torch import Tensor, nn
 
 from seqbench.core.devices import seed_all, using
 from seqbench.core.errors import BadInput
-from seqbench.ess.declared import declared_size
+from seqbench.ess.carried import Carried, find_carried
+from seqbench.ess.declared import declared_size, mixed_channels
 from seqbench.ess.embedded import from_embedding
 from seqbench.ess.jacobian import NotCausal, Window
 from seqbench.ess.signs import Signs, read_signs
 from seqbench.runs.result import StateSize
 from seqbench_baselines.backends import use_backend
 from seqbench_baselines.operators.base import doubled, float64_device, full_precision
+from seqbench_baselines.stepping import WIDEST
 
 _FIRST_STEPS, _FIRST_SECONDS, _WIDER = 24, 0.6, 1.6
 _LARGEST = 4096  # The side of a block: 134 MB in float64, and a few copies.
-_ALL_STEPS = 60  # A rank that still rises with every step of a window this wide is taken to go on so.
+_ALL_STEPS = 60  # A wider window is tried only for an operator that is known to need it.
 _RISING, _LEVELLING = 0.8, 0.25
 _JITTER = 0.01  # Runs of equal inputs, as in a blank image, would otherwise hide most of the state.
 _RANDOM_LENGTHS = (256, 128, 64, 32, 16, 8)
+_SHORTEST_TRACE, _LONGEST_TRACE = 64, 2048
 
 
 def token_seconds(layer: nn.Module) -> float:
@@ -64,7 +67,8 @@ class Measurement:
 
     def __init__(self, layer: nn.Module, inputs: Tensor) -> None:
         self.layer, self.inputs, (_, self.length, self.width) = layer, inputs.detach().clone(), inputs.shape
-        self.declared = declared_size(layer, self.width, self.length)
+        self.least = 0
+        """The rank that `state` found for a past no longer than the inputs."""
         self._taken: dict[int, bool] = {}
 
     @classmethod
@@ -87,10 +91,33 @@ class Measurement:
         flat, start = self.inputs.flatten(0, 1), max(0, self.length // 2 - centre) if centre else 0
         return flat[torch.arange(start, start + length, device=flat.device) % len(flat)][None]
 
+    def declared(self, length: int) -> int | None:
+        return declared_size(self.layer, mixed_channels(self.layer, self.inputs[:1]), length)
+
     @cached_property
     def signs(self) -> Signs:
         odd = self.length - 1 + self.length % 2  # A softmax over positions is then not mistaken for one over features.
         return read_signs(self.layer, self._row(odd if odd > 1 and self.takes(odd) else self.length))
+
+    @cached_property
+    def carried(self) -> Carried | None:
+        """Longer rows are tried too, as a chunk may be longer than the inputs. An operator hides what it carries."""
+        if self.signs.operators:
+            return None
+        first = self.length * math.ceil(_SHORTEST_TRACE / self.length)
+        lengths = [first, *(n for n in (4 * first, 16 * first) if n <= _LONGEST_TRACE)]
+        if self.signs.attends or not self.takes(first):
+            lengths.insert(0, self.signs.length)
+        return find_carried(self.layer, self.inputs, lengths)
+
+    @property
+    def carried_numbers(self) -> int | None:
+        """What its code keeps at the end of the inputs."""
+        found, signs = self.carried, self.signs
+        if not found or (found.cache and (signs.gaps or signs.reach < 0)):
+            return None
+        steps = self.length if signs.reach == signs.length - 1 else signs.reach - found.inputs
+        return found.tensors + found.inputs * self.width + found.cache * steps
 
     @cached_property
     def directions(self) -> Tensor:
@@ -175,27 +202,39 @@ class Measurement:
         later = [window for window in windows[len(rough) :] if window.growth < _LEVELLING]
         return rough + [window for window in later if window.is_settled or not rough[-1].is_settled]
 
-    def _grows(self, window: Window) -> bool | None:
-        signs = self.signs
-        if signs.caches_all:
-            return not (signs.attends and window.is_settled)
-        if signs.operators and not signs.keeps_all and window.rank <= signs.operator_numbers(self.length):
+    def _grows(self, best: Window, widest: Window, doubt: str | None) -> bool | None:
+        """A rank that rises tells nothing by itself, as a large fixed state does the same until it is full."""
+        signs, carried = self.signs, self.carried
+        if signs.caches_all and signs.attends:  # It may attend within chunks that are longer than the inputs.
+            longer = _LONGEST_TRACE + 1
+            if self.takes(longer) and read_signs(self.layer, self._row(longer)).caches_all:
+                return True
+        elif signs.caches_all or (signs.has_long_kernel and best.growth >= _RISING):
+            return True
+        explained = best.rank <= signs.operator_numbers(self.length) + WIDEST * self.width
+        if signs.operators and explained and not (signs.has_long_kernel or signs.attends):
             return False
-        if window.growth < _RISING:
-            return False
-        all_it_takes = window.steps >= _ALL_STEPS // 2 and not self._length_for(window.steps + 1)
-        return True if signs.keeps_all or window.steps >= _ALL_STEPS or all_it_takes else None
+        # A memory that ends where the row does may have been built for the row's length.
+        kernel = signs.has_long_kernel or signs.convolves
+        if signs.reaches_the_start and (widest.is_cut_off or (kernel and 2 * best.steps > self.length and not carried)):
+            return None
+        if carried and carried.cache:
+            return None if signs.reaches_the_start or self.carried_numbers is None else False
+        return False if doubt is None or (carried and (carried.tensors or carried.inputs)) else None
 
-    def _doubt(self, window: Window, grows: bool | None) -> str | None:
+    def _doubt(self, window: Window, widest: Window) -> str | None:
         """Why the rank is only a lower bound."""
-        if grows:
-            return f"it grows with the length, and this is after {window.steps} steps"
+        if self.carried and self.carried.tensors > window.rank:
+            return f"its code carries {self.carried_numbers:,}, and gradients show only a part"
         if not window.rank and self.signs.remembers:
             return f"it has a memory, but no gradient shows it within {window.steps} steps"
         if not window.rank and self.signs.reach < 0:
             return "its output does not depend on its input, as when a branch starts at zero"
+        if widest.is_cut_off and self.signs.reach > widest.steps:
+            return f"it reaches back further than the {widest.steps} steps that were measured"
         if window.is_settled:
-            return None
+            unseen = self.signs.detaches and self.carried_numbers != window.rank
+            return "a part of it has no gradient" if unseen else None
         roomy = max(window.rank / _RISING, self.signs.operator_numbers(0)) < len(window.values)
         if roomy and not window.is_clear:
             return "the rest fades into rounding"
@@ -205,9 +244,10 @@ class Measurement:
     def state(self, budget: float) -> StateSize:
         windows = self._windows(budget)
         best, widest = max(reversed(windows), key=lambda w: (w.rank, w.is_clear)), max(windows, key=lambda w: w.steps)
-        grows = self._grows(best)
-        doubt = self._doubt(best, grows)
-        claimed = declared_size(self.layer, self.width, max(self.length, best.steps))
+        doubt, self.least = self._doubt(best, widest), best.rank_from(self.length)
+        if grows := self._grows(best, widest, doubt):
+            doubt = f"it grows with the length, and this is after {best.steps} steps"
+        claimed = self.declared(max(self.length, best.steps))
         return StateSize(
             size=best.rank,
             grows=grows,
@@ -215,8 +255,9 @@ class Measurement:
             lower_bound=doubt is not None,
             reason=doubt,
             window=best.steps,
-            declared=self.declared,
-            above_declared=claimed is not None and best.rank > claimed,
+            declared=self.declared(self.length),
+            above_declared=claimed is not None
+            and max(best.rank, self.carried.tensors if self.carried else 0) > claimed,
         )
 
 

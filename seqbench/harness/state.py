@@ -15,12 +15,17 @@ from seqbench.ess.state import Measurement, observing, token_seconds
 from seqbench.models.decoding import find_stepper, numbers_in
 from seqbench.runs.result import MEASURING_FAILED, LayerState, MeasuredState, ModelState
 from seqbench.runs.spec import RunSpec
+from seqbench_baselines.outputs import output_of
+from seqbench_baselines.stepping import checked_state
 
 _SHARE, _LEAST_SECONDS, _MOST_SECONDS = 0.1, 0.23, 60.0
 """The default budget is this share of a mixer's backward passes in training (about 3% of a run), within these bounds.
 The lower bound is enough for GLA at width 32."""
 _WITHOUT_KERNELS = 4  # A layer in plain torch takes at least this much longer to train, and so may take to measure.
-_FLOAT32_BYTES = 4
+_FLOAT32_BYTES, _CHECKED_STEPS = 4, 1024
+_DECLARE = (
+    "Give it a method state_size(self, sequence_length) that returns how many numbers it keeps, and repeat the command"
+)
 
 
 def _budget(spec: RunSpec, measurement: Measurement, mixers: int) -> float:
@@ -32,26 +37,36 @@ def _budget(spec: RunSpec, measurement: Measurement, mixers: int) -> float:
     return min(_MOST_SECONDS / mixers, seconds * (1 if measurement.signs.operators else _WITHOUT_KERNELS))
 
 
-def _counts(mixer: nn.Module, x: Tensor, measurement: Measurement, state: LayerState) -> Iterator[tuple[int, str]]:
-    """Counts of the numbers that the mixer keeps at the end of a row, each with its source, the surest first."""
-    signs, length, size = measurement.signs, measurement.length, state.size or 0
-    decoded = None
-    with suppress(Exception), torch.no_grad():
-        decoded = numbers_in(find_stepper(mixer, x).state_at(x[:1], length))
-    if decoded is not None:
-        yield decoded, "decoding"
-    if state.declared is not None:
-        yield state.declared, "declaration"
-    if signs.attends:  # The measurement sees one input for each key and value.
-        steps = length if signs.reaches_the_start else signs.reach
-        yield 2 * measurement.width * steps + signs.operator_numbers(length), "estimate"
-    if state.grows and state.window and not signs.caches_all:
-        yield size * length // state.window, "estimate"
-    if signs.operators and signs.operator_numbers(length) > size:
-        yield signs.operator_numbers(length), "operators"
+@torch.no_grad()
+def _decoded(mixer: nn.Module, x: Tensor) -> int | None:
+    with suppress(Exception):
+        stepper = find_stepper(mixer, x)
+        if not type(mixer).__module__.startswith("seqbench_baselines."):  # It may have a memory that wakes late.
+            checked_state(stepper.step, x[:1, :_CHECKED_STEPS], output_of(mixer(x[:1].clone()))[:, :_CHECKED_STEPS])
+        return numbers_in(stepper.state_at(x[:1], x.shape[1]))
+    return None
 
 
-def _layer_state(spec: RunSpec, place: LayerState, mixer: nn.Module, x: Tensor, mixers: int) -> LayerState:
+def _count(mixer: nn.Module, x: Tensor, measurement: Measurement, state: LayerState) -> tuple[dict[str, Any], bool]:
+    """The numbers that the mixer keeps at the end of a row and their source, and whether that is sure."""
+    least, operators = measurement.least, measurement.signs.operator_numbers(measurement.length)
+    looped = measurement.carried.tensors if measurement.carried else 0
+    for numbers, source, floor in (
+        (_decoded(mixer, x), "decoding", least),
+        (state.declared, "declaration", max(least, looped)),
+        (measurement.carried_numbers, "measurement", least),
+    ):
+        if numbers is not None and numbers >= floor:  # A lower count has missed something.
+            return {"numbers": numbers, "counted_from": source}, True
+    if operators > least:
+        return {"numbers": operators, "counted_from": "operators"}, False
+    return {} if state.size is None else {"numbers": least, "counted_from": "measurement"}, False
+
+
+def _layer_state(
+    spec: RunSpec, place: LayerState, mixer: nn.Module, x: Tensor, mixers: int
+) -> tuple[LayerState, str | None]:
+    """With the reason, if its `numbers` is a lower bound or is missing."""
     with observing(mixer, x.device):
         measurement = Measurement.of(mixer, x)
         try:
@@ -59,26 +74,27 @@ def _layer_state(spec: RunSpec, place: LayerState, mixer: nn.Module, x: Tensor, 
         except NotCausal:
             raise
         except BadInput as reason:  # It can still be counted.
-            state = place.model_copy(update={"reason": str(reason), "declared": measurement.declared})
-        least = 0 if state.grows else state.size or 0  # A count below the measurement has missed something.
-        counts = (count for count in _counts(mixer, x, measurement, state) if count[0] >= least)
-        numbers, source = next(counts, (state.size, None if state.size is None else "measurement"))
-    return state.model_copy(update={"numbers": numbers, "counted_from": source})
+            state = place.model_copy(update={"reason": str(reason), "declared": measurement.declared(x.shape[1])})
+        count, sure = _count(mixer, x, measurement, state)
+    if state.above_declared:
+        message = "warning: %s declares a state of %s numbers, and more were found"
+        logging.getLogger("seqbench").warning(message, state.mixer, state.declared)
+    why = "its state could not be counted in full" if state.declared is None else "its state_size is too small"
+    return state.model_copy(update=count), None if sure else f"{why}. {_DECLARE}"
 
 
-def _layers(spec: RunSpec, model: nn.Module, inputs: Tensor) -> Iterator[LayerState]:
+def _layers(spec: RunSpec, model: nn.Module, inputs: Tensor) -> Iterator[tuple[LayerState, str | None]]:
     with torch.no_grad():
         mixers = list(mixer_inputs(model.eval(), inputs))
     for index, direction, mixer, x in mixers:
-        place = state = LayerState(
-            layer=index, direction=direction, mixer=type(mixer).__name__, reason=MEASURING_FAILED
-        )
+        place = LayerState(layer=index, direction=direction, mixer=type(mixer).__name__, reason=MEASURING_FAILED)
+        found: tuple[LayerState, str | None] = place, MEASURING_FAILED
         with optional(f"{place.mixer} in layer {index} has no measured state"):
             try:
-                state = _layer_state(spec, place, mixer, x, len(mixers))
+                found = _layer_state(spec, place, mixer, x, len(mixers))
             except BadInput as reason:
-                state = place.model_copy(update={"reason": str(reason)})
-        yield state
+                found = place.model_copy(update={"reason": str(reason)}), str(reason)
+        yield found
 
 
 def _total(values: list[Any]) -> Any:
@@ -96,7 +112,8 @@ def measure_states(spec: RunSpec, model: nn.Module, inputs: Tensor) -> tuple[Mea
     if spec.train.state_budget == 0:
         reason = "train.state_budget is 0"
         return MeasuredState(reason=reason), ModelState(length=length, reason=reason)
-    layers = list(_layers(spec, model, inputs))
+    found = list(_layers(spec, model, inputs))
+    layers = [layer for layer, _ in found]
     growth = [layer.grows for layer in layers]
     measured = MeasuredState(
         **{key: _total([getattr(layer, key) for layer in layers]) for key in ("size", "used", "declared")},
@@ -107,19 +124,10 @@ def measure_states(spec: RunSpec, model: nn.Module, inputs: Tensor) -> tuple[Mea
         above_declared=any(layer.above_declared for layer in layers),
         layers=layers,
     )
-    if wrong := next((layer for layer in layers if layer.above_declared), None):
-        logging.getLogger("seqbench").warning(
-            "warning: %s declares a state of %s numbers, and %s were measured", wrong.mixer, wrong.declared, wrong.size
-        )
-
+    doubt = next((f"{layer.mixer} in layer {layer.layer}: {why}" for layer, why in found if why), None)
     if (numbers := _total([layer.numbers for layer in layers])) is None:
-        return measured, ModelState(length=length, reason=_first_reason([x for x in layers if x.numbers is None]))
+        return measured, ModelState(length=length, reason=doubt)
     numbers += spec.model.short_conv_state
-    open_ended = [x for x in layers if x.counted_from in ("operators", "measurement") and x.reason]
     return measured, ModelState(
-        numbers=numbers,
-        bytes=_FLOAT32_BYTES * numbers,
-        length=length,
-        lower_bound=bool(open_ended),
-        reason=_first_reason(open_ended),
+        numbers=numbers, bytes=_FLOAT32_BYTES * numbers, length=length, lower_bound=bool(doubt), reason=doubt
     )

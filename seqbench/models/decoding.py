@@ -18,7 +18,7 @@ from seqbench_baselines.operators.base import listening
 from seqbench_baselines.outputs import output_of
 from seqbench_baselines.stepping import Carried, NoSteps, Step, by_operators, checked_state
 
-_TRIED, _SETTLED, _MOST_STEPS = 12, 64, 4096
+_TRIED, _MOST_STEPS = 12, 4096
 _MOST_NUMBERS = 2**24
 
 
@@ -33,18 +33,16 @@ class Stepper(NamedTuple):
     def state_at(self, x: Tensor, position: int) -> Any:
         """The state after so many steps of x, or one that has its sizes.
 
-        A layer's own state is opaque, so it takes real steps until it has stopped growing.
+        A layer's own state is opaque, and may grow only now and then, so it takes real steps.
         """
         state, half = None, 0
-        for done in range(1, position + 1):
+        for done in range(1, min(position, _MOST_STEPS) + 1):
             state = self.step(x[:, done - 1].clone(), state)[1]
             if isinstance(state, Carried) and done >= state.window:
                 return state.skipped_to(position)
-            if done >= _SETTLED // 2 and done.bit_count() == 1:
-                if half == (half := numbers_in(state)):
-                    break
-                if position > done >= _MOST_STEPS:
-                    raise NoSteps(f"its own state still grows after {_MOST_STEPS:,} steps, and no more are taken")
+            half = numbers_in(state) if done == _MOST_STEPS // 2 else half
+        if position > _MOST_STEPS and numbers_in(state) != half:
+            raise NoSteps(f"its own state still grows after {_MOST_STEPS:,} steps, and no more are taken")
         return state
 
 

@@ -1,5 +1,7 @@
 """`measure_state` against states that are known by design."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,6 +12,7 @@ from torch import nn
 from seqbench import get_mixer, measure_state
 from seqbench.core.errors import BadInput
 from seqbench.ess import state as state_module
+from seqbench.ess.state import Measurement, observing
 from seqbench_baselines.registry import MIXERS
 from tests.baselines.same_weights import moved
 
@@ -57,6 +60,30 @@ class Layer(nn.Module):
 
     def forward(self, x):
         return self.function(self, x)
+
+
+class FastWeights(nn.Module):
+    """A linear map or an MLP that takes a step of gradient descent after each chunk."""
+
+    def __init__(self, width, chunk=16, hidden=0, momentum=0.0):
+        super().__init__()
+        shapes = [(width, hidden), (hidden, width)] if hidden else [(width, width)]
+        self.first = nn.ParameterList(torch.randn(shape) / width for shape in shapes)
+        self.project, self.chunk, self.momentum = nn.Linear(width, 3 * width), chunk, momentum
+
+    def forward(self, x):
+        def read(weights, z):
+            return z @ weights[0] if len(weights) == 1 else (z @ weights[0]).tanh() @ weights[1]
+
+        weights, outputs = [w.expand(len(x), -1, -1) for w in self.first], []
+        moves = [0] * len(weights)
+        for part in self.project(x).split(self.chunk, 1):
+            q, k, v = part.chunk(3, -1)
+            outputs.append(read(weights, q) + (q @ k.mT).tril() @ v / self.chunk)
+            slopes = torch.func.grad(lambda w, k, v: (read(w, k) - v).square().mean((1, 2)).sum())(weights, k, v)
+            moves = [self.momentum * m - s if self.momentum else -s for m, s in zip(moves, slopes, strict=True)]
+            weights = [0.95 * w + m for w, m in zip(weights, moves, strict=True)]
+        return torch.cat(outputs, 1)
 
 
 def linear(inputs=WIDTH, outputs=WIDTH):
@@ -147,12 +174,45 @@ def test_other_layers_have_theirs(name, dtype):
     "function",
     [
         lambda m, x: F.scaled_dot_product_attention(x, m.k(x), x, is_causal=True),
-        lambda m, x: (x @ m.k(x).mT / 3).sigmoid().tril() @ x,  # Nothing but its rank gives this one away.
         lambda m, x: F.scaled_dot_product_attention(x[..., :2], m.k(x)[..., :2], x[..., :2], is_causal=True),
     ],
 )
 def test_attention_by_other_code_grows(function):
     assert summary(Layer(function, k=linear()))[1:] == (True, True)
+
+
+def _long_kernel(taps, by_fft=False):
+    def direct(m, x):
+        return F.conv1d(F.pad(x.mT, (taps - 1, 0)), m.kernel[:, None], groups=WIDTH).mT
+
+    def fft(m, x):
+        n = x.shape[1] + taps
+        return torch.fft.irfft(torch.fft.rfft(x.mT, n) * torch.fft.rfft(m.kernel, n), n)[..., : x.shape[1]].mT
+
+    return Layer(fft if by_fft else direct, kernel=nn.Parameter(torch.randn(WIDTH, taps)))
+
+
+def _within(steps):
+    return Layer(lambda _, x: F.scaled_dot_product_attention(x, x, x, (lags(x) >= 0) & (lags(x) <= steps)))
+
+
+@pytest.mark.parametrize(
+    ("make", "length", "grows"),
+    [
+        *((partial(_long_kernel, taps, fft), taps, None) for taps in (8, 16, 32) for fft in (False, True)),
+        (lambda: get_mixer("conv", WIDTH, seq_len=16), 16, None),
+        (lambda: _long_kernel(16), 64, False),
+        (lambda: _within(100), 32, None),
+        (lambda: _within(100), 256, False),
+        (lambda: Layer(lambda m, x: (x @ m.k(x).mT / 3).sigmoid().tril() @ x, k=linear()), 256, None),
+        # These three hold 80 numbers a channel or more, which no window fills.
+        (lambda: Layer(_retention, q=linear(WIDTH, 80), k=linear(WIDTH, 80)), 256, None),
+        (lambda: get_mixer("la", WIDTH, state=80), 256, False),
+        (lambda: FastWeights(WIDTH, hidden=64), 256, False),
+    ],
+)
+def test_growth_is_true_or_unknown(make, length, grows):
+    assert measure_state(make(), inputs=torch.randn(1, length, WIDTH), budget=0.5).grows is grows
 
 
 @given(st.integers(1, 12), st.integers(2, 6), st.floats(0.05, 1), st.sampled_from([1e-6, 1.0, 1e6]), st.integers(0, 99))
@@ -185,19 +245,113 @@ def test_equal_inputs_do_not_hide_the_state():
 
 
 @pytest.mark.parametrize(
-    ("make", "budget", "reason"),
+    ("make", "budget", "grows", "reason"),
     [
-        (lambda: get_mixer("la", WIDTH, state=16), 0.002, "all that the budget allows"),
-        (lambda: get_mixer("gla-s6", WIDTH, alpha=0.1), 20, "fades into rounding"),
-        (lambda: Layer(lambda _, x: x + x.detach().cumsum(1)), 20, "no gradient shows it"),
-        (lambda: Layer(_delayed(100)), 20, "no gradient shows it"),
-        (lambda: Layer(lambda _, x: 0 * x.cumsum(1)), 20, "starts at zero"),
-        (lambda: Layer(lambda m, x: m.la(x + torch.zeros(8, 1)), la=get_mixer("la", WIDTH)), 20, "the layer takes"),
+        (lambda: get_mixer("la", WIDTH, state=16), 0.002, False, "all that the budget allows"),
+        (lambda: get_mixer("gla-s6", WIDTH, alpha=0.1), 20, False, "fades into rounding"),
+        (lambda: Layer(lambda _, x: x + x.detach().cumsum(1)), 20, False, "its code carries 8,"),
+        (lambda: nn.RNN(WIDTH, 20, nonlinearity="relu", batch_first=True), 20, False, "its code carries 20,"),
+        (lambda: Layer(_delayed(100)), 20, None, "no gradient shows it"),
+        (lambda: Layer(lambda m, x: _delayed(1)(m, x) + _delayed(100)(m, x)), 20, None, "reaches back further"),
+        (lambda: Layer(lambda m, x: _delayed(1)(m, x) + _delayed(12)(m, x.detach())), 20, None, "has no gradient"),
+        (lambda: Layer(lambda _, x: 0 * x.cumsum(1)), 20, None, "starts at zero"),
+        (
+            lambda: Layer(lambda m, x: m.la(x + torch.zeros(8, 1)), la=get_mixer("la", WIDTH)),
+            20,
+            False,
+            "the layer takes",
+        ),
     ],
 )
-def test_a_lower_bound_says_why(make, budget, reason):
+def test_a_lower_bound_says_why(make, budget, grows, reason):
     state = measure_state(make(), WIDTH, budget=budget)
-    assert (state.lower_bound, state.grows, reason in state.reason) == (True, False, True)
+    assert (state.lower_bound, state.grows, reason in state.reason) == (True, grows, True)
+
+
+def _loop(layer, x):
+    """Gated linear attention, a step at a time, into a tensor that was made beforehand."""
+    y, memory, keys = torch.zeros_like(x), x.new_zeros(len(x), 3, WIDTH), layer.k(x)
+    for t in range(x.shape[1]):
+        memory = 0.9 * memory
+        memory += keys[:, t, :, None] * x[:, t, None]
+        y[:, t] = (keys[:, t, None].tanh() @ memory)[:, 0]
+    return y
+
+
+def _all_chunks_at_once(layer, x):
+    k, v = layer.k(x).unflatten(1, (-1, 16)), x.unflatten(1, (-1, 16))
+    before = F.pad((k.mT @ v).cumsum(1), (0, 0, 0, 0, 1, -1))
+    return (k @ before + (k @ k.mT).tril() @ v).flatten(1, 2)
+
+
+def _after_each_chunk(_, x):
+    memory, outputs = torch.eye(WIDTH), []
+    for chunk in x.split(128, 1):
+        outputs.append(chunk @ memory)
+        memory = memory + chunk.mT @ chunk
+    return torch.cat(outputs, 1)
+
+
+def _doubling_memories(_, x):
+    """One sum for each 1 in the position's binary digits."""
+    sums, outputs = [], []
+    for step in x.unbind(1):
+        sums.append((1, step))
+        while len(sums) > 1 and sums[-1][0] == sums[-2][0]:
+            sums[-2:] = [(2 * sums[-1][0], sums[-1][1] + sums[-2][1])]
+        outputs.append(sum((step * total).tanh() for _, total in sums))
+    return torch.stack(outputs, 1)
+
+
+def _softmax(layer, x):
+    return (layer.q(x) @ layer.k(x).mT).masked_fill(lags(x) < 0, -torch.inf).softmax(-1) @ x
+
+
+def _shared_heads(layer, x):
+    k, v = layer.kv(x)[:, None].repeat(1, 2, 1, 1).chunk(2, -1)
+    y = F.scaled_dot_product_attention(x.unflatten(2, (2, 4)).transpose(1, 2), k, v, is_causal=True)
+    return y.transpose(1, 2).flatten(2)
+
+
+SQUARE = WIDTH * WIDTH
+CARRIED = {
+    **{f"chunks of {n}": (partial(FastWeights, WIDTH, chunk=n), SQUARE) for n in (1, 7, 16, 48, 256)},
+    "momentum": (lambda: FastWeights(WIDTH, momentum=0.3), 2 * SQUARE),
+    "an mlp": (lambda: FastWeights(WIDTH, hidden=32), 2 * 32 * WIDTH),
+    "an mlp with momentum": (lambda: FastWeights(WIDTH, hidden=32, momentum=0.3), 4 * 32 * WIDTH),
+    "a short convolution first": (lambda: nn.Sequential(_long_kernel(4), FastWeights(WIDTH)), SQUARE + 3 * WIDTH),
+    "a loop": (lambda: Layer(_loop, k=linear(WIDTH, 3)), 3 * WIDTH),
+    "all chunks at once": (lambda: Layer(_all_chunks_at_once, k=linear(WIDTH, 5)), 5 * WIDTH),
+    "a memory that the row is too short to show": (lambda: Layer(_after_each_chunk), SQUARE),
+    "an lstm inside": (lambda: Layer(lambda m, x: m.rnn(x)[0], rnn=nn.LSTM(WIDTH, 5, 2, batch_first=True)), 20),
+    "narrow keys": (lambda: Layer(_softmax, q=linear(WIDTH, 2), k=linear(WIDTH, 2)), 32 * (2 + WIDTH)),
+    "heads that share": (lambda: Layer(_shared_heads, kv=linear()), 32 * (4 + 4)),
+    "a window longer than the row": (lambda: _within(100), 32 * 2 * WIDTH),
+    "torch's attention": (
+        lambda: Layer(
+            lambda m, x: m.a(x, x, x, attn_mask=lags(x) < 0), a=nn.MultiheadAttention(8, 2, batch_first=True)
+        ),
+        32 * 2 * WIDTH,
+    ),
+    # None of these has a sure count.
+    "a quadratic form": (lambda: Layer(_retention, q=linear(WIDTH, 3), k=linear(WIDTH, 3)), None),
+    "a state that grows slowly": (lambda: Layer(_doubling_memories), None),
+    "a window beside a memory": (lambda: Layer(lambda m, x: m.a(x) + m.b(x), a=_within(12), b=FastWeights(8)), None),
+    "every other step": (
+        lambda: Layer(lambda _, x: F.scaled_dot_product_attention(x, x, x, (lags(x) >= 0) & (lags(x) % 2 == 0))),
+        None,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CARRIED)
+def test_what_a_layer_s_code_carries_is_counted(monkeypatch, name):
+    make, numbers = CARRIED[name]
+    if numbers is None:
+        monkeypatch.setattr(state_module, "_LONGEST_TRACE", 256)
+    layer = make()
+    with observing(layer, torch.device("cpu")):
+        assert Measurement(layer, torch.randn(1, 32, WIDTH)).carried_numbers == numbers
 
 
 def test_a_state_too_large_for_the_budget_is_not_called_growing():
@@ -232,6 +386,21 @@ def test_a_declared_size_stands_beside_the_measured(declaration, declared, too_f
     layer.state_size = declaration
     state = measure_state(layer, WIDTH)
     assert (state.size, state.declared, state.above_declared) == (2 * WIDTH, declared, too_few)
+
+
+def test_a_declaration_that_cannot_be_read_is_reported(caplog):
+    assert measure_state(Layer(lambda _, x: x.cumsum(1), state_size=(2, 4)), WIDTH).declared is None
+    assert "Layer's state_size is not used" in caplog.text
+
+
+def test_a_size_for_each_channel_counts_the_channels_that_are_mixed():
+    class Wider(Layer):
+        state_size = 1
+
+        def mix(self, x, values):
+            return values.cumsum(1)
+
+    assert measure_state(Wider(lambda m, x: m.mix(x, m.up(x).tanh()), up=linear(WIDTH, 24)), WIDTH).declared == 24
 
 
 def test_it_leaves_the_layer_and_the_random_state_alone_and_repeats():

@@ -12,12 +12,13 @@ from torch import nn
 import seqbench
 from seqbench.core.settings import gather
 from seqbench.models.build import build_model
-from seqbench.models.decoding import Decoder, bytes_in, find_stepper, numbers_in
+from seqbench.models.decoding import Decoder, Stepper, bytes_in, find_stepper, numbers_in
 from seqbench.models.resolve import resolve
 from seqbench_baselines.registry import MIXERS
 from seqbench_baselines.stepping import NoSteps
 from tests.baselines.references import assert_near
 from tests.seqbench.conftest import TINY, sets
+from tests.seqbench.ess.test_state import FastWeights
 
 MEASURED = ("train.state_budget=1", "task.seq_len=32")
 CONV = 2 * 2 * 8  # The backbone's two convolutions of 3 taps.
@@ -169,6 +170,10 @@ TOEPLITZ = (
     "def forward(self, x):\n    kernel = torch.randn(8, 1, 256, generator=torch.Generator().manual_seed(0)).to(x)\n"
     "    return torch.nn.functional.conv1d(torch.nn.functional.pad(x.mT, (255, 0)), kernel, groups=8).mT"
 )
+LATE_MEMORY = (  # Its step is right for 16 positions only.
+    "def forward(self, x): return x + (torch.arange(x.shape[1]) > 15)[:, None] * x.cumsum(1)\n"
+    "def step(self, x, state=None): return x, x.repeat(1, 2)"
+)
 
 
 @pytest.mark.parametrize(
@@ -179,9 +184,10 @@ TOEPLITZ = (
         (SUM, False, 8, "measurement"),
         (SUM + "def state_size(self, sequence_length): return 10", False, 10, "declaration"),
         (SUM + "def state_size(self, sequence_length): return 7", False, 8, "measurement"),
-        (ATTENTION.format("is_causal=True"), True, 2 * 8 * 32, "estimate"),
-        (ATTENTION.format(WINDOW), False, 2 * 8 * 3, "estimate"),
-        (TOEPLITZ, True, 8 * 32, "estimate"),
+        (ATTENTION.format("is_causal=True"), True, 2 * 8 * 32, "measurement"),
+        (ATTENTION.format(WINDOW), False, 2 * 8 * 3, "measurement"),
+        (TOEPLITZ + "\ndef state_size(self, sequence_length): return 8 * sequence_length", None, 8 * 32, "declaration"),
+        (LATE_MEMORY, False, 8, "measurement"),
     ],
 )
 def test_the_whole_model_s_state(tiny_eval, layer_file, caplog, model, grows, each, source):
@@ -197,6 +203,33 @@ def test_the_whole_model_s_state(tiny_eval, layer_file, caplog, model, grows, ea
     assert (state["grows"], [layer["counted_from"] for layer in state["layers"]]) == (grows, [source] * 2)
     assert state["size"] == sum(layer["size"] for layer in state["layers"])
     assert state["above_declared"] == ("return 7" in model) == ("declares a state of 7" in caplog.text)
+
+
+@pytest.mark.parametrize("declaration", ["", "\nstate_size = 9"])
+def test_a_state_that_cannot_be_counted_is_a_lower_bound_and_asks_for_a_declaration(tiny_eval, layer_file, declaration):
+    found = tiny_eval(layer_file(TOEPLITZ + declaration), "cumsum", "task.seq_len=8", MEASURED[0])["memory"]
+    whole = found["model_state"]
+    assert found["state"]["window"] > 8  # What a wider window shows is not yet there at the end of the row.
+    assert (whole["numbers"], whole["lower_bound"]) == (2 * 8 * 8 + CONV, True)
+    assert ("state_size(self" in whole["reason"], "too small" in whole["reason"]) == (True, bool(declaration))
+
+
+@pytest.mark.parametrize(("momentum", "numbers"), [(0.3, 4 * 32 * 32 + 128), (0.0, 2 * 32 * 32 + 128)])
+def test_a_chunked_memory_is_counted_on_the_default_budget(momentum, numbers):
+    def memory(width):
+        return FastWeights(width, chunk=32, momentum=momentum)
+
+    settings = gather(None, [*TINY[1:-1], "model.width=32", "task.seq_len=16"])
+    whole = seqbench.evaluate(memory, "cumsum", settings).memory.model_state
+    assert (whole.numbers, whole.lower_bound, whole.reason) == (numbers, False, None)
+
+
+def test_an_own_state_that_grows_now_and_then_is_followed():
+    def step(x, state):
+        position, kept = state or (0, [])
+        return x, (position + 1, kept + [x] * (position % 100 == 0))
+
+    assert numbers_in(Stepper(step, "its step").state_at(torch.randn(1, 250, 8), 250)) == 3 * 8
 
 
 def test_a_whole_model_is_measured_from_its_embedding_and_decodes(tiny_eval, layer_file):
