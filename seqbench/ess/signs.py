@@ -66,7 +66,13 @@ class _Watch(TorchFunctionMode):
             self.unmasked |= shapes[0][-2] == self.length
         self.convolves |= "fft" in name or (name == "conv1d" and len(shapes) > 1 and shapes[1][-1] > self.length // 2)
         out = func(*args, **kwargs or {})
-        if isinstance(out, Tensor) and args and getattr(args[0], "requires_grad", False):
+        # Forward gradients are off inside an autograd.Function, which brings its own backward pass.
+        if (
+            isinstance(out, Tensor)
+            and torch._C._is_fwd_grad_enabled()
+            and args
+            and getattr(args[0], "requires_grad", False)
+        ):
             self.detaches |= name in _FLAT or not (out.requires_grad or "new_" in name or "_like" in name)
         return out
 
@@ -89,7 +95,7 @@ def read_signs(layer: nn.Module, row: Tensor) -> Signs:
     reach = row.shape[1] - 1 - int(reached[0]) if len(reached) else -1
     return Signs(
         length=row.shape[1],
-        operators=[(op, channels) for op, channels in applied if not isinstance(op, Dense)],
+        operators=[(op, channels // op.stride) for op, channels in applied if not isinstance(op, Dense)],
         attends=watch.attends and not attention,
         caches_all=any(op.reach is None for op in attention) if attention else watch.unmasked,
         convolves=watch.convolves and not applied,

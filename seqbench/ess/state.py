@@ -224,8 +224,10 @@ class Measurement:
 
     def _doubt(self, window: Window, widest: Window) -> str | None:
         """Why the rank is only a lower bound."""
-        if self.carried and self.carried.tensors > window.rank:
-            return f"its code carries {self.carried_numbers:,}, and gradients show only a part"
+        recurrent = sum((op.order or 0) * channels for op, channels in self.signs.operators)
+        kept = self.carried_numbers if self.carried and not self.carried.cache else recurrent
+        if kept and kept > window.rank and (self.carried or window.is_settled):
+            return f"its code carries {kept:,}, and gradients show only a part"
         if not window.rank and self.signs.remembers:
             return f"it has a memory, but no gradient shows it within {window.steps} steps"
         if not window.rank and self.signs.reach < 0:
@@ -247,6 +249,8 @@ class Measurement:
         doubt, self.least = self._doubt(best, widest), best.rank_from(self.length)
         if grows := self._grows(best, widest, doubt):
             doubt = f"it grows with the length, and this is after {best.steps} steps"
+        elif grows is None:
+            doubt = doubt or "it may keep more on longer rows, or if it is built for them"
         claimed = self.declared(max(self.length, best.steps))
         return StateSize(
             size=best.rank,

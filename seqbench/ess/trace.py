@@ -124,7 +124,8 @@ class Trace(TorchFunctionMode):
             out = func(*(last if i == len(args) - 1 else arg for i, arg in enumerate(args)), **kwargs)
         if not isinstance(out, Tensor) and not (isinstance(out, tuple | list) and _tensors([out])):
             return out
-        parents = [self.numbered[tensor] for tensor in given] if self.describe else []
+        # A gradient is made from more than the loss that it is given.
+        parents = [self.numbered[tensor] for tensor in given] if self.describe and name != "grad" else []
         collects = name in ("cat", "concat", "concatenate", "stack", "copy_")
         if isinstance(out, Tensor):
             return self._note(out, parents, collects)

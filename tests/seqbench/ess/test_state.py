@@ -43,6 +43,7 @@ FIXED = {
     "based": ({"key_size": 2}, 2 * 6 * 4 + 2 * 3),
     **dict.fromkeys(("mingru", "lstm"), ({}, 2 * WIDTH)),
 }
+HIDING = ("dlr", "dss", "dlr-prod", "mlstm")  # Their operators keep more than reaches the output.
 GROWING = ("attention", "conv", "gated-conv")
 
 
@@ -108,7 +109,7 @@ def test_a_baseline_has_its_state(name):
     options, size = FIXED[name]
     mixer = get_mixer(name, WIDTH, **options)
     state = measure_state(moved(mixer) if name == "rwkv7" else mixer, WIDTH)  # Its output starts at 0.
-    assert (state.size, state.grows, state.lower_bound) == (size, False, False)
+    assert (state.size, state.grows, state.lower_bound) == (size, False, name in HIDING)
     assert min(1, size) <= state.used <= size
 
 
@@ -212,7 +213,9 @@ def _within(steps):
     ],
 )
 def test_growth_is_true_or_unknown(make, length, grows):
-    assert measure_state(make(), inputs=torch.randn(1, length, WIDTH), budget=0.5).grows is grows
+    state = measure_state(make(), inputs=torch.randn(1, length, WIDTH), budget=0.5)
+    assert state.grows is grows
+    assert state.lower_bound or grows is False
 
 
 @given(st.integers(1, 12), st.integers(2, 6), st.floats(0.05, 1), st.sampled_from([1e-6, 1.0, 1e6]), st.integers(0, 99))
@@ -292,6 +295,17 @@ def _after_each_chunk(_, x):
     return torch.cat(outputs, 1)
 
 
+def _by_autograd(_, x):
+    weights, outputs = x.new_zeros(len(x), WIDTH, WIDTH), []
+    for chunk in x.split(8, 1):
+        with torch.enable_grad():
+            weights = weights.detach().requires_grad_()
+            (slope,) = torch.autograd.grad((chunk @ weights - chunk).square().mean(), weights)
+        outputs.append(chunk @ weights)
+        weights = weights - slope
+    return torch.cat(outputs, 1)
+
+
 def _doubling_memories(_, x):
     """One sum for each 1 in the position's binary digits."""
     sums, outputs = [], []
@@ -320,6 +334,7 @@ CARRIED = {
     "an mlp": (lambda: FastWeights(WIDTH, hidden=32), 2 * 32 * WIDTH),
     "an mlp with momentum": (lambda: FastWeights(WIDTH, hidden=32, momentum=0.3), 4 * 32 * WIDTH),
     "a short convolution first": (lambda: nn.Sequential(_long_kernel(4), FastWeights(WIDTH)), SQUARE + 3 * WIDTH),
+    "updates that have no gradient": (lambda: Layer(_by_autograd), SQUARE),
     "a loop": (lambda: Layer(_loop, k=linear(WIDTH, 3)), 3 * WIDTH),
     "all chunks at once": (lambda: Layer(_all_chunks_at_once, k=linear(WIDTH, 5)), 5 * WIDTH),
     "a memory that the row is too short to show": (lambda: Layer(_after_each_chunk), SQUARE),
