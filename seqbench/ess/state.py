@@ -111,6 +111,11 @@ class Measurement:
         return find_carried(self.layer, self.inputs, lengths)
 
     @property
+    def looped(self) -> int:
+        """What its code passes from chunk to chunk, or 0. The rank inside a chunk can be higher."""
+        return self.carried.tensors if self.carried else 0
+
+    @property
     def carried_numbers(self) -> int | None:
         """What its code keeps at the end of the inputs."""
         found, signs = self.carried, self.signs
@@ -228,6 +233,8 @@ class Measurement:
         kept = self.carried_numbers if self.carried and not self.carried.cache else recurrent
         if kept and kept > window.rank and (self.carried or window.is_settled):
             return f"its code carries {kept:,}, and gradients show only a part"
+        if self.looped and kept and kept < window.rank:
+            return f"this is inside a chunk, and from one chunk to the next its code carries {kept:,}"
         if not window.rank and self.signs.remembers:
             return f"it has a memory, but no gradient shows it within {window.steps} steps"
         if not window.rank and self.signs.reach < 0:
@@ -260,8 +267,7 @@ class Measurement:
             reason=doubt,
             window=best.steps,
             declared=self.declared(self.length),
-            above_declared=claimed is not None
-            and max(best.rank, self.carried.tensors if self.carried else 0) > claimed,
+            above_declared=claimed is not None and (self.looped or best.rank) > claimed,
         )
 
 

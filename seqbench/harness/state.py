@@ -50,13 +50,12 @@ def _decoded(mixer: nn.Module, x: Tensor) -> int | None:
 def _count(mixer: nn.Module, x: Tensor, measurement: Measurement, state: LayerState) -> tuple[dict[str, Any], bool]:
     """The numbers that the mixer keeps at the end of a row and their source, and whether that is sure."""
     least, operators = measurement.least, measurement.signs.operator_numbers(measurement.length)
-    looped = measurement.carried.tensors if measurement.carried else 0
-    for numbers, source, floor in (
-        (_decoded(mixer, x), "decoding", least),
-        (state.declared, "declaration", max(least, looped)),
-        (measurement.carried_numbers, "measurement", least),
+    for numbers, source in (
+        (_decoded(mixer, x), "decoding"),
+        (state.declared, "declaration"),
+        (measurement.carried_numbers, "measurement"),
     ):
-        if numbers is not None and numbers >= floor:  # A lower count has missed something.
+        if numbers is not None and numbers >= (measurement.looped or least):  # A lower count has missed something.
             return {"numbers": numbers, "counted_from": source}, True
     if operators > least:
         return {"numbers": operators, "counted_from": "operators"}, False

@@ -224,6 +224,18 @@ def test_a_chunked_memory_is_counted_on_the_default_budget(momentum, numbers):
     assert (whole.numbers, whole.lower_bound, whole.reason) == (numbers, False, None)
 
 
+@pytest.mark.parametrize("declared", [None, 64])
+def test_a_higher_rank_inside_a_chunk_does_not_undo_the_count(declared):
+    def memory(width):
+        layer = FastWeights(width, chunk=16)
+        layer.state_size = declared
+        return layer
+
+    found = seqbench.evaluate(memory, "cumsum", gather(None, [*TINY, *MEASURED])).memory
+    assert (found.state.size > 2 * 64, found.state.above_declared) == (True, False)
+    assert (found.model_state.numbers, found.model_state.lower_bound) == (2 * 64 + CONV, False)
+
+
 def test_an_own_state_that_grows_now_and_then_is_followed():
     def step(x, state):
         position, kept = state or (0, [])
