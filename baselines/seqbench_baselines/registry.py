@@ -1,5 +1,6 @@
 """Every baseline mixer, one line each. They are named, not imported, so that listing them loads no torch."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 
@@ -10,6 +11,8 @@ class Entry(NamedTuple):
     summary: str
     version: int = 1
     """Part of a run's id. Raise it when the mixer computes something else: its pinned loss curve will tell."""
+    earlier: Mapping[int, Mapping[str, object]] = {}
+    """For each earlier version, the options that rebuild its forward pass."""
 
 
 MIXERS = {
@@ -37,7 +40,13 @@ MIXERS = {
     "mamba-block": Entry("mamba_block:MambaBlock", "n", "Mamba, as published"),
     "mamba-no-conv": Entry("mamba_block:MambaNoConv", "n", "The ESS paper's Mamba: the block without its convolution"),
     "mamba2-block": Entry("mamba2_block:Mamba2Block", "d/4", "Mamba-2, as published"),
-    "mamba3": Entry("mamba3:Mamba3", "d/4", "Mamba-3: a trapezoid rule, and turns that the input sets"),
+    "mamba3": Entry(
+        "mamba3:Mamba3",
+        "d/4",
+        "Mamba-3: a trapezoid rule, and turns that the input sets",
+        version=2,
+        earlier={1: {"activation": "softplus"}},
+    ),
     "gla-block": Entry("gla_block:GLABlock", "d/2h", "Gated linear attention, as published"),
     "gated-deltanet-block": Entry("gated_deltanet_block:GatedDeltaNetBlock", "d/h", "Gated DeltaNet, as published"),
     "kda": Entry("kda:KDA", "d/h", "Kimi Delta Attention: the delta rule with a decay for each key"),

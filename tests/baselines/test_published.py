@@ -10,7 +10,10 @@ import torch
 import torch.nn.functional as F
 
 from seqbench import get_mixer
+from seqbench.harness.optimizer import make_optimizer
+from seqbench.runs.spec import TrainConfig
 from seqbench_baselines.operators.trapezoid import Trapezoid
+from seqbench_baselines.registry import MIXERS
 from tests.baselines.oracles import fla_naive
 from tests.baselines.references import assert_near, randn
 from tests.baselines.same_weights import WIDTH, assert_same_function, assert_same_layer, linears, published, renamed
@@ -116,8 +119,13 @@ def test_mlstm(input_bias):
     assert_same_layer(ours, xLSTMLayer(config), convert, tolerance=5e-4)
 
 
-def test_mamba3_is_its_step_loop():
-    """As in the authors' step kernel, q and k are turned by the angles so far, and the state is not."""
+@pytest.mark.parametrize(
+    ("options", "activation"),
+    [({}, lambda x: (1 + x.abs()) ** x.sign()), (MIXERS["mamba3"].earlier[1], F.softplus)],
+    ids=["current", "version 1"],
+)
+def test_mamba3_is_its_step_loop(options, activation):
+    """As in the authors' `mamba3_siso_fwd_ref`, q and k are turned by the angles so far, and the state is not."""
 
     def loop(w, x):
         def mapped(name):
@@ -125,7 +133,7 @@ def test_mamba3_is_its_step_loop():
 
         u, (delta, rate, share) = mapped("to_values").unflatten(-1, (8, 8)), mapped("to_steps")[..., None].chunk(3, 2)
         delta = F.softplus(delta + w["delta_bias"][:, None])
-        alpha, share = (-F.softplus(rate) * delta).exp(), share.sigmoid()
+        alpha, share = (-activation(rate) * delta).exp(), share.sigmoid()
         turns = torch.exp(1j * (math.pi * mapped("to_angles").tanh()[:, :, None] * delta).cumsum(1))
 
         def turned(name):
@@ -143,7 +151,13 @@ def test_mamba3_is_its_step_loop():
             outputs.append((q[:, i, :, :, None] * state).sum(2) + w["skip"][:, None] * u[:, i])
         return (torch.stack(outputs, 1).flatten(2) * F.silu(mapped("to_gate"))) @ w["to_output.weight"].T
 
-    assert_same_function(published("mamba3"), loop)
+    assert_same_function(published("mamba3", **options), loop)
+
+
+def test_mamba3_decays_its_linear_maps_alone():
+    layer = get_mixer("mamba3", WIDTH)
+    decayed, _ = make_optimizer(layer, TrainConfig(weight_decay=0.1)).param_groups
+    assert set(decayed["params"]) == {each.weight for each in layer.modules() if isinstance(each, torch.nn.Linear)}
 
 
 def test_mingru_is_its_step_loop():
