@@ -41,15 +41,44 @@ def low_rank(q, k, log_decay, a, b, values):
     return torch.cat(outputs, 2)
 
 
-def selective(delta, rates, b, c, values):
-    k = torch.einsum("bld,bln->bdln", delta, b)
+def delta_steps(values, q, k, beta, log_decay):
+    """Each position decays the state, takes its steps, and reads the state. Its other outputs are 0."""
+    stride, state, outputs = k.shape[2] // q.shape[2], 0 * k[:, :, 0, :, None], []
+    for i in range(q.shape[2]):
+        state = log_decay[:, :, i, None].exp() * state
+        for j, value in enumerate(values[:, :, i, None].chunk(stride, -1), i * stride):
+            key = k[:, :, j, :, None]
+            state = state + beta[:, :, j, None] * key * (value - key.mT @ state)
+        outputs.append(q[:, :, i, None] @ state)
+    y = torch.cat(outputs, 2)
+    return torch.cat([0 * y] * (stride - 1) + [y], -1)
+
+
+def trapezoid(q, k, log_decay, angles, now, before, values):
+    pairs, last, outputs = angles.shape[-1], 0, []
+    state = q.new_zeros(*q.shape[:2], q.shape[-1], values.shape[-1])
+    for i in range(q.shape[2]):
+        state = log_decay[:, :, i, None].exp() * (state + before[:, :, i, None] * last)
+        turned = (
+            torch.complex(state[:, :, :pairs], state[:, :, pairs : 2 * pairs]) / (1j * angles[:, :, i, :, None]).exp()
+        )
+        last = k[:, :, i, :, None] * values[:, :, i, None]
+        state = torch.cat([turned.real, turned.imag, state[:, :, 2 * pairs :]], 2) + now[:, :, i, None] * last
+        outputs.append(q[:, :, i, None] @ state)
+    return torch.cat(outputs, 2)
+
+
+def selective(delta, rates, b, c, values, gain=None):
+    k = torch.einsum("bld,bln->bdln", delta if gain is None else gain, b)
     return recurrence(c[:, None].expand_as(k), k, -torch.einsum("bld,dn->bdln", delta, rates), values)
 
 
 def convolution(kernel, values):
-    steps = range(values.shape[2])
-    terms = [[kernel[:, i - j, None] * values[:, :, j] for j in steps if 0 <= i - j < kernel.shape[1]] for i in steps]
-    return torch.stack([sum(row) for row in terms], 2)
+    outputs = []
+    for i in range(values.shape[2]):
+        seen = values[:, :, max(0, i + 1 - kernel.shape[1]) : i + 1].flip(2)
+        outputs.append(kernel[:, None, : seen.shape[2]] @ seen)
+    return torch.cat(outputs, 2)
 
 
 def attention(q, k, values, window=None):

@@ -29,11 +29,11 @@ def test_its_path_and_its_matrix_are_the_recurrence(gate, length, device):
         assert_same_with_gradients(fast, references.low_rank, given, device=device)
 
 
-@pytest.mark.parametrize("shape", [None, (5,), (2, 1, 1), (2, 2, 40, 1)])
+@pytest.mark.parametrize("shape", [None, (5,), (2, 1, 1), (2, 2, 128, 1)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_a_decay_may_be_shared_or_absent(shape, dtype):
-    (q, k, _, a, b), u = (x.to(dtype) for x in inputs(40)), randn(2, 2, 40, 3).to(dtype)
-    g = None if shape is None else -randn(*shape).abs().to(dtype)
+    (q, k, _, a, b), u = (x.to(dtype) for x in inputs(128)), randn(2, 2, 128, 3).to(dtype)
+    g = None if shape is None else -randn(*shape).abs().div(16).to(dtype)
     wanted = references.low_rank(q, k, torch.zeros_like(q) if g is None else g.expand_as(q), a, b, u)
     assert_near(LowRankRecurrence(q, k, g, a, b).apply(u), wanted)
     assert_near(LowRankRecurrence(q, k, g, a, b).matrix() @ u, wanted)
@@ -52,15 +52,6 @@ def test_the_delta_rule_is_a_special_case():
     (q, _, g, k, _), beta = inputs(30), randn(2, 2, 30, 1).sigmoid()
     same = LowRankRecurrence(q, beta * k, g[..., :1], k, -g[..., :1].exp() * beta * k)
     assert_near(same.matrix(), DeltaRule(q, k, beta, g[..., :1]).matrix())
-
-
-def test_steps_equal_the_parallel_form():
-    features, u, state, outputs = inputs(20), randn(2, 2, 20, 3), None, []
-    for i in range(20):
-        y, state = LowRankRecurrence(*(x[:, :, i, None] for x in features)).step(u[:, :, i, None], state)
-        outputs.append(y)
-    assert state.shape == (2, 2, 5, 3)
-    assert_near(torch.cat(outputs, 2), references.low_rank(*features, u))
 
 
 @given(length=st.integers(2, 40), n=st.integers(1, 6), gate=st.sampled_from(["none", "mild", "medium", "wiping"]))
@@ -83,7 +74,7 @@ def test_the_penalty_and_the_eigenvalues_are_those_of_the_whole_transition():
 
 def test_a_wrong_shape_is_named():
     q, k, g, a, b = inputs(6)
-    with pytest.raises(ValueError, match=r"b must be real and \[2, 2, 6, 5\] like q"):
+    with pytest.raises(ValueError, match=r"one shape .* b is torch.float32 \[2, 2, 6, 1\]"):
         LowRankRecurrence(q, k, g, a, b[..., :1])
 
 

@@ -5,14 +5,15 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from seqbench import Attention, Convolution, Dense, Recurrence
+from seqbench import Attention, Convolution, DeltaRule, Dense, Recurrence
 from seqbench_baselines.operators import modal, scan
 from seqbench_baselines.operators.modal import Modal, ModalProduct
 from seqbench_baselines.operators.selective import Selective
+from seqbench_baselines.operators.trapezoid import Trapezoid
 from tests.baselines import oracles, references
 from tests.baselines.references import GATES, assert_near, assert_same_with_gradients, randn
 
-LENGTHS = st.integers(1, 200)
+X = randn(2, 2, 8, 4)
 
 
 @pytest.mark.parametrize("gate", GATES)
@@ -32,14 +33,6 @@ def test_the_scan_that_never_looks_at_the_gate(gate, device, monkeypatch):
     monkeypatch.setattr(scan, "_longest_leaf", lambda _: 0)
     q, k, g, v = randn(4, 1, 2, 200, 8)
     assert_same_with_gradients(scan.chunked_scan, references.recurrence, [q, k, GATES[gate](g), v], device=device)
-
-
-@given(LENGTHS, st.sampled_from([None, (4,), (2, 1, 4), (3, 2, -1, 1)]))
-def test_a_decay_may_be_shared_or_absent(length, shape):
-    q, k, v = randn(3, 3, 2, length, 4).double()
-    g = None if shape is None else -randn(*(length if size < 0 else size for size in shape)).abs().double()
-    full = torch.zeros_like(q) if g is None else g.expand_as(q)
-    assert_near(Recurrence(q, k, g).apply(v), references.recurrence(q, k, full, v), 1e-12)
 
 
 def test_a_slow_decay_keeps_its_precision_over_a_long_sequence():
@@ -153,6 +146,19 @@ def test_a_dense_operator_can_mix_channels():
         (lambda: Recurrence(randn(2, 8, 4), randn(2, 8, 4)), r"\[batch, heads, length, n\]"),
         (lambda: Recurrence(randn(1, 2, 8, 4), randn(1, 2, 8, 4), randn(1, 2, 8)), "must broadcast"),
         (lambda: Recurrence(randn(1, 2, 8, 4), randn(1, 2, 8, 4)).apply(randn(1, 8, 2, 4)), "length=8"),
+        (lambda: Recurrence(X, X[:1]), r"k is torch.float32 \[1, 2, 8, 4\]"),
+        (lambda: Recurrence(X, X).apply(X[:1]), "batch=2"),
+        (lambda: Recurrence(X, X).apply(X.long()), "floating-point"),
+        (lambda: Recurrence(X, X).step(X[:, :, :4], None), "length=1"),
+        (lambda: Attention(X, X).step(X, None), "length=1"),
+        (lambda: Attention(X, X[:, :1]), "one shape"),
+        (lambda: DeltaRule(X, X, X[..., :1], X), r"log_decay .* broadcast to \[2, 2, 8, 1\]"),
+        (lambda: DeltaRule(X, X, X[..., 0]), "beta .* broadcast"),
+        (lambda: Trapezoid(X, X, X[..., :1], X[..., :3], X[..., :1], X[..., :1]), "angles .* broadcast"),
+        (lambda: Selective(X[0], randn(4, 4), X[0], X[0], gain=X[0, :, :1]), "do not fit"),
+        (lambda: Convolution(randn(2, 8), 0), "at least 1"),
+        (lambda: Dense(randn(16, 16), channels=2).apply(X), "mixes 2 channels"),
+        (lambda: Dense(randn(24, 24), channels=3).apply(X), "groups of 3"),
         (lambda: Convolution(randn(8)), r"\[channels, length\]"),
         (lambda: Dense(randn(3, 4)), "square"),
         (lambda: Dense(randn(4, 4), channels=3), "must divide"),

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from seqbench_baselines.operators.base import Operator, cut, lags, one_head, widened
+from seqbench_baselines.operators.base import Operator, common_shape, cut, lags, one_head, widened
 
 
 class Attention(Operator):
@@ -16,14 +16,12 @@ class Attention(Operator):
     path = "sdpa"
 
     def __init__(self, q: Tensor, k: Tensor, window: int | None = None) -> None:
-        if q.ndim != 4 or q.shape != k.shape or not q.numel():
-            raise ValueError(f"q and k must both be [batch, heads, length, n], not {list(q.shape)} and {list(k.shape)}")
         if window is not None and window < 1:
             raise ValueError(f"window={window} must be at least 1")
         self.q, self.k, self.reach = q, k, window
-        self.batch, self.heads, self.length = q.shape[:3]
+        self.batch, self.heads, self.length = common_shape(q=q, k=k)[:3]
 
-    def step(self, value: Tensor, state: tuple[Tensor, Tensor] | None) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+    def _step(self, value: Tensor, state: tuple[Tensor, Tensor] | None) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         """The state is the keys and the values within reach."""
         q, k = (tensor[:, :, -1:].to(value.dtype) for tensor in (self.q, self.k))
         if state is not None:

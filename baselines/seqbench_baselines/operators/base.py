@@ -53,16 +53,7 @@ class Operator(ABC):
         """T u, for values of shape [batch, heads, length, channels]."""
         if _stand_in:
             return _stand_in(self, values)
-        if (
-            values.ndim != 4
-            or values.shape[2] != self.length
-            or self.heads not in (1, values.shape[1])
-            or self.batch not in (1, values.shape[0])
-        ):
-            raise ValueError(
-                f"values must be [batch={self.batch}, heads={self.heads}, length={self.length}, channels], "
-                f"not {list(values.shape)}"
-            )
+        self._check(values, self.length)
         for listener in _listeners:
             listener(self, values)
         if chosen() == "reference":
@@ -77,7 +68,8 @@ class Operator(ABC):
 
     def step(self, value: Tensor, state: Any) -> tuple[Tensor, Any]:
         """The output at its last step, for a value of length 1, and the state after it. The first state is None."""
-        raise NotImplementedError(f"a {type(self).__name__} operator has no step-by-step form")
+        self._check(value, 1)
+        return self._step(value, state)
 
     def matrix(self) -> Tensor:
         """T, as [batch, heads, length, length]."""
@@ -112,6 +104,24 @@ class Operator(ABC):
         """‖A - I‖_F for each transition. The eigenvalues give it where A is normal."""
         values = self.eigenvalues()
         return None if values is None else torch.linalg.vector_norm(values - 1, dim=-1)
+
+    def _check(self, values: Tensor, length: int) -> None:
+        shape = values.shape
+        if (
+            len(shape) != 4
+            or self.batch not in (1, shape[0])
+            or self.heads not in (1, shape[1])
+            or shape[2] != length
+            or shape[3] % self.stride
+        ):
+            channels = "channels" if self.stride == 1 else f"channels in groups of {self.stride}"
+            wanted = f"[batch={self.batch}, heads={self.heads}, length={length}, {channels}]"
+            raise ValueError(f"values must be {wanted}, not {list(shape)}")
+        if not (values.is_floating_point() or values.is_complex()):
+            raise ValueError(f"values must be floating-point numbers, not {values.dtype}")
+
+    def _step(self, value: Tensor, state: Any) -> tuple[Tensor, Any]:
+        raise NotImplementedError(f"a {type(self).__name__} operator has no step-by-step form")
 
     def _reference(self, values: Tensor) -> Tensor:
         """T u by the definition."""
@@ -167,6 +177,24 @@ def with_same_listeners(function: Callable[..., Tensor]) -> Callable[..., Tensor
             _listeners[:] = others
 
     return heard
+
+
+def common_shape(**features: Tensor) -> torch.Size:
+    """The [batch, heads, length, n] that these must all have."""
+    shape = next(iter(features.values())).shape
+    for x in features.values():
+        if x.ndim != 4 or x.shape != shape or 0 in shape or x.is_complex():
+            found = ", ".join(f"{name} is {x.dtype} {list(x.shape)}" for name, x in features.items())
+            raise ValueError(f"these must be real, with one shape [batch, heads, length, n]: {found}")
+    return shape
+
+
+def by_step(name: str, x: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """x, which must broadcast to that [batch, heads, length, features], with four axes and the whole length."""
+    sizes = (1,) * (4 - x.ndim) + tuple(x.shape)
+    if len(sizes) != 4 or x.is_complex() or any(size not in (1, full) for size, full in zip(sizes, shape, strict=True)):
+        raise ValueError(f"{name} must be real, and must broadcast to {list(shape)}: it is {x.dtype} {list(x.shape)}")
+    return x if x.ndim == 4 and sizes[2] == shape[2] else x.reshape(sizes).expand(-1, -1, shape[2], -1)
 
 
 def one_head(tensor: Tensor, sample: int, head: int) -> Tensor:

@@ -8,7 +8,16 @@ from seqbench_baselines.backends import chosen
 from seqbench_baselines.functional import causal_convolution
 from seqbench_baselines.kernels.fused import serves
 from seqbench_baselines.kernels.launch import padded
-from seqbench_baselines.operators.base import Operator, cut, exact, full_precision, lags, one_head, widened
+from seqbench_baselines.operators.base import (
+    Operator,
+    common_shape,
+    cut,
+    exact,
+    full_precision,
+    lags,
+    one_head,
+    widened,
+)
 
 _MOST_TAPS = 512  # On a CPU, the FFT is faster than the sums past this many, or sooner if channels leave lanes empty.
 
@@ -24,6 +33,8 @@ class Convolution(Operator):
     def __init__(self, kernel: Tensor, length: int | None = None) -> None:
         if kernel.ndim != 2 or not kernel.numel() or kernel.is_complex():
             raise ValueError(f"kernel must be real and [channels, length], not {kernel.dtype} {list(kernel.shape)}")
+        if length is not None and length < 1:
+            raise ValueError(f"length={length} must be at least 1")
         self._kernel = widened(kernel)
         self.batch, self.heads, self.length = 1, kernel.shape[0], length or kernel.shape[1]
         self.reach = kernel.shape[1] - 1
@@ -32,7 +43,7 @@ class Convolution(Operator):
     def kernel(self) -> Tensor:
         return self._kernel
 
-    def step(self, value: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _step(self, value: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
         """The output at the last step, and the state after it: the inputs within reach, newest first."""
         recent = value if state is None else torch.cat([value, state], -2)
         with full_precision(value.device):
@@ -40,7 +51,7 @@ class Convolution(Operator):
         return y.to(value.dtype), recent[..., : self.reach, :]
 
     def head(self, sample: int, head: int) -> "Convolution":
-        return Convolution(exact(self.kernel[head, None]), self.length)
+        return Convolution(exact(self.kernel[head % self.heads, None]), self.length)
 
     def _apply(self, values: Tensor) -> Tensor:
         kernel, u = self.kernel[:, : self.length], widened(values)
@@ -64,10 +75,10 @@ class Gated(Operator):
 
     def __init__(self, after: Tensor, inner: Operator, before: Tensor) -> None:
         self.after, self.inner, self.before = after, inner, before
-        self.batch, self.heads, self.length = after.shape[:3]
+        self.batch, self.heads, self.length = common_shape(after=after, before=before)[:3]
         self.path, self.compiled_path, self.reach = inner.path, inner.compiled_path, inner.reach
 
-    def step(self, value: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _step(self, value: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
         y, state = self.inner.step(self.before[:, :, -1:] * value, state)
         return self.after[:, :, -1:] * y, state
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from seqbench_baselines.operators.base import StateSpace, cut, full_precision, one_head, widened
+from seqbench_baselines.operators.base import StateSpace, by_step, cut, full_precision, one_head, widened
 from seqbench_baselines.operators.recurrence import Recurrence
 from seqbench_baselines.operators.scan import chunks, head_decays, states_through
 
@@ -13,18 +13,16 @@ _CHUNK = 32
 class DeltaRule(Recurrence):
     """S_i = α_i (I - β_i k_i k_iᵀ) S_(i-1) + β_i k_i u_iᵀ and y_i = S_iᵀ q_i, with α = exp(log_decay).
 
-    q and k are [batch, heads, length, n]; `beta` and `log_decay` are [batch, heads, length, 1]. For keys of unit
-    length the transition has the eigenvalue α(1 - β), which is stable for β in 0..2, and negative past 1.
+    q and k are [batch, heads, length, n]; `beta` and `log_decay` broadcast to [batch, heads, length, 1]. For keys of
+    unit length the transition has the eigenvalue α(1 - β), which is stable for β in 0..2, and negative past 1.
     """
 
     kind = "delta-rule"
 
     def __init__(self, q: Tensor, k: Tensor, beta: Tensor, log_decay: Tensor | None = None) -> None:
-        super().__init__(q, k, log_decay)
-        for name, tensor in (("beta", beta), ("log_decay", log_decay)):
-            if tensor is not None and tensor.shape != (*q.shape[:3], 1):
-                raise ValueError(f"{name} must be {[*q.shape[:3], 1]}, one for each head, not {list(tensor.shape)}")
-        self.beta = beta
+        super().__init__(q, k)
+        self.beta = by_step("beta", beta, shape := (*q.shape[:3], 1))
+        self.log_decay = None if log_decay is None else by_step("log_decay", log_decay, shape)
 
     def head(self, sample: int, head: int) -> "DeltaRule":
         plain = super().head(sample, head)

@@ -22,7 +22,7 @@ class DeltaSteps(Operator):
         q = F.pad(q, (others * q.shape[3], 0)).reshape(k.shape)
         return cls(DeltaRule(q, k, beta, F.pad(log_decay, (0, others)).reshape(beta.shape)), others + 1)
 
-    def step(self, value: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _step(self, value: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
         rule, outputs = self.rule, []
         for i, part in enumerate(value.chunk(self.stride, -1), rule.length - self.stride):
             q, k, beta = (x[:, :, i : i + 1] for x in (rule.q, rule.k, rule.beta))

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from seqbench_baselines.operators.base import Operator, cut, lags, one_head
+from seqbench_baselines.operators.base import Operator, common_shape, cut, lags, one_head
 
 
 class Dense(Operator):
@@ -34,6 +34,8 @@ class Dense(Operator):
     def _apply(self, values: Tensor) -> Tensor:
         if self.stride == 1:
             return self.entries.to(values.dtype) @ values
+        if values.shape[3] != self.stride:
+            raise ValueError(f"T mixes {self.stride} channels, and the values have {values.shape[3]}")
         return (self.entries.to(values.dtype) @ values.flatten(2)[..., None]).view(values.shape)
 
     _reference = _apply
@@ -50,7 +52,7 @@ class LowRank(Operator):
 
     def __init__(self, left: Tensor, right: Tensor) -> None:
         self.left, self.right = left, right
-        self.batch, self.heads, self.length = left.shape[:3]
+        self.batch, self.heads, self.length = common_shape(left=left, right=right)[:3]
 
     def head(self, sample: int, head: int) -> "LowRank":
         return LowRank(one_head(self.left, sample, head), one_head(self.right, sample, head))
@@ -72,7 +74,7 @@ class Identity(Operator):
         self.batch, self.heads, self.length = 1, 1, length
         self.dtype, self.device = dtype, device
 
-    def step(self, value: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _step(self, value: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
         return value, value[..., :0, :]
 
     def head(self, sample: int, head: int) -> "Identity":

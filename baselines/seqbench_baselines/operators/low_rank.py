@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from seqbench_baselines.operators.base import StateSpace, cut, full_precision, one_head, widened
+from seqbench_baselines.operators.base import StateSpace, common_shape, cut, full_precision, one_head, widened
 from seqbench_baselines.operators.recurrence import Recurrence
 from seqbench_baselines.operators.scan import chunk_factors, chunks, power_of_two, states_through
 
@@ -22,11 +22,7 @@ class LowRankRecurrence(Recurrence):
 
     def __init__(self, q: Tensor, k: Tensor, log_decay: Tensor | None, a: Tensor, b: Tensor) -> None:
         super().__init__(q, k, log_decay)
-        for name, tensor in (("a", a), ("b", b)):
-            if tensor.shape != q.shape or tensor.is_complex():
-                raise ValueError(
-                    f"{name} must be real and {list(q.shape)} like q, not {tensor.dtype} {list(tensor.shape)}"
-                )
+        common_shape(q=q, a=a, b=b)
         self.a, self.b = a, b
 
     def head(self, sample: int, head: int) -> "LowRankRecurrence":
@@ -85,7 +81,7 @@ def _scan(q: Tensor, k: Tensor, u: Tensor, log_decay: Tensor, a: Tensor, b: Tens
     identity = torch.eye(q.shape[-2], dtype=q.dtype, device=q.device)
     inverse = torch.linalg.solve_triangular(-a_on_b, identity, upper=False, unitriangular=True)
     from_values, from_state, (k_to_end, b_to_end) = inverse @ (a_on_k @ u), inverse @ a_from_start, keys.mT
-    transitions = totals.squeeze(-2).exp().diag_embed() + b_to_end @ from_state
+    transitions = totals.exp() * torch.eye(q.shape[-1], dtype=q.dtype, device=q.device) + b_to_end @ from_state
     states = states_through(transitions, k_to_end @ u + b_to_end @ from_values)
     y: Tensor = q_on_k @ u + q_on_b @ (from_values + from_state @ states) + queries[0, 0] @ states
     return y

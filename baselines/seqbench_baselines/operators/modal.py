@@ -39,7 +39,7 @@ class Modal(Convolution):
         """The weights and log-poles of the recurrence that has this kernel."""
         return self.weights, self.log_poles
 
-    def step(self, value: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _step(self, value: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
         """The output at the last step, and the complex state [batch, channels, modes, 1] after it."""
         weights, log_poles = self.modes()
         poles = log_poles.exp().to(weights.dtype).to(weights.device)[..., None]

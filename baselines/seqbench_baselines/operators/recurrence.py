@@ -9,7 +9,16 @@ from seqbench_baselines.backends import chosen
 from seqbench_baselines.kernels.fused import serves
 from seqbench_baselines.kernels.scan import SCAN
 from seqbench_baselines.operators import fla
-from seqbench_baselines.operators.base import Operator, StateSpace, cut, full_precision, one_head, widened
+from seqbench_baselines.operators.base import (
+    Operator,
+    StateSpace,
+    by_step,
+    common_shape,
+    cut,
+    full_precision,
+    one_head,
+    widened,
+)
 from seqbench_baselines.operators.scan import chunked_scan, decayed_scores
 
 
@@ -24,25 +33,17 @@ class Recurrence(Operator):
     """What its paths are named after."""
 
     def __init__(self, q: Tensor, k: Tensor, log_decay: Tensor | None = None) -> None:
-        if q.ndim != 4 or q.shape != k.shape or not q.numel():
-            raise ValueError(f"q and k must both be [batch, heads, length, n], not {list(q.shape)} and {list(k.shape)}")
-        if q.is_complex() or k.is_complex() or (log_decay is not None and log_decay.is_complex()):
-            raise ValueError("q, k and log_decay must be real")
-        if log_decay is not None and log_decay.shape not in (q.shape, (*q.shape[:3], 1)):
-            sizes = (1,) * (4 - log_decay.ndim) + tuple(log_decay.shape)
-            if len(sizes) != 4 or any(size not in (1, full) for size, full in zip(sizes, q.shape, strict=True)):
-                raise ValueError(f"log_decay of shape {list(log_decay.shape)} must broadcast to {list(q.shape)}")
-            log_decay = log_decay.reshape(sizes).expand(-1, -1, q.shape[2], -1)
-        self.q, self.k, self.log_decay = q, k, log_decay
-        self.batch, self.heads, self.length, self.order = q.shape
+        self.batch, self.heads, self.length, self.order = common_shape(q=q, k=k)
+        self.q, self.k = q, k
+        self.log_decay = None if log_decay is None else by_step("log_decay", log_decay, q.shape)
         self.path = f"chunked-{self.kind}"
 
-    def step(self, value: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _step(self, value: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
         """The state is [batch, heads, n, channels]."""
         u = widened(value)
         q, k, log_decay, *terms = (x if x is None else x[:, :, -1:] for x in self._features(u.dtype))
         with full_precision(u.device):
-            y, state = _step(state, q, k, u, log_decay, *terms)
+            y, state = _next(state, q, k, u, log_decay, *terms)
         return y.to(value.dtype), state
 
     def head(self, sample: int, head: int) -> "Recurrence":
@@ -98,10 +99,10 @@ class Recurrence(Operator):
     def _reference(self, values: Tensor) -> Tensor:
         u, state, outputs = widened(values), None, []
         q, k, *rest = self._features(u.dtype)
-        by_step = ([None] * self.length if x is None else x.split(1, 2) for x in (q, k, u, *rest))
+        steps = ([None] * self.length if x is None else x.split(1, 2) for x in (q, k, u, *rest))
         with full_precision(u.device):
-            for features in zip(*by_step, strict=True):
-                y, state = _step(state, *features)
+            for features in zip(*steps, strict=True):
+                y, state = _next(state, *features)
                 outputs.append(y)
         return torch.cat(outputs, 2)
 
@@ -112,7 +113,7 @@ class Recurrence(Operator):
         return scores[..., rows.start : rows.stop, columns.start : columns.stop]
 
 
-def _step(state: Tensor | None, *features: Any) -> tuple[Tensor, Tensor]:
+def _next(state: Tensor | None, *features: Any) -> tuple[Tensor, Tensor]:
     """The definition of all three recurrences, on features of length 1."""
     q, k, u, log_decay, a, b, beta = features
     new = k.mT * (u if beta is None else beta * u)

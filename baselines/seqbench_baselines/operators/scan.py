@@ -15,7 +15,6 @@ from seqbench_baselines.operators.base import without_float16
 
 CHUNK = 64
 _SAFE_EXPONENT = 40.0  # float32 reaches e^88.
-_WIPED = -60.0
 
 
 def chunked_scan(q: Tensor, k: Tensor, log_decay: Tensor | None, values: Tensor) -> Tensor:
@@ -87,11 +86,13 @@ def states_through(transitions: Tensor, updates: Tensor) -> Tensor:
 def head_decays(log_decay: Tensor) -> Tensor:
     """For one decay a head, [..., steps, 1]: exp(g[j+1] + … + g[i]) as [..., steps, steps], and 0 for j > i.
 
-    These are few enough to give each j a running sum of its own. What is below e^-60 counts as wiped.
+    These are few enough to give each j a running sum of its own. What is near the type's least number counts as
+    wiped, since subnormal numbers are slow.
     """
+    wiped = -700.0 if log_decay.dtype is torch.float64 else -60.0
     ones = log_decay.new_ones(log_decay.shape[-2], log_decay.shape[-2])
-    exponents = (log_decay.clamp_min(2 * _WIPED).mT * ones.triu(1)).cumsum(-1).mT
-    kept = (exponents > _WIPED) * ones.tril()
+    exponents = (log_decay.clamp_min(2 * wiped).mT * ones.triu(1)).cumsum(-1).mT
+    kept = (exponents > wiped) * ones.tril()
     return exponents.masked_fill(kept == 0, 0).exp() * kept
 
 

@@ -27,15 +27,17 @@ class Selective(Operator):
         self.gain = self.delta if gain is None else widened(gain)
         self.batch, self.length, self.heads = delta.shape
         self.order = rates.shape[1]
-        if rates.shape[0] != self.heads or not b.shape == c.shape == (self.batch, self.length, self.order):
-            raise ValueError(f"delta, rates, b and c do not fit: {[list(x.shape) for x in (delta, rates, b, c)]}")
+        keys = self.batch, self.length, self.order
+        if len(rates) != self.heads or self.gain.shape != delta.shape or not b.shape == c.shape == keys:
+            shapes = [list(x.shape) for x in (delta, rates, b, c, self.gain)]
+            raise ValueError(f"delta, rates, b, c and gain do not fit: {shapes}")
 
     def expanded(self) -> Recurrence:
         delta = self.delta.mT[..., None]  # [batch, channels, length, 1]
         k = self.gain.mT[..., None] * self.b[:, None]
         return Recurrence(self.c[:, None].expand_as(k), k, -self.rates[:, None] * delta)
 
-    def step(self, value: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _step(self, value: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
         return self.expanded().step(value, state)
 
     def head(self, sample: int, head: int) -> Recurrence:

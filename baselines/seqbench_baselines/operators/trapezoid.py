@@ -4,7 +4,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from seqbench_baselines.operators.base import Operator, StateSpace, full_precision, lags, one_head, widened
+from seqbench_baselines.operators.base import (
+    Operator,
+    StateSpace,
+    by_step,
+    common_shape,
+    full_precision,
+    lags,
+    one_head,
+    widened,
+)
 from seqbench_baselines.operators.recurrence import Recurrence
 
 Carried = tuple[Tensor, Tensor, Tensor]
@@ -14,19 +23,22 @@ Carried = tuple[Tensor, Tensor, Tensor]
 class Trapezoid(Operator):
     """S_i = α_i R(-θ_i) (S_(i-1) + before_i k_(i-1) u_(i-1)ᵀ) + now_i k_i u_iᵀ and y_i = S_iᵀ q_i.
 
-    q and k are [batch, heads, length, n]. `log_decay`, `now` and `before` have one number for each head and step, and
-    `angles` has m ≤ n/2: R turns each pair (j, m + j) of keys.
+    q and k are [batch, heads, length, n]. `log_decay`, `now` and `before` broadcast to one number for each head and
+    step, and `angles` to m ≤ n/2 of them, its last size: R turns each pair (j, m + j) of keys.
     """
 
     def __init__(self, q: Tensor, k: Tensor, log_decay: Tensor, angles: Tensor, now: Tensor, before: Tensor) -> None:
-        self.q, self.k, self.log_decay, self.angles, self.now, self.before = (
-            widened(tensor) for tensor in (q, k, log_decay, angles, now, before)
+        self.batch, self.heads, self.length, self.order = common_shape(q=q, k=k)
+        self.q, self.k = widened(q), widened(k)
+        self.log_decay, self.now, self.before = (
+            widened(by_step(name, x, (*q.shape[:3], 1)))
+            for name, x in (("log_decay", log_decay), ("now", now), ("before", before))
         )
-        self.batch, self.heads, self.length, self.order = q.shape
+        self.angles = widened(by_step("angles", angles, (*q.shape[:3], min(angles.shape[-1], q.shape[3] // 2))))
         self.path = "chunked-scan"
 
-    def step(self, value: Tensor, state: Carried | None) -> tuple[Tensor, Carried]:
-        return self._step(self.length - 1, value, state)
+    def _step(self, value: Tensor, state: Carried | None) -> tuple[Tensor, Carried]:
+        return self._step_at(self.length - 1, value, state)
 
     def head(self, sample: int, head: int) -> "Trapezoid":
         return Trapezoid(*(one_head(tensor, sample, head) for tensor in self._features()))
@@ -37,7 +49,7 @@ class Trapezoid(Operator):
 
     def eigenvalues(self) -> Tensor:
         turns = F.pad(torch.cat([self.angles, -self.angles], -1), (0, self.q.shape[3] - 2 * self.angles.shape[3]))
-        return torch.complex(self.log_decay.expand_as(turns), turns).exp()
+        return torch.complex(self.log_decay.expand_as(self.q), turns).exp()
 
     def _features(self) -> tuple[Tensor, ...]:
         return self.q, self.k, self.log_decay, self.angles, self.now, self.before
@@ -60,7 +72,7 @@ class Trapezoid(Operator):
         self.path, self.compiled_path = early.path, early.compiled_path
         return torch.addcmul(y, self._diagonal(), values)
 
-    def _step(self, i: int, value: Tensor, state: Carried | None) -> tuple[Tensor, Carried]:
+    def _step_at(self, i: int, value: Tensor, state: Carried | None) -> tuple[Tensor, Carried]:
         q, k, log_decay, angles, now, before = (x[:, :, i : i + 1] for x in self._features())
         u = widened(value)
         memory = now * k.mT * u
@@ -75,7 +87,7 @@ class Trapezoid(Operator):
     def _reference(self, values: Tensor) -> Tensor:
         state, outputs = None, []
         for i, value in enumerate(values.split(1, 2)):
-            y, state = self._step(i, value, state)
+            y, state = self._step_at(i, value, state)
             outputs.append(y)
         return torch.cat(outputs, 2)
 

@@ -16,7 +16,7 @@ def entropy_ess(values):
 def assert_matches(ess, matrices, tolerance=1e-3, stride=1):
     for b, sample in enumerate(ess.samples):
         for h, head in enumerate(ess.heads):
-            spectra = singular_values(matrices[sample, head].detach(), stride)
-            spectra = [spectra[i - 1] for i in ess.positions]
+            matrix = np.asarray(matrices[sample, head].detach(), np.float64)
+            spectra = [np.linalg.svd(matrix[i * stride :, : i * stride], compute_uv=False) for i in ess.positions]
             np.testing.assert_allclose(ess.entropy[b, h], [entropy_ess(s) for s in spectra], rtol=1e-8, atol=1e-8)
             assert ess.tolerance[b, h].tolist() == [(s > tolerance).sum() for s in spectra]
