@@ -1,6 +1,7 @@
 """ESS of a whole model: layer by layer, then averaged and totalled."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 from seqbench.core.errors import BadInput
 from seqbench.ess.measure import ESS, measure_ess, rank_bound
-from seqbench.ess.reading import Reading, Unreadable, read_operators
+from seqbench.ess.reading import FirstSamples, Reading, Unreadable, read_operators
 from seqbench.runs.result import LayerMemory, Memory
 from seqbench_baselines.backbones import Backbone
 from seqbench_baselines.mixers.bidirectional import Bidirectional, reversed_rows
@@ -81,6 +82,7 @@ def measure_layer(
             tss = sum(map(op.state_size, range(1, op.length))) / (op.length - 1) / op.stride
             fields |= {"tss": tss, "total_tss": tss * channels}
         return Layer(record.model_copy(update=fields | {"reason": str(error)}))
+    ess = replace(ess, complete=ess.complete and not isinstance(op, FirstSamples))
     # Where T mixes channels, its one ESS is shared among them.
     by_tolerance = (ess.tolerance.mean((1, 2, 3)) / op.stride).tolist()
     fields |= {

@@ -29,6 +29,10 @@ class Undeclared(Unreadable):
     """The layer shows no operator at all."""
 
 
+class FirstSamples(Dense):
+    """T for the first samples of a batch that was too large to probe whole."""
+
+
 class Reading(NamedTuple):
     operator: Operator
     channels: int
@@ -175,10 +179,10 @@ def probe(layer: nn.Module, x: Tensor, width: int) -> Reading:
     if all(close(mix(x, u * mask), mix(x, u) * mask) for mask in (only_even, some)):  # Channels stay apart.
         matrices = _responses(mix, x, width, 1).permute(0, 3, 2, 1)  # [samples, channels, i, j]
         shared = next(size for size in range(width, 0, -1) if width % size == 0 and _alike(matrices, size))
-        op = Dense(_without_noise(matrices[:, ::shared], 1), state_size=state_size)
+        matrix, stride = matrices[:, ::shared], 1
     else:
-        matrix = _responses(mix, x, width, width).flatten(2).mT[:, None]  # [samples, 1, i·d, j·d]
-        op = Dense(_without_noise(matrix, width), width, state_size)
+        matrix, stride = _responses(mix, x, width, width).flatten(2).mT[:, None], width  # [samples, 1, i·d, j·d]
+    op = (Dense if len(matrix) == len(x) else FirstSamples)(_without_noise(matrix, stride), stride, state_size)
     if not close(_apply_to_channels(op, u[: op.batch]), mix(x, u)[: op.batch]):
         raise Unreadable(f"no {length}×{length} matrix reproduces mix(x, values): it may mix the rows of a batch")
     return Reading(op, width // op.heads)

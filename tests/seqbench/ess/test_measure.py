@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from seqbench import Attention, Convolution, Dense, Recurrence, get_mixer, measure_ess, minimal_recurrence
 from seqbench.core.errors import BadInput
-from seqbench.ess import factors, measure, plan
+from seqbench.ess import factors, measure, plan, reading
+from seqbench.ess.model import measure_model
 from seqbench_baselines.registry import MIXERS
 from tests.baselines.references import assert_near, randn
 from tests.seqbench.ess.plain import assert_matches, entropy_ess
@@ -110,6 +111,21 @@ def test_past_the_budget_it_samples_and_says_so():
     assert_matches(ess, op.matrix())
     with pytest.raises(BadInput, match="the budget is 1e-06 s"):
         measure_ess(op, budget=1e-6)
+
+
+class GatedSum(torch.nn.Module):
+    def forward(self, x):
+        return self.mix(x, x)
+
+    def mix(self, x, values):
+        return (x.sigmoid() * values).cumsum(1)
+
+
+@pytest.mark.parametrize("samples", [1, 2, 3])
+def test_a_layer_that_is_probed_on_some_samples_says_so(samples, monkeypatch):
+    monkeypatch.setattr(reading, "_MAX_PROBED", samples * 32 * 8 * 8 * 2)
+    (layer,) = measure_model(torch.nn.ModuleDict({"model": GatedSum()}), randn(3, 8, 2), [1e-3], None)
+    assert (layer.record.samples, layer.record.complete) == (samples, samples == 3)
 
 
 def test_an_operator_that_mixes_channels_is_cut_between_steps():
