@@ -27,8 +27,8 @@ _PREFIX = "seqbench_user_"
 _folders: list[str] = []
 _helpers: set[Path] = set()
 """The folders that were added to sys.path, and the files in them that a file named as FILE.py:Class imported."""
-_ran: dict[str, Code] = {}
-"""By the name of its module, each such file that has been run."""
+_ran: dict[str, list[Path]] = {}
+"""By the name of its module, what each such file imported from its own folders when it ran."""
 
 
 def names_code(text: str) -> bool:
@@ -105,12 +105,12 @@ def _run_file(path: Path) -> tuple[ModuleType, Code]:
         sys.dont_write_bytecode = True
         try:
             exec(compile(texts[path], path, "exec", dont_inherit=True), vars(module))
-            new = [file for key, (file, _) in imported_modules().items() if key not in before and file.suffix == ".py"]
-            _helpers.update(ran := [f for f in new if f.is_relative_to(root) and not holds_libraries(f.parent)])
-            _ran[name] = module_code(module, ran)
         finally:
             sys.dont_write_bytecode = writes
-    return sys.modules[name], _ran[name]
+        new = [file for key, (file, _) in imported_modules().items() if key not in before and file.suffix == ".py"]
+        _ran[name] = [file for file in new if file.is_relative_to(root) and not holds_libraries(file.parent)]
+        _helpers.update(_ran[name])
+    return sys.modules[name], module_code(sys.modules[name], _ran[name])
 
 
 def _search_first(*folders: Path) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from seqbench.ess.reading import Unreadable, _calls_of_mix, has_method
+from seqbench.ess.reading import Unreadable, calls_of_mix, has_method
 from seqbench_baselines.outputs import output_of
 
 
@@ -22,7 +22,7 @@ def mixed_channels(layer: Any, x: Tensor) -> int:
     """Those of the values that go through `mix`, which may be more than the layer's width."""
     if hasattr(layer, "state_size") and has_method(layer, "mix", 2):
         with suppress(Unreadable):
-            return sum(channels for _, channels in _calls_of_mix(layer, x, output_of(layer(x.clone()))))
+            return sum(channels for _, channels in calls_of_mix(layer, x, output_of(layer(x.clone()))))
     return x.shape[2]
 
 

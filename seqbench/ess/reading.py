@@ -86,7 +86,7 @@ def _read(layer: Any, x: Tensor) -> list[Reading]:
     if declared is None and not has_method(layer, "mix", 2):
         raise Undeclared(NO_OPERATOR)
     if declared is None:
-        return [probe(layer, *call) for call in _calls_of_mix(layer, x, y)]
+        return [probe(layer, *call) for call in calls_of_mix(layer, x, y)]
     return [Reading(declared, channels // declared.heads) for channels in _checked_channels(layer, declared, x, y)]
 
 
@@ -97,7 +97,7 @@ def _same(first: Operator, second: Operator, values: Tensor) -> bool:
     return False
 
 
-def _calls_of_mix(layer: Any, x: Tensor, y: Tensor) -> list[tuple[Tensor, int]]:
+def calls_of_mix(layer: Any, x: Tensor, y: Tensor) -> list[tuple[Tensor, int]]:
     """What forward gives `mix`: its x, and the channels of its values, which may be more than the layer's width."""
     real, calls = layer.mix, []
 
@@ -133,7 +133,7 @@ def _apply_to_channels(op: Operator, values: Tensor) -> Tensor:
 def _checked_channels(layer: Any, declared: Operator, x: Tensor, y: Tensor) -> list[int]:
     """For a layer that mixes with code of its own: the channels of each mixing, which `declared` must reproduce."""
 
-    calls = _calls_of_mix(layer, x, y) if has_method(layer, "mix", 2) else []
+    calls = calls_of_mix(layer, x, y) if has_method(layer, "mix", 2) else []
     width = layer.values(x)[0, :, 0].numel() if _has_values_and_output(layer) else x.shape[-1]
     channels = [count for _, count in calls] or [width]
     if any(count % declared.heads for count in channels) or declared.length != x.shape[1]:

@@ -53,7 +53,7 @@ def _count(mixer: nn.Module, x: Tensor, measurement: Measurement, state: LayerSt
     for numbers, source in (
         (_decoded(mixer, x), "decoding"),
         (state.declared, "declaration"),
-        (measurement.carried_numbers, "measurement"),
+        (measurement.carried_numbers, "trace"),
     ):
         if numbers is not None and numbers >= (measurement.looped or least):  # A lower count has missed something.
             return {"numbers": numbers, "counted_from": source}, True

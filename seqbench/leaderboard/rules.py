@@ -127,7 +127,7 @@ def task_faults(rules: TaskRules, submission: Submission, record: TaskRuns) -> F
         yield from _id_faults(rules, submission, record, fixed)
 
 
-def _format1_id(spec: RunSpec) -> str:
+def format1_id(spec: RunSpec) -> str:
     """`spec.task.params` must be without the parameters that the task has gained since."""
     model = {"name": True, "parts": {"__all__": {"location", "version", "libraries"}}}
     unknown = {"format": True, "device": True, "trainer": True, "data": {"path"}, "model": model}
@@ -145,7 +145,7 @@ def _id_faults(rules: TaskRules, submission: Submission, record: TaskRuns, fixed
     for index, run in enumerate(record.runs):
         spec = base.at_rate(run.lr).model_copy(update={"seed": run.seed})
         ids = (spec.model_copy(update={"device": device}).id for device in devices)
-        if run.id not in ids and run.id != _format1_id(spec):
+        if run.id not in ids and run.id != format1_id(spec):
             yield f"runs.{index}.id", "is not the id of a run with this source, these settings, its rate and its seed"
 
 

@@ -18,6 +18,7 @@ from seqbench.models.weights import note_as_built
 from seqbench.runs.spec import ModelSpec, Part, RunSpec
 from seqbench_baselines.backbones import Backbone, Interface, WholeModel
 from seqbench_baselines.mixers.bidirectional import Bidirectional
+from seqbench_baselines.registry import MIXERS
 from seqbench_generators.task import Task
 
 _KEPT_PER_LAYER = 16  # About how many [batch, length, width] tensors a block keeps for its backward pass.
@@ -29,7 +30,7 @@ def _construct(part: Part, first: int | Task, layer: int = 0) -> nn.Module:
     positional, named = call_of(builder, first, layer, part.options)
     if part.location is None:
         try:
-            module = builder(*positional, **named)
+            module = builder(*positional, **named | dict(MIXERS[part.name].earlier.get(part.version, {})))
         except ValueError as error:
             raise Forbidden(f"{part.name}: {error}") from None
         assert isinstance(module, nn.Module)

@@ -32,7 +32,7 @@ def require_trained_and_saved(
     with torch.no_grad():
         layer.eval()(draw())
     jolt(layer.train())
-    _require_trained(layer, known, *(_leaves(output_of(layer(draw()))) for _ in range(2)))
+    _require_trained(layer, known, *(_graph(output_of(layer(draw()))) for _ in range(2)))
     restore(loaded, snapshot(layer))
     unsaved = _differing(held_values(layer), held_values(loaded))
     for training in (False, True):
@@ -48,22 +48,26 @@ def require_trained_and_saved(
             )
 
 
-def _leaves(y: Tensor) -> set[Tensor]:
-    """The tensors that a backward pass from y would give a gradient."""
+def _graph(y: Tensor) -> set[Any]:
+    """The steps of a backward pass from y."""
     seen: set[Any] = set()
     waiting = [y.grad_fn]
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
-    return {node.variable for node in seen if hasattr(node, "variable")}
+    return seen
 
 
-def _require_trained(layer: nn.Module, known: set[nn.Parameter], first: set[Tensor], second: set[Tensor]) -> None:
-    """A plain tensor that each call makes anew is no weight: test-time training takes gradients of those."""
-    late = {p for p in layer.parameters() if p not in known}
-    if strays := late | {leaf for leaf in second - known if leaf in first or isinstance(leaf, nn.Parameter)}:
-        names = [name for name, value in held_values(layer).items() if isinstance(value, Tensor) and value in strays]
+def _require_trained(layer: nn.Module, known: set[nn.Parameter], first: set[Any], second: set[Any]) -> None:
+    """From the graphs of two calls. A plain tensor that each makes anew is no weight: test-time training has those."""
+    held = {name: value for name, value in held_values(layer).items() if isinstance(value, Tensor)}
+    leaves = {n.variable for n in second if hasattr(n, "variable") and (n in first or type(n.variable) is nn.Parameter)}
+    strays = (leaves | set(layer.parameters())) - known
+    # What was computed from a weight once and kept does not follow that weight, unless it is a view of it.
+    strays |= {value for value in held.values() if value.grad_fn in first & second and value._base is None}
+    if strays:
+        names = [name for name, value in held.items() if value in strays]
         what = _listed(names) or f"a weight of shape {list(strays.pop().shape)} that the layer does not hold"
         raise CheckFailed(
             f"{what} would never be trained: make each weight in __init__, as an nn.Parameter or a module that is an "

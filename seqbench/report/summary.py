@@ -44,6 +44,8 @@ def memory_rows(memory: Memory) -> list[tuple[str, str]]:
         rows.append(
             ("model's state", f"{least}{whole.numbers:,} numbers, {size_text(whole.bytes)}, at length {whole.length:,}")
         )
+    if whole and whole.reason and memory.state and memory.state.size is not None:
+        rows.append(("" if whole.bytes is not None else "model's state", whole.reason))
     return rows
 
 

@@ -34,8 +34,9 @@ def take_over(folder: Path, spec: RunSpec, result: Result | None) -> Result | No
     stored = read_spec(folder)
     if result and (stored.format < spec.format or stored.declared != spec.declared):
         update = {"task": spec.task, "ladder": spec.ladder, "model": ModelRecord.of(spec, result.model.parameter_count)}
-        uncounted = {"state_budget": 0} if stored.declared != spec.declared else {}
-        result = result.model_copy(update=update | {"train": result.train | uncounted})
+        # A budget of 0 has it measured again. Before format 3, some operators that a user's layer may apply were wrong.
+        doubtful = ["state_budget", *(["ess_budget"] if stored.format < 3 else [])] if spec.model.is_users else []
+        result = result.model_copy(update=update | {"train": result.train | dict.fromkeys(doubtful, 0)})
         write_json(folder / RESULT_NAME, result.model_dump(mode="json"))
     if stored != spec:
         write_spec(folder, spec)

@@ -20,6 +20,7 @@ Status = Literal["ok", "diverged", "out-of-memory", "leaked"]
 MEASURING_FAILED = "measuring it raised an error or ran out of memory"
 NEVER_MEASURED = "it was not measured, which repeating its command does"
 _RUNG_LACKED_MEMORY = "it ran out of memory, and repeating the command tries it again"
+_ONLY_GUESSED = "it was not counted, which repeating its command does"
 NO_OPERATOR = "it applies no seqbench operator, and has neither operator(x) nor mix(x, values)"
 
 
@@ -96,7 +97,7 @@ class LayerState(StateSize):
     direction: Literal["forward", "backward"] = "forward"
     numbers: int | None = None
     """Its part of the whole model's state."""
-    counted_from: Literal["decoding", "declaration", "operators", "measurement", "estimate"] | None = None
+    counted_from: Literal["decoding", "declaration", "trace", "operators", "measurement", "estimate"] | None = None
 
 
 class MeasuredState(StateSize):
@@ -124,6 +125,16 @@ class Memory(StateUse):
     short_conv_state: int = 0
     diagnosis: str | None = None
     layers: list[LayerMemory] = []
+
+    @model_validator(mode="after")
+    def _no_guess_as_a_fact(self) -> Self:
+        """A stored result may give an estimate, or a rank that is only a lower bound, as the model's state."""
+        sources, whole = {layer.counted_from for layer in self.state.layers} if self.state else set(), self.model_state
+        if whole and "estimate" in sources:
+            self.model_state = ModelState(length=whole.length, reason=_ONLY_GUESSED)
+        elif whole and whole.numbers and not whole.lower_bound and sources & {"operators", "measurement"}:
+            whole.lower_bound, whole.reason = True, _ONLY_GUESSED
+        return self
 
     @property
     def measured_size(self) -> int | None:

@@ -38,7 +38,7 @@ def test_a_whole_run_gives_the_cpu_s_result():
     wanted = evaluate("dss,gated-deltanet", "cumsum", settings, device="cpu")
     spec = spec_of("dss,gated-deltanet", wanted.task.load(), settings)
     with pretend_card(float64=False):
-        found = check_and_run(spec, None, META, overwrite=False)
+        found, _ = check_and_run(spec, None, META, overwrite=False)
     assert (found.status, found.hardware["device"], bool(found.throughput)) == ("ok", "meta", True)
     assert (found.score, found.memory.ess) == pytest.approx((wanted.score, wanted.memory.ess), rel=1e-3)
 

@@ -11,8 +11,8 @@ import torch
 
 import seqbench
 from seqbench.core.errors import BadInput
+from seqbench.core.fingerprint import builder_code
 from seqbench.core.settings import gather
-from seqbench.core.sources import builder_code
 from seqbench.harness.batches import model_inputs
 from tests.seqbench.conftest import TINY
 
@@ -71,7 +71,7 @@ def test_the_trained_model_comes_back(cell, monkeypatch):
     assert torch.equal(torch.get_rng_state(), before)
     with pytest.raises(BadInput, match="pass model=Mine"):
         seqbench.load_model("run")
-    with pytest.warns(UserWarning, match="may compute something else"):
+    with pytest.raises(BadInput, match="does not give the outputs that it gave"):
         seqbench.load_model("run", cell(scale=2).Mine)
     with pytest.raises(BadInput, match="pass out="):
         seqbench.load_model(seqbench.evaluate("none", "cumsum", SMALL))
@@ -156,15 +156,31 @@ def test_code_that_torch_compile_wrote_does_not_stop_the_worker(inline, cell, mo
     assert result.status == "ok"
 
 
-def test_a_helper_that_was_edited_after_its_import_stops_the_worker(inline, monkeypatch):
-    Path("edited_parts.py").write_text("import torch\ndef linear(width):\n    return torch.nn.Linear(width, width)\n")
-    monkeypatch.syspath_prepend(Path.cwd())
-    import edited_parts
+@pytest.mark.parametrize("change", ["edited_parts.GAIN = 0", "Path('edited_parts.py').write_text(TEXT + 'GAIN = 0')"])
+def test_a_worker_that_would_train_another_model_refuses(change):
+    text = "import torch\nGAIN = 1\nclass Mine(torch.nn.Linear):\n    def forward(self, x): return GAIN * x\n"
+    Path("edited_parts.py").write_text(text)
+    script = f"""import functools, seqbench, edited_parts
+from pathlib import Path
+TEXT, model = {text!r}, functools.partial(edited_parts.Mine, out_features=1)
+{change}
+seqbench.evaluate(model, sweep={{"tasks": ["cumsum"]}}, settings={SMALL}, out="s")"""
+    done = subprocess.run([sys.executable, "-B", "-c", script], capture_output=True, text=True)
+    assert (done.returncode, "gives other outputs in a worker" in done.stderr) == (1, True), done.stderr
+    assert not list(Path("s").rglob("result.json"))
 
-    Path("edited_parts.py").write_text("linear = None\n")
-    with pytest.raises(Exception, match=r"edited_parts\.py has changed since it was imported"):
-        seqbench.evaluate(partial(edited_parts.linear), sweep={"tasks": ["cumsum"]}, settings=SMALL)
-    del sys.modules["edited_parts"]
+
+def test_a_module_that_sweeps_as_it_is_imported_starts_no_workers_in_its_workers():
+    sweep = f"""
+import os, seqbench
+depth = os.environ["DEPTH"] = os.environ.get("DEPTH", "") + "+"
+open("depths", "a").write(depth + " ")
+if len(depth) < 4:  # Should the guard fail.
+    seqbench.evaluate(Mine, sweep={{"tasks": ["cumsum"]}}, settings={SMALL}, workers=1)
+"""
+    Path("sweeping.py").write_text(CELL.format(scale=1, method="cumsum") + sweep)
+    done = subprocess.run([sys.executable, "-c", "import sweeping"], capture_output=True, text=True, timeout=300)
+    assert (Path("depths").read_text(), 'under `if __name__ == "__main__"' in done.stderr) == ("+ ++ ", True)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """What a release wrote must open in every later one. The files in tests/stored/ are never rewritten.
 
-Commit 52d33de wrote format-1/. The entries on the real board are of that format too. `seqbench import` wrote
+Commit 52d33de wrote format-1/, and 2f3c06b format-2/, which test_stored_2.py reads. `seqbench import` wrote
 imported-1/, from the sources there.
 """
 
@@ -11,11 +11,11 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from seqbench.runs.format1 import format1_id
 
 from seqbench.experiments.distill import Distilled
 from seqbench.harness.checkpoint import restore_checkpoint
 from seqbench.harness.learner import Learner
+from seqbench.leaderboard.rules import format1_id
 from seqbench.models.build import build_model
 from seqbench.runs.folder import read_spec
 from seqbench.runs.result import read_stored
@@ -102,9 +102,11 @@ def test_a_leak_that_was_scored_loses_its_score_when_its_run_is_taken_up(cli, no
 
 def test_a_finished_suite_keeps_its_runs_and_its_verdict(cli, no_training):
     (verdict,) = Path("hybrid").glob("*.verdict.json")
-    before = verdict.read_text()
+    before = json.loads(verdict.read_text())
     assert cli(*HYBRID).code == 0
-    assert [path.read_text() for path in Path("hybrid").glob("*.verdict.json")] == [before]
+    assert list(Path("hybrid").glob("*.verdict.json")) == [verdict]
+    source = {read_spec(folder).model.source_hash for folder in Path("hybrid/runs").iterdir()}
+    assert json.loads(verdict.read_text()) == before | {"source_hash": source.pop()}
 
 
 def test_a_suite_that_is_finished_now_can_be_submitted(cli):

@@ -278,15 +278,17 @@ def test_from_check_to_a_result_with_a_measured_state(cli, tiny_eval, monkeypatc
     model, settings = f"layers.py:{name}", ("task.seq_len=16", "train.state_budget=1")
     code, out, err = cli("check", "--model", model, "--task", "cumsum", *sets("model.width=8", *settings))
     assert (code, "warning" in out, "very large" in err) == (0, False, False), out + err
-    least, found = re.search(r"state +ok +(at least )?(\d+) numbers, fixed", out).groups()
+    grows, said = (None, "growth unknown") if name == "Zoology" else (False, "fixed")  # Its kernel is l_max long.
+    least, found = re.search(rf"state +ok +(at least )?(\d+) numbers, {said}", out).groups()
     result = tiny_eval(model, "cumsum", *settings)
     state, speed = result["memory"]["state"], result["throughput"]
-    assert (state["grows"], result["memory"]["ess"]) == (False, None)
+    assert (state["grows"], result["memory"]["ess"]) == (grows, None)
     if name == "gated_deltanet":  # It computes in float32 whatever it is given, which hides its weakest directions.
         assert (least, state["lower_bound"]) == ("at least ", True)
         assert 0.8 * size < min(int(found), state["size"] / 2) <= max(int(found), state["size"] / 2) <= size
     else:
-        assert (least, int(found), state["size"], state["lower_bound"]) == (None, size, 2 * size, False)
+        assert (int(found), state["size"]) == (size, 2 * size)
+        assert bool(least) == state["lower_bound"] == (grows is None)
     assert (speed["decode_tokens_per_s"] is not None, speed["decode_reason"] is None) == (decodes, decodes)
 
 

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -14,10 +15,11 @@ import seqbench
 from seqbench.core import sources
 from seqbench.core.errors import BadInput
 from seqbench.core.settings import gather
+from seqbench.harness.identity import require_same_run
 from seqbench.harness.learner import Learner
 from seqbench.models.resolve import resolve
 from seqbench.runs import provenance
-from seqbench.runs.folder import claim
+from seqbench.runs.folder import write_spec
 from seqbench.runs.spec import ModelSpec
 from seqbench_baselines.config import BackboneConfig
 from seqbench_baselines.registry import MIXERS
@@ -63,9 +65,9 @@ def test_the_id_has_the_declared_versions_and_the_device_but_no_measurement(monk
 
 
 def test_a_cpu_s_result_is_not_a_gpu_s(tmp_path):
-    claim(tmp_path, spec_of(), overwrite=False)
+    write_spec(tmp_path, spec_of())
     with pytest.raises(BadInput, match="the device was cpu"):
-        claim(tmp_path, spec_of(device="cuda", precision="fp32"), overwrite=False)
+        require_same_run(tmp_path, spec_of(device="cuda", precision="fp32"), torch.device("cpu"))
 
 
 @pytest.mark.parametrize("name", TASKS)
@@ -186,7 +188,7 @@ def test_a_class_from_before_a_reload_is_not_the_new_one(importable):
     write({"edited.py": SCALED.format("GAIN = 1")})
     module = importlib.import_module("edited")
     old = module.Mine
-    write({"edited.py": SCALED.format("GAIN = 2")})
+    write({"edited.py": SCALED.format("GAIN = 20")})  # Python itself misses a quick edit that keeps the size.
     assert spec_of(importlib.reload(module).Mine).id == spec_of("edited.py:Mine").id != spec_of(old).id
 
 
@@ -196,8 +198,9 @@ def test_a_module_that_was_imported_before_seqbench_is_trusted_only_if_it_is_unc
 pathlib.Path("edited.py").write_text(pathlib.Path("edited.py").read_text().replace("= 1", "= 2"))
 from seqbench.models.classes import loaded_hash, locate
 print(*(loaded_hash([locate(m.Mine)]) == loaded_hash([locate(m.__file__ + ":Mine")]) for m in (same, edited)))"""
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert (done.stdout, "edited.py may have changed" in done.stderr) == ("True False\n", True), done.stderr
+    env = {key: value for key, value in os.environ.items() if key != "PYTHONDONTWRITEBYTECODE"}
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=env)
+    assert (done.stdout, "edited.py has changed" in done.stderr) == ("True False\n", True), done.stderr
 
 
 def test_classes_that_one_function_made_differ_by_its_variables():
@@ -216,7 +219,7 @@ def test_classes_that_one_function_made_differ_by_its_variables():
 
 def test_a_class_that_is_made_at_run_time_counts_what_it_was_made_from(cli):
     script = """import sys, torch, seqbench, edited
-from seqbench.models.classes import locate
+from seqbench.models.classes import loaded_hash, locate
 
 def around(part):
     class Around(torch.nn.Module):
@@ -232,7 +235,7 @@ class Script(torch.nn.Module):
 LOG, GAIN = sys.stderr, int(sys.argv[1])
 kinds = [Script, around(edited.Mine), type("Sub", (edited.Mine,), {}), around(lambda x: x), around(lambda x: -x)]
 kinds += [type("Sub", (Script,), {"size": size}) for size in (1, 2)]
-print(*(locate(kind).libraries[kind.__qualname__] for kind in kinds))"""
+print(*(loaded_hash([locate(kind)]) for kind in kinds))"""
     found = []
     for gain in (1, 1, 2):
         write({"script.py": script, "edited.py": SCALED.format(f"GAIN = {gain}")})

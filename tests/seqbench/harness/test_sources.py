@@ -106,7 +106,7 @@ def test_awkward_constructors(cli, tiny_eval, layer_file):
     forward = "def forward(self, x): return x"
     model = layer_file(forward, signature="width, order: __import__('typing').Literal[1, 2] = 1")
     assert tiny_eval(model, "cumsum", "model.order=2")["model"]["params"]["order"] == 2
-    assert "rename it" in cli("check", "--model", layer_file(forward, signature="width, layers")).err
+    assert "set model.Mine.layers" in cli("check", "--model", layer_file(forward, signature="width, layers")).err
     assert "lazy parameters" in cli("check", "--model", layer_file(forward, "self.f = torch.nn.LazyLinear(2)")).err
 
 

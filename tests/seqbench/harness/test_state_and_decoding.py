@@ -181,13 +181,13 @@ LATE_MEMORY = (  # Its step is right for 16 positions only.
     [
         ("gla", False, 32, "decoding"),
         ("attention", True, 2 * 8 * 32, "decoding"),
-        (SUM, False, 8, "measurement"),
+        (SUM, False, 8, "trace"),
         (SUM + "def state_size(self, sequence_length): return 10", False, 10, "declaration"),
-        (SUM + "def state_size(self, sequence_length): return 7", False, 8, "measurement"),
-        (ATTENTION.format("is_causal=True"), True, 2 * 8 * 32, "measurement"),
-        (ATTENTION.format(WINDOW), False, 2 * 8 * 3, "measurement"),
+        (SUM + "def state_size(self, sequence_length): return 7", False, 8, "trace"),
+        (ATTENTION.format("is_causal=True"), True, 2 * 8 * 32, "trace"),
+        (ATTENTION.format(WINDOW), False, 2 * 8 * 3, "trace"),
         (TOEPLITZ + "\ndef state_size(self, sequence_length): return 8 * sequence_length", None, 8 * 32, "declaration"),
-        (LATE_MEMORY, False, 8, "measurement"),
+        (LATE_MEMORY, False, 8, "trace"),
     ],
 )
 def test_the_whole_model_s_state(tiny_eval, layer_file, caplog, model, grows, each, source):

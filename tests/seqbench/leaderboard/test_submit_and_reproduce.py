@@ -44,7 +44,7 @@ def test_a_moved_source_must_be_named_and_an_edited_one_is_refused(board):
 
 
 def test_failed_runs_are_submitted_and_count_as_the_floor(board, cli, monkeypatch):
-    monkeypatch.setattr(Learner, "train_step", lambda *_: (_ for _ in ()).throw(MemoryError))
+    monkeypatch.setattr(Learner, "train_step", lambda *args, step=Learner.train_step: step(*args) * float("nan"))
     assert cli("eval", "--model", "la", "--suite", "tiny-v1", "--out", "la").code == 0
     assert board("--board", "leaderboard", "submit", "la", "--name", "la").code == 0
     assert (row("la").standing.score, row("la").ess, row("la").speed) == (0, None, None)
