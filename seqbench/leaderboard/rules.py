@@ -16,7 +16,7 @@ from seqbench.leaderboard.scoring import TaskScores
 from seqbench.models.arguments import arguments_of
 from seqbench.models.classes import load
 from seqbench.models.recipes import recipe_settings
-from seqbench.models.resolve import backbone_config, lengths_for, train_config
+from seqbench.models.resolve import backbone_config, lengths_for, told_depth, train_config
 from seqbench.runs.ladder import area
 from seqbench.runs.spec import LadderSpec, ModelSpec, Part, RunSpec, TaskSpec, TrainConfig
 from seqbench.runs.verdict import mean_and_spread
@@ -226,7 +226,7 @@ def option_faults(rules: Mapping[str, TaskRules], entry: Entry) -> Iterator[tupl
     for task, record in entry.tasks.items():
         for index, (mixer, options) in enumerate(zip(model.mixers, record.options, strict=True)):
             usual = rules[task].usual_options(mixer.name) if not mixer.file and mixer.name in MIXERS else {}
-            told = rules[task].told_lengths
+            told = rules[task].told_lengths | told_depth(not mixer.file, rules[task].fixed(model).backbone.layers)
             # The first release told a layer the length only as seq_len, and left its other names at their defaults.
             usual = usual | {key: n for key, n in told.items() if key == "seq_len" or options.get(key) == n}
             for key, value in options.items():

@@ -5,7 +5,6 @@ import re
 import shutil
 import sys
 import tempfile
-import warnings
 from importlib.machinery import PathFinder
 from pathlib import Path
 
@@ -195,7 +194,7 @@ def submit(
     rules = reader.rules[verdict.suite]
     whole = len(verdict.tasks) == len(rules)
     if any(result.status == "ok" and not result.tested_for_leaks for result in every):
-        warnings.warn("these runs' trained weights were never tested for leaks: repeat `eval` to do so", stacklevel=2)
+        raise BadInput("these runs' trained weights were never tested for leaks: repeat `eval`, which trains nothing")
     try:
         folders = [runs / run for task in verdict.tasks for run in task.runs]
         stored = [_named(folder, model_name) if model_name else read_spec(folder) for folder in folders]

@@ -76,6 +76,11 @@ def lengths_for(task: Task | Ladder, eval_lengths: tuple[int, ...]) -> dict[str,
     return told_lengths(task.length, max([task.length, *(task.at_length(n).length for n in eval_lengths)]))
 
 
+def told_depth(is_baseline: bool, layers: int) -> dict[str, int]:
+    """In a user's layer, `depth` often means something else."""
+    return {"depth" if is_baseline else "model_layers": layers}
+
+
 def has_whole_model(parts: list[Part]) -> bool:
     return any(arguments_of(load(part)).whole_model for part in parts)
 
@@ -95,7 +100,8 @@ def takes(parts: list[Part], key: str) -> bool:
 def chosen_options(part: Part) -> list[str]:
     """The options that the part could do without, and that are neither at their defaults nor filled in."""
     declared = arguments_of(load(part)).options
-    defaults = {key: declared.get(key, (Any, object()))[1] for key in part.options if key not in told_lengths(0, 0)}
+    filled = told_lengths(0, 0) | told_depth(False, 0)
+    defaults = {key: declared.get(key, (Any, object()))[1] for key in part.options if key not in filled}
     return [key for key, default in defaults.items() if default is not ... and default != part.options[key]]
 
 
@@ -183,16 +189,17 @@ def _model_spec(
     backbone_keys = [] if whole else list(BackboneConfig.model_fields)
     shared, own = _by_part(parts, given, backbone_keys)
 
+    backbone = None if whole else backbone_config(task, len(parts), recipes[0], shared)
+
     resolved = []
     for part, recipe in zip(parts, recipes, strict=True):
         arguments = arguments_of(load(part))
         free = arguments.options.keys() - arguments.filled.keys() - set(backbone_keys)
-        usual = {key: value for key, value in (lengths | ({} if whole else recipe)).items() if key in free}
+        offered = lengths | (recipe | told_depth(not part.location, backbone.layers) if backbone else {})
+        usual = {key: value for key, value in offered.items() if key in free}
         options = checked_options(load(part), usual | own[part.name])
         kept = {key for key in options if key not in backbone_keys or fold(key) in map(fold, own[part.name])}
         resolved.append(part.model_copy(update={"options": {key: options[key] for key in options if key in kept}}))
-
-    backbone = None if whole else backbone_config(task, len(parts), recipes[0], shared)
     name = ",".join(part.name for part in parts)
     return ModelSpec(name=name, parts=tuple(resolved), backbone=backbone, source_hash=loaded_hash(parts))
 

@@ -22,6 +22,7 @@ PARTS = {
     "Testing the trained weights for leaks": [("leaks.py", "find_leak")],
     "Training data": [("train.py", "load")],
     "Checkpoints": [("checkpoint.py", "save_checkpoint")],
+    "Probes": [("probing.py", "take_probe")],
 }
 RUN = ["eval", "--model", "gla", "--task", "mqar"]
 

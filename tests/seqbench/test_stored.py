@@ -119,8 +119,9 @@ def test_a_suite_that_is_finished_now_can_be_submitted(cli):
 def test_a_submission_validates_and_is_reproduced_and_its_runs_can_be_submitted(cli):
     assert cli("leaderboard", "validate").out == "1 entry is valid\n"
     assert "agrees" in cli("leaderboard", "reproduce", "hybrid", "--by", "b").out
-    code, _, err = cli("leaderboard", "submit", "hybrid", "--name", "again", "--model", "layer.py:Layer,la")
-    assert (code, "never tested for leaks" in err) == (0, True), err
+    submit = ["leaderboard", "submit", "hybrid", "--name", "again", "--model", "layer.py:Layer,la"]
+    assert "never tested for leaks" in cli(*submit).err
+    assert (cli(*HYBRID).code, cli(*submit).code) == (0, 0)
 
 
 @pytest.mark.parametrize("source", ["labels.csv", "text.txt"])

@@ -11,6 +11,7 @@ import seqbench
 from seqbench.harness.course import Climb
 from seqbench.harness.learner import Learner
 from seqbench.harness.optimizer import learning_rate
+from seqbench.models.resolve import resolve
 from seqbench.runs.spec import TrainConfig
 from tests.seqbench.conftest import TINY, repeatable, sets
 
@@ -172,6 +173,14 @@ def test_each_option_arrives_under_its_own_name(tiny_eval, keywords):
 def test_an_option_that_goes_astray_is_reported(cli, keywords, setting, code, message):
     found = cli("eval", "--model", keywords, "--task", "cumsum", *sets(*TINY, setting))
     assert (found.code, message in found.err if message else "nothing" not in found.err) == (code, True), found.err
+
+
+def test_a_layer_that_asks_is_told_the_model_s_depth(layer_file):
+    mine = layer_file(forward("return x"), signature="width, model_layers=12, depth=3")
+    rwkv7, own = resolve(
+        f"rwkv7,{mine}", seqbench.get_task("mqar"), {"model.layers": 6}, 0, torch.device("cpu")
+    ).model.parts
+    assert (rwkv7.options["depth"], own.options) == (6, {"model_layers": 6, "depth": 3})
 
 
 def test_a_sweep_varies_an_option_in_every_layer_that_may_take_it(cli, keywords, inline):
