@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
+from itertools import pairwise
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -106,8 +107,10 @@ class _Walk:
         user_files.add(function.__code__.co_filename)
         self.refer_to(function.__module__)
         steps, read, imported = tuple(_instructions(function.__code__)), [], ""
+        # A counter or a log that the function itself keeps is no setting.
+        written = {name for (op, name), (_, then) in pairwise(steps) if op == "STORE_GLOBAL" or then == "append"}
         for operation, name in steps:
-            if operation in ("LOAD_GLOBAL", "LOAD_NAME") and name in function.__globals__:
+            if operation in ("LOAD_GLOBAL", "LOAD_NAME") and name in function.__globals__.keys() - written:
                 read.append(function.__globals__[name])
             elif operation in ("IMPORT_NAME", "IMPORT_FROM"):
                 imported = name if operation == "IMPORT_NAME" else imported

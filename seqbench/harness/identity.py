@@ -134,7 +134,7 @@ def warn_of_idle_options(specs: Iterable[RunSpec], device: torch.device) -> None
                     probe = probed(spec, device).probe
                     idle[text] = bool(probe) and same_model(probe, probed(without, device).probe)
     for text in filter(idle.get, idle):
-        warnings.warn(f"{text}: its outputs and gradients are the same without it", stacklevel=2)
+        warnings.warn(f"{text} as it is built: its outputs and gradients are the same without it", stacklevel=2)
 
 
 class Place(NamedTuple):

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from seqbench.core.errors import CheckFailed
 from seqbench.harness.batches import Batch, Source, make_batches
 from seqbench.harness.optimizer import make_optimizer, take_step
 from seqbench.harness.penalty import decay_terms
@@ -69,12 +68,6 @@ class Learner:
             loss = loss * self.ranks
         loss.backward()
         return loss.detach()
-
-    def require_all_trained(self) -> None:
-        """The checks before a run see only its first steps."""
-        known = {p for group in self.optimizer.param_groups for p in group["params"]}
-        if late := [name for name, p in self.model.named_parameters() if p.requires_grad and p not in known]:
-            raise CheckFailed(f"{late[0]} was made during training, so it was never trained: make it in __init__")
 
     @torch.no_grad()
     def predict(self, batch: Batch) -> Tensor:

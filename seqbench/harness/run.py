@@ -25,7 +25,7 @@ from seqbench.harness.measure import measure
 from seqbench.harness.memory import ess_inputs
 from seqbench.harness.penalty import require_decays
 from seqbench.harness.ranks import ALONE, Ranks, joined
-from seqbench.harness.stored import trained_model, with_its_rows
+from seqbench.harness.stored import require_saved, trained_model, with_its_rows
 from seqbench.harness.train import train
 from seqbench.models.advice import NeedsGPU
 from seqbench.models.build import build_model, require_fit
@@ -194,6 +194,8 @@ def _train_and_score(
         if progress.diverged or (scores := course.test(learner)) is None:
             reason = f"the loss or the outputs were not finite by step {progress.step}: lower train.lr"
             return _unscored(spec, device, "diverged", reason, count, curves=progress.curves)
+        if spec.model.is_users:
+            require_saved(model, spec, device, task.length)
         if folder:
             save_weights(folder / WEIGHTS_NAME, snapshot(model))
         result = _result(

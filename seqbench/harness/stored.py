@@ -22,8 +22,9 @@ from seqbench.harness.logs import open_logs
 from seqbench.harness.ranks import ALONE
 from seqbench.harness.train import train
 from seqbench.models.build import build_model
-from seqbench.models.probing import QUICK_LENGTH, Model, take_probe
-from seqbench.models.weights import Weights, restore
+from seqbench.models.probing import QUICK_LENGTH, Model, take_probe, trained_probe
+from seqbench.models.weights import Weights, restore, snapshot
+from seqbench.models.whole import not_saved
 from seqbench.runs.folder import CHECKPOINT_NAME, RESULT_NAME, SPEC_NAME, WEIGHTS_NAME, final_result, read_spec
 from seqbench.runs.probe import Probe, agree
 from seqbench.runs.result import Point, Result, read_stored
@@ -129,7 +130,8 @@ def gives_its_outputs(training: Training, spec: RunSpec, devices: Sequence[torch
         if not (training.weights and training.probe):
             break
         at_home = device.type == spec.device
-        keys = [key for key in training.probe if at_home or int(key.split()[-1]) <= QUICK_LENGTH]
+        portable = [key for key in training.probe if int(key.split()[-1]) <= QUICK_LENGTH and "training" not in key]
+        keys = list(training.probe) if at_home else portable  # Each kind of device draws its own random numbers.
         with same_random_numbers_after(), using(device, 1):
             if not (model := _with_weights(spec, training.weights)):
                 return False
@@ -137,6 +139,13 @@ def gives_its_outputs(training: Training, spec: RunSpec, devices: Sequence[torch
         if probe or at_home:
             return len(probe) == len(keys) and agree(probe, training.probe)
     return None
+
+
+def require_saved(model: Model, spec: RunSpec, device: torch.device, length: int) -> None:
+    """Of a model that has just been trained. The check before a run cannot see what acts only later."""
+    training = Training(weights=snapshot(model), probe=trained_probe(model, device, length))
+    if training.weights and gives_its_outputs(training, spec, [device]) is False:
+        raise not_saved(model, _with_weights(spec, training.weights) or _new_model(spec))
 
 
 def scores_as_it_did(training: Training, spec: RunSpec, device: torch.device) -> bool:

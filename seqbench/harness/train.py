@@ -20,6 +20,7 @@ from seqbench.harness.optimizer import learning_rate
 from seqbench.harness.ranks import Ranks
 from seqbench.models.probing import trained_probe
 from seqbench.models.weights import restore, snapshot
+from seqbench.models.whole import require_all_trained
 from seqbench.runs.result import Memory, Point
 from seqbench_generators.rng import seed_of
 from seqbench_generators.scoring import merit
@@ -63,7 +64,7 @@ def train(course: Course, learner: Learner, folder: Path | None, ranks: Ranks, l
             progress.step, progress.captured = stop, progress.captured or bool(captured and captured.replayed)
             progress.train_seconds += time.perf_counter() - started
 
-            learner.require_all_trained()
+            require_all_trained(learner.model, {p for group in learner.optimizer.param_groups for p in group["params"]})
             point = ranks.from_leader(partial(_validate, course, learner, progress, loss))
             if point is None:
                 progress.diverged = True

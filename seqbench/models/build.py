@@ -2,6 +2,7 @@
 
 import math
 import re
+from functools import partial
 from typing import Any
 from weakref import WeakSet
 
@@ -71,6 +72,12 @@ def get_mixer(name: str, /, width: int, bidirectional: bool = False, **options: 
     return build_mixer(part, width, bidirectional=bidirectional)
 
 
+def _call(task: Task, model: nn.Module) -> None:
+    x = torch.zeros(2, task.length, dtype=torch.int64) if task.tokens else torch.ones(2, task.length, task.channels)
+    device = next((parameter.device for parameter in model.parameters()), None)
+    model(x.to(device), torch.zeros(1, dtype=torch.int64, device=device))
+
+
 def build_model(spec: ModelSpec, task: Task) -> Backbone | WholeModel:
     config, parts = spec.backbone, spec.parts
     interface = Interface(task.tokens, task.channels, task.outputs, task.bottleneck, task.pooled, task.padded)
@@ -82,7 +89,8 @@ def build_model(spec: ModelSpec, task: Task) -> Backbone | WholeModel:
             build_mixer(parts[i % len(parts)], config.width, i, config.bidirectional) for i in range(config.layers)
         ]
         model = Backbone(mixers, interface, config)
-    note_as_built(model)
+    if spec.is_users:
+        note_as_built(model, partial(_call, task))
     return model
 
 

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import sys
 from collections.abc import Iterable, Sequence
 from functools import cache
 from pathlib import Path
@@ -31,13 +30,9 @@ _read: set[str] = set()
 
 
 def look_again() -> None:
-    """Begin a new command. Within one, a builder's code is read once, as building may change the values that it reads.
-
-    A script's is read once and for all: unlike a notebook, it cannot redefine what its class calls.
-    """
+    """Begin a new command. Within one, a builder's code is read once, as building may change what it reads."""
     forget_files()
-    if not hasattr(sys.modules["__main__"], "__file__"):
-        _read.clear()
+    _read.clear()
 
 
 def split_models(text: str, folder: Path = Path()) -> list[str]:

@@ -50,6 +50,8 @@ class _WithoutMasks(TorchFunctionMode):
         kwargs = dict(kwargs or {})
         if func in (F.dropout, F.dropout1d, F.dropout2d) and kwargs["training"]:
             return args[0] * (1 - kwargs["p"])
+        if func is Tensor.bernoulli_:
+            return args[0].fill_(0.5) if len(args) < 2 else args[0].copy_(torch.as_tensor(args[1]))
         rate = kwargs.pop("dropout_p", 0) if func is F.scaled_dot_product_attention else 0
         return func(*args, **kwargs) * (1 - rate) if rate else func(*args, **kwargs)
 
@@ -83,7 +85,10 @@ def mixers_of(model: Model) -> list[nn.Module]:
 
 
 def _answer(model: Model, device: torch.device, key: str, seed: int, nudged: bool) -> list[Tensor]:
-    """The outputs of each mixer by itself, as the backbone would dilute them; or for "model", of the whole."""
+    """The outputs of each mixer by itself, as the backbone would dilute them; or for "model", of the whole.
+
+    "disturbed" has the gradients in training mode, and "gradients" those in evaluation mode, as either may fail.
+    """
     kind, length = key.split()[0], int(key.split()[-1])
     interface, whole = model.interface, kind == "model" or isinstance(model, WholeModel)
     layers = [model] if whole else mixers_of(model)
@@ -93,15 +98,20 @@ def _answer(model: Model, device: torch.device, key: str, seed: int, nudged: boo
     else:
         x = _nudged(_noise(shape), nudged * _noise(shape, seed=2))
     scored = [torch.arange(0, shape[0] * length, max(1, length // _POSITIONS), device=device)] if whole else []
+    has_gradients, x = kind in ("disturbed", "gradients"), x.to(device)
     model.train(kind in ("training", "disturbed"))
-    with repeatable(model, seed), torch.set_grad_enabled(kind == "disturbed"), _WithoutMasks():
-        outputs = [output_of(layer(x.to(device, copy=True), *scored)) for layer in layers]
-        weights = [p for layer in layers for p in layer.parameters() if p.requires_grad]
-        total = sum((y * _noise(y.shape).to(y)).sum() for y in outputs)
-        if weights and isinstance(total, Tensor) and total.requires_grad:
-            grads = torch.cat([_flat(g) for g in torch.autograd.grad(total, weights, materialize_grads=True)])
-            return [*outputs, grads / shape[0] / length**0.5]
-    return outputs
+    with repeatable(model, seed), torch.set_grad_enabled(has_gradients), _WithoutMasks():
+        x.requires_grad_(has_gradients and x.is_floating_point())
+        outputs = [output_of(layer(x.clone(), *scored)) for layer in layers]
+        if not has_gradients:
+            return outputs
+        model.zero_grad()
+        torch.autograd.backward([(y * _noise(y.shape).to(y)).sum() for y in outputs if y.requires_grad])
+    sources = [x, *nn.ModuleList(layers).parameters()]
+    return [
+        *outputs,
+        *(torch.zeros_like(p) if p.grad is None else p.grad / (shape[0] * length) ** 0.5 for p in sources),
+    ]
 
 
 def _width(model: Any) -> int:
@@ -134,7 +144,9 @@ def take_probe(model: Model, device: torch.device, keys: Iterable[str], seeds: I
         for nudged, seed in enumerate(seeds):
             with _changed(model, _nudged) if nudged else nullcontext():
                 for key, found in answers.items():
-                    disturbance = _changed(model, _disturbed) if key.startswith("disturbed") else nullcontext()
+                    disturbance = (
+                        _changed(model, _disturbed) if key.startswith(("disturbed", "gradients")) else nullcontext()
+                    )
                     try:
                         with disturbance:
                             found.append([*map(_flat, _answer(model, device, key, seed, bool(nudged)))])
@@ -170,10 +182,8 @@ def built_probe(spec: RunSpec, model: Model, device: torch.device) -> Probe:
     task, longest = spec.task.load(), max((rung.task.load().length for rung in spec.rungs), default=0)
     for place, limit in dict.fromkeys([(_CPU, QUICK_LENGTH), (device, QUICK_LENGTH), (device, task.length)]):
         length, other = min(task.length, limit), min(max(task.length, longest), limit)
-        keys = [f"evaluation {n}" for n in (length, _SHORT_LENGTH, other)] + [
-            f"training {length}",
-            f"disturbed {length}",
-        ]
+        keys = [f"evaluation {n}" for n in (length, _SHORT_LENGTH, other)]
+        keys += [f"{kind} {length}" for kind in ("training", "disturbed", "gradients")]
         with devices.using(place, 1):
             probe = take_probe(model.to(place), place, keys, seeds=(0, 0))
         if probe.get(keys[0]):

@@ -1,96 +1,142 @@
 """All that a model is made of once it runs: its `state_dict`, and the numbers that it counts in plain attributes."""
 
-from collections.abc import Iterator, Mapping
+import sys
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from types import ModuleType
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from seqbench.core.devices import seed_all
+from seqbench.core.devices import same_random_numbers_after, seed_all
 from seqbench.core.errors import CheckFailed
 from seqbench.core.settings import section
+from seqbench.core.sources import OURS, SHARED, holds_libraries
 
 Weights = dict[str, Tensor]
-Number = bool | int | float | None
-Attributes = dict[str, tuple[dict[str, Number], dict[str, tuple[int, ...]]]]
-"""For each module, its plain numbers and the shapes of its arrays."""
 
-_NUMBERS, _DEPTH = "#numbers", 4
+_NUMBERS = "#numbers"
 _TORCH_S = {*vars(nn.Module()), "_flat_weights", "_flat_weights_names", "_flat_weight_refs", "_all_weights"}
-_as_built: WeakKeyDictionary[nn.Module, Attributes] = WeakKeyDictionary()
 
 
-def _inside(name: str, value: Any, depth: int = _DEPTH) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, Tensor | np.ndarray | bool | int | float | None):
-        yield name, value
-    elif isinstance(value, nn.Module):
-        yield from value.named_parameters(name)
-        yield from value.named_buffers(name)
-    elif depth and isinstance(value, list | tuple | Mapping):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _inside(f"{name}[{key!r}]", item, depth - 1)
-    elif depth and not isinstance(value, type | ModuleType):
-        for key, item in getattr(value, "__dict__", {}).items():
-            yield from _inside(f"{name}.{key}", item, depth - 1)
+class _Place(NamedTuple):
+    name: str
+    module: str
+    """The name of the module that it is in."""
+    holder: Any
+    key: Any
+    value: Any
 
 
-def _held_by(module: nn.Module) -> Iterator[tuple[str, Any]]:
-    yield from module.named_buffers(recurse=False)
-    for key in [key for key in vars(module) if key not in _TORCH_S]:
-        yield from _inside(key, vars(module)[key])
+def _is_users(value: object) -> bool:
+    """A library's object, such as a logger, is none of the layer's state."""
+    kind = type(value)
+    file, top = getattr(sys.modules.get(kind.__module__), "__file__", None), kind.__module__.partition(".")[0]
+    library = top in sys.stdlib_module_names or top in (*OURS, *SHARED) or (file and holds_libraries(Path(file).parent))
+    return hasattr(value, "__dict__") and (not library or kind.__name__.endswith("Namespace"))
+
+
+def _holders(value: Any, name: str, module: str, seen: set[int]) -> Iterator[tuple[Any, list[_Place]]]:
+    """Each dict, list and tuple that `value` is made of, with what is in it."""
+    if isinstance(value, int | float | str | Tensor | None) or id(value) in seen:
+        return
+    seen.add(id(value))
+    form, holders = "{}.{}" if name else "{1}", list[Any]()
+    if isinstance(value, nn.Module):
+        module, holders = name, [vars(value), value._parameters, value._buffers, value._modules]
+    elif isinstance(value, dict | list | tuple):
+        form, holders = "{}[{!r}]", [value]
+    elif _is_users(value):
+        holders = [vars(value)]
+    for holder in holders:
+        items = enumerate(holder) if isinstance(holder, list | tuple) else holder.items()
+        hidden = _TORCH_S if isinstance(value, nn.Module) else ()
+        places = [_Place(form.format(name, key), module, holder, key, v) for key, v in items if key not in hidden]
+        yield holder, places
+        for place in places:
+            yield from _holders(place.value, place.name, module, seen)
+
+
+def _places(model: nn.Module, kind: Any = object) -> dict[str, _Place]:
+    return {p.name: p for _, places in _holders(model, "", "", set()) for p in places if isinstance(p.value, kind)}
 
 
 def held_values(model: nn.Module) -> dict[str, Any]:
     """By name, each array and number that the model holds, also in lists, dicts and other objects."""
-    loose = {f"{path}.{key}".lstrip("."): value for path, m in model.named_modules() for key, value in _held_by(m)}
-    return loose | dict(model.named_parameters())
-
-
-def _attributes(model: nn.Module) -> Attributes:
-    found: Attributes = {}
-    for path, module in model.named_modules():
-        numbers = {k: v for k, v in vars(module).items() if isinstance(v, Number) and k not in _TORCH_S}
-        found[path] = numbers, {k: tuple(v.shape) for k, v in _held_by(module) if isinstance(v, Tensor | np.ndarray)}
-    return found
-
-
-def _moved(model: nn.Module, before: Attributes) -> Iterator[tuple[str, str, Number, Number]]:
-    """Each number that has changed: its module, its name, what it was and what it is.
-
-    A module whose arrays have changed their shapes keeps a cache, and its numbers may only say what is in that.
-    """
-    for path, (numbers, shapes) in _attributes(model).items():
-        if path in before and before[path][1] == shapes:
-            earlier = before[path][0]
-            yield from ((path, k, earlier.get(k), v) for k, v in numbers.items() if v != earlier.get(k))
-
-
-def _set_back(model: nn.Module, before: Attributes) -> None:
-    for path, key, earlier, _ in _moved(model, before):
-        if key in before[path][0]:
-            setattr(model.get_submodule(path), key, earlier)
-
-
-def note_as_built(model: nn.Module) -> None:
-    _as_built[model] = _attributes(model)
+    return {name: place.value for name, place in _places(model, Tensor | np.ndarray | int | float | None).items()}
 
 
 @contextmanager
 def repeatable(layer: nn.Module, seed: int = 0) -> Iterator[None]:
-    """A call in this block gets the same dropout as every other such call, and moves no statistic and no counter."""
+    """A call in this block gets the same dropout as every other, and leaves no statistic, counter or cache changed."""
     seed_all(seed)
-    attributes, before = _attributes(layer), {name: buffer.clone() for name, buffer in layer.named_buffers()}
+    found = list(_holders(layer, "", "", set()))
+    holders = [(holder, holder.copy()) for holder, _ in found if type(holder) in (dict, list, OrderedDict, defaultdict)]
+    values = (place.value for _, places in found for place in places if isinstance(place.value, Tensor))
+    tensors = [(t, t.detach().clone()) for t in values if not isinstance(t, nn.Parameter) and t.layout is torch.strided]
     try:
         yield
     finally:
-        _set_back(layer, attributes)
-        for name, buffer in layer.named_buffers():
-            if name in before and before[name].shape == buffer.shape:  # Otherwise it is a cache that has grown.
-                buffer.data.copy_(before[name])
+        for holder, was in holders:
+            holder.clear()
+            holder.update(was) if isinstance(holder, dict) else holder.extend(was)
+        for tensor, earlier in tensors:
+            with suppress(RuntimeError):  # An expanded tensor cannot be written to, by the layer either.
+                tensor.data.copy_(earlier)
+
+
+def _unsaved_arrays(model: nn.Module) -> dict[str, tuple[str, object]]:
+    """Each array that is not in the `state_dict`: its module, and enough of it to tell that it has changed."""
+    saved, found = model.state_dict(), dict[str, tuple[str, object]]()
+    for name, place in _places(model, Tensor | np.ndarray).items():
+        if name not in saved:
+            array = place.value.detach().to_dense().cpu() if isinstance(place.value, Tensor) else place.value
+            found[name] = place.module, (array.shape, repr(array.sum()))
+    return found
+
+
+class _AsBuilt:
+    """Tells which of a model's numbers are part of what it has learnt. `call` runs it once, always alike."""
+
+    def __init__(self, model: nn.Module, call: Callable[[nn.Module], object]) -> None:
+        self.values, self.arrays, self.call = _numbers(model), _unsaved_arrays(model), call
+
+    def learnt(self, model: nn.Module) -> dict[str, _Place]:
+        """The numbers that have changed. One beside a cache may only say what that holds, unless each call moves it."""
+        moved = {k: p for k, p in _places(model, int | float).items() if p.value != self.values.get(k)}
+        moved = {k: p for k, p in moved.items() if isinstance(p.holder, dict | list) and k in self.values}
+        arrays = _unsaved_arrays(model) if moved else {}
+        caches = [f"{module}." for name, (module, _) in arrays.items() if arrays[name] != self.arrays.get(name)]
+        doubtful = {k for k, p in moved.items() if any(c.startswith(f"{p.module}.".lstrip(".")) for c in caches)}
+        doubtful -= self.counters(model) if doubtful else set()
+        return {name: place for name, place in moved.items() if name not in doubtful}
+
+    def counters(self, model: nn.Module) -> set[str]:
+        with suppress(Exception), same_random_numbers_after(), repeatable(model), torch.no_grad():
+            self.call(model.train())
+            first = _numbers(model)
+            self.call(model)
+            return {name for name, number in _numbers(model).items() if number != first.get(name)}
+        return set()
+
+
+_as_built: WeakKeyDictionary[nn.Module, _AsBuilt] = WeakKeyDictionary()
+
+
+def _numbers(model: nn.Module) -> dict[str, float | None]:
+    return {name: place.value for name, place in _places(model, int | float | None).items()}
+
+
+def note_as_built(model: nn.Module, call: Callable[[nn.Module], object]) -> None:
+    _as_built[model] = _AsBuilt(model, call)
+
+
+def _learnt(model: nn.Module) -> dict[str, _Place]:
+    return _as_built[model].learnt(model) if model in _as_built else {}
 
 
 def snapshot(model: nn.Module) -> Weights:
@@ -99,9 +145,9 @@ def snapshot(model: nn.Module) -> Weights:
         if not isinstance(value, Tensor):
             raise CheckFailed(f"{name} is a {type(value).__name__}, and only tensors are saved: keep it in buffers")
         weights[name] = value.detach().to("cpu", copy=True)
-    for path, key, _, number in _moved(model, _as_built.get(model, {})):
-        if number is not None and abs(number) < 2**63:
-            weights[f"{_NUMBERS}.{path}.{key}"] = torch.from_numpy(np.array(number))
+    for name, place in _learnt(model).items():
+        if abs(place.value) < 2**63:
+            weights[f"{_NUMBERS}.{name}"] = torch.from_numpy(np.array(place.value))
     return weights
 
 
@@ -116,7 +162,20 @@ def restore(model: nn.Module, weights: Weights) -> None:
             if held is None or (held.shape != tensor.shape and not isinstance(held, nn.Parameter)):
                 setattr(owner, key, torch.empty_like(tensor, device=device))
     model.load_state_dict(tensors)
-    _set_back(model, _as_built.get(model, {}))
-    for name, number in section(weights, _NUMBERS).items():
-        path, _, key = name.rpartition(".")
-        setattr(model.get_submodule(path), key, number.item())
+    numbers = {name: _as_built[model].values[name] for name in _learnt(model)}
+    numbers |= {name: number.item() for name, number in section(weights, _NUMBERS).items()}
+    for name, place in _places(model).items() if numbers else ():
+        if name in numbers:
+            place.holder[place.key] = numbers[name]
+
+
+def differing_values(first: nn.Module, second: nn.Module) -> list[str]:
+    """What the first holds and the second does not. Those that the second lacks come last, as they may be a cache."""
+
+    def same(a: Any, b: Any) -> bool:
+        if isinstance(a, Tensor) and isinstance(b, Tensor):
+            return torch.equal(a.to_dense().cpu(), b.to_dense().cpu())
+        return type(a) is type(b) and np.array_equal(a, b)
+
+    ours, theirs = held_values(first), held_values(second)
+    return sorted((k for k in ours if not same(ours[k], theirs.get(k))), key=lambda name: theirs.get(name) is None)

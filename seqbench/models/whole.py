@@ -1,9 +1,9 @@
 """Whether the optimizer sees all of a layer's weights, and a checkpoint holds all that shapes its output."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -11,7 +11,7 @@ from seqbench.core.devices import seed_all
 from seqbench.core.errors import CheckFailed
 from seqbench.models.leaks import ROUNDING
 from seqbench.models.marks import optimizer_marks
-from seqbench.models.weights import held_values, note_as_built, repeatable, restore, snapshot
+from seqbench.models.weights import differing_values, held_values, note_as_built, repeatable, restore, snapshot
 from seqbench_baselines.outputs import output_of
 
 _MOST_NAMES = 4
@@ -25,27 +25,40 @@ def require_trained_and_saved(
     for _ in range(2):
         seed_all(0)
         layers.append(build())
-        note_as_built(layers[-1])
+        note_as_built(layers[-1], lambda layer: layer(draw()))
     layer, loaded = layers
     known = set(optimizer_marks(layer))
     seed_all(1)
     with torch.no_grad():
         layer.eval()(draw())
     jolt(layer.train())
-    _require_trained(layer, known, *(_graph(output_of(layer(draw()))) for _ in range(2)))
+    outputs = [output_of(layer(x.requires_grad_(x.is_floating_point()).clone())) for x in (draw(), draw())]
+    graphs = [*map(_graph, outputs)]
+    with suppress(RuntimeError):  # A reentrant checkpoint hides its weights from the graph.
+        outputs[-1].sum().backward()
+    _require_trained(layer, known, *graphs)
     restore(loaded, snapshot(layer))
-    unsaved = _differing(held_values(layer), held_values(loaded))
     for training in (False, True):
         x, outputs = draw(), []
         for each in layers:
             with repeatable(each.train(training)), torch.no_grad():
                 outputs.append(output_of(each(x.clone())))
         if (outputs[0] - outputs[1]).abs().max() > ROUNDING * outputs[0].abs().max():
-            cause = f"{_listed(unsaved)} is not saved" if unsaved else "it reads something that it does not hold"
-            raise CheckFailed(
-                f"{cause}, so a resumed or loaded model would give other outputs: keep it in a buffer, as in "
-                "self.register_buffer(NAME, tensor), and draw random numbers from torch's generator"
-            )
+            raise not_saved(layer, loaded)
+
+
+def not_saved(trained: nn.Module, loaded: nn.Module) -> CheckFailed:
+    names = differing_values(trained, loaded)
+    cause = f"{_listed(names)} is not saved" if names else "it reads something that it does not hold"
+    return CheckFailed(
+        f"{cause}, so a resumed or loaded model would give other outputs: keep it in a buffer, as in "
+        "self.register_buffer(NAME, tensor), and draw random numbers from torch's generator"
+    )
+
+
+def require_all_trained(model: nn.Module, known: set[nn.Parameter]) -> None:
+    """During a run, as the check before it sees only the first steps."""
+    _require_trained(model, known, set(), set())
 
 
 def _graph(y: Tensor) -> set[Any]:
@@ -63,7 +76,8 @@ def _require_trained(layer: nn.Module, known: set[nn.Parameter], first: set[Any]
     """From the graphs of two calls. A plain tensor that each makes anew is no weight: test-time training has those."""
     held = {name: value for name, value in held_values(layer).items() if isinstance(value, Tensor)}
     leaves = {n.variable for n in second if hasattr(n, "variable") and (n in first or type(n.variable) is nn.Parameter)}
-    strays = (leaves | set(layer.parameters())) - known
+    reached = {value for value in held.values() if isinstance(value, nn.Parameter) and value.grad is not None}
+    strays = (leaves | {p for p in layer.parameters() if p.requires_grad} | reached) - known
     # What was computed from a weight once and kept does not follow that weight, unless it is a view of it.
     strays |= {value for value in held.values() if value.grad_fn in first & second and value._base is None}
     if strays:
@@ -73,18 +87,6 @@ def _require_trained(layer: nn.Module, known: set[nn.Parameter], first: set[Any]
             f"{what} would never be trained: make each weight in __init__, as an nn.Parameter or a module that is an "
             "attribute of the layer, or in an nn.ModuleList, nn.ModuleDict or nn.ParameterList"
         )
-
-
-def _differing(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
-    """Values that both have come first, as one that only the first has may be a cache."""
-
-    def same(a: Any, b: Any) -> bool:
-        both = isinstance(a, Tensor) and isinstance(b, Tensor)
-        return torch.equal(a.cpu(), b.cpu()) if both else type(a) is type(b) and np.array_equal(a, b)
-
-    return sorted(
-        (name for name in first if not same(first[name], second.get(name))), key=lambda n: second.get(n) is None
-    )
 
 
 def _listed(names: Iterable[str]) -> str:

@@ -169,7 +169,7 @@ def _behaviours(results: Mapping[Path, Result]) -> dict[Path, str]:
         whole = "" if "backbone" in run.model.params else run.task.fingerprint  # It is built for its task.
         return repr([run.model.name, run.model.source_hash, run.model.params, whole])
 
-    tags = {}
+    tags: dict[Path, str] = {}
     for paths in grouped((path for path in results if results[path].model.probe), model).values():
         runs = grouped(paths, lambda path: json_hash(results[path].model.probe))
         probes = {key: results[runs[key][0]].model.probe for key in sorted(runs)}

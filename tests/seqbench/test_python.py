@@ -86,6 +86,17 @@ def test_a_notebook_s_class_is_known_by_its_code_and_the_variables_that_it_reads
     assert builder_code(cell(method="logcumsumexp").Mine) != first
 
 
+def test_a_script_s_values_are_read_at_each_call_but_for_its_own_counters_and_logs(cell):
+    main = cell()
+    main.__file__ = "script.py"
+    noting = "def forward(self, x):\n    global CALLS\n    CALLS += 1\n    LOG.append(x)\n    return x * (CALLS < LAST)"
+    exec(f"CALLS, LOG, LAST = 0, [], 10**9\n{noting}\nMine.forward = forward", vars(main))
+    ids = []
+    for main.LAST in (10**9, 10**9, 10**8):
+        ids.append(seqbench.evaluate(main.Mine, "cumsum", SMALL).id)
+    assert ids[0] == ids[1] != ids[2]
+
+
 def test_a_notebook_s_cached_helpers_and_inner_imports_count(cell, monkeypatch):
     def code(factor):
         main = cell()

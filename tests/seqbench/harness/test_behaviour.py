@@ -62,6 +62,10 @@ def test_each_behaviour_has_its_own_run_and_its_own_row(run, cli, layer_file, mo
         ("torch.nn.functional.dropout(self.f(x), self.k / 10, self.training)", ""),
         ("self.f(x) + (self.k * self.f(x) - self.k * self.f(x).detach())", ""),
         ("self.f(x) * (1 + self.k * (torch.arange(x.shape[1]) == 50))[:, None]", ""),
+        (
+            "self.checkpoint(lambda x: self.d(self.f(x if self.k > 1 else x.detach())), x, use_reentrant=False)",
+            "import torch.utils.checkpoint as c; self.checkpoint, self.d = c.checkpoint, torch.nn.Dropout()",
+        ),
         ("self.f(x)", "self.f.weight.data *= self.k"),
         ("self.f(x)", "self.f.weight._optim = {'lr': self.k / 100}"),
         ("self.f(x)", "self.f.bias.requires_grad_(self.k > 1)"),
@@ -72,7 +76,7 @@ def test_the_probe_sees(cli, layer_file, monkeypatch, forward, setup):
     for k in ("1", "1", "2"):
         monkeypatch.setenv("K", k)
         probes.append(probed(spec_of(model), CPU).probe)
-    assert (len(probes[0]), same_model(*probes[:2]), same_model(*probes[1:])) == (5, True, False)
+    assert (len(probes[0]), same_model(*probes[:2]), same_model(*probes[1:])) == (6, True, False)
 
 
 def test_a_file_that_is_read_as_the_layer_is_imported_counts_in_one_process(cli, layer_file):
@@ -194,7 +198,7 @@ print(json.dumps([probed(resolve(m, task, {{"model.width": 32}}, 0, cpu), cpu).p
     theirs = json.loads(subprocess.check_output([sys.executable, "-c", script], env=os.environ | plain))
     task = seqbench.get_task("mqar")
     ours = [probed(resolve(model, task, {"model.width": 32}, 0, CPU), CPU).probe for model in models]
-    assert [m for m, a, b in zip(models, ours, theirs, strict=True) if len(a) < 5 or not same_model(a, b)] == []
+    assert [m for m, a, b in zip(models, ours, theirs, strict=True) if len(a) < 6 or not same_model(a, b)] == []
 
 
 def test_importing_seqbench_changes_no_import():

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import seqbench
+from seqbench.core.settings import gather
 from seqbench.harness.course import Climb
 from seqbench.harness.learner import Learner
 from seqbench.harness.optimizer import learning_rate
@@ -17,11 +18,6 @@ from tests.seqbench.conftest import TINY, repeatable, sets
 
 LINEAR = "torch.nn.Linear(width, width)"
 UNSEEDED = "__import__('numpy').random.default_rng().normal"
-WARMS_UP = """
-def forward(self, x):
-    self.calls += self.training
-    return min(1, self.calls / 50) * self.f(x).cumsum(1)
-"""
 
 
 def forward(*lines):
@@ -32,6 +28,11 @@ def forward(*lines):
     ("methods", "setup", "message"),
     [
         (forward("return self.fs[0](x)"), f"self.fs = [{LINEAR}]", "fs[0].weight, fs[0].bias would never"),
+        (
+            forward("return torch.utils.checkpoint.checkpoint(self.fs[0], x, use_reentrant=True)"),
+            f"__import__('torch.utils.checkpoint'); self.fs = [{LINEAR}]",
+            "fs[0].weight",
+        ),
         (forward("return self.fs['a'](x)"), f"self.fs = {{'a': {LINEAR}}}", "fs['a'].weight"),
         (forward("return self.o.f(x)"), f"self.o = __import__('types').SimpleNamespace(f={LINEAR})", "o.f.weight"),
         (forward("return self.w * x"), "self.w = torch.ones(1, requires_grad=True)", "w would never"),
@@ -79,6 +80,21 @@ def test_what_would_not_be_trained_or_saved_is_refused_by_name(cli, layer_file, 
             ),
             f"self.f, self.n, self.cache = {LINEAR}, 0, None",
         ),
+        (
+            forward(
+                "if self.n < x.shape[1]: self.n, self.f.table = x.shape[1], torch.arange(x.shape[1])[:, None].cos()",
+                "return self.f(x) * self.f.table[: x.shape[1]]",
+            ),
+            f"self.f, self.n = {LINEAR}, 0",
+        ),
+        (
+            forward(
+                "if self.n < x.shape[1]: self.n, self.c[: x.shape[1]] = x.shape[1], 1",
+                "return self.f(x) * self.c[: x.shape[1]]",
+            ),
+            f"self.f, self.n = {LINEAR}, 0; self.register_buffer('c', torch.zeros(999, 1), persistent=False)",
+        ),
+        (forward("return self.f(x) @ self.s.to_dense()"), f"self.f, self.s = {LINEAR}, torch.eye(width).to_sparse()"),
         (forward("self.last = self.f(x)", "return self.last"), f"self.f = {LINEAR}"),
         (
             forward(
@@ -102,17 +118,34 @@ def test_a_weight_that_is_made_late_stops_the_run_and_one_that_thaws_is_trained(
     late = ["self.calls += self.training", "if self.calls == 5: {}", "return self.g * self.f(x)"]
     model = layer_file(forward(*late).format("self.h = torch.nn.Linear(1, 1)"), setup)
     assert (
-        "mixer.h.weight was made during training" in cli("eval", "--model", model, "--task", "cumsum", *sets(*TINY)).err
+        "mixer.h.weight, blocks.0.mixer.h.bias" in cli("eval", "--model", model, "--task", "cumsum", *sets(*TINY)).err
     )
     tiny_eval(layer_file(forward(*late).format("self.g.requires_grad_()"), setup), "cumsum", "train.evaluations=1")
     assert load_file("run/model.safetensors")["blocks.0.mixer.g"] != 1
 
 
-def test_a_counter_is_saved_and_resumed(cli, tiny_eval, layer_file, monkeypatch):
-    model = layer_file(WARMS_UP, f"self.calls, self.f = 0, {LINEAR}")
+@pytest.mark.parametrize(
+    ("late", "message"),
+    [("x = self.fs[0](x)", "fs[0].bias, blocks.1"), ("self.m = self.m + self.training", "blocks.0.mixer.m")],
+)
+def test_what_acts_only_after_some_steps_gets_no_score_either(cli, layer_file, late, message):
+    methods = forward("self.calls += self.training", f"if self.calls > 4: {late}", "return self.m * x")
+    model = layer_file(methods, f"self.calls, self.fs, self.m = 0, [{LINEAR}], torch.ones(())")
+    code, _, err = cli("eval", "--model", model, "--task", "cumsum", *sets(*TINY, "train.evaluations=1"))
+    assert (code, message in err, list(Path().rglob("result.json"))) == (1, True, []), err
+
+
+@pytest.mark.parametrize(
+    ("counter", "more"), [("self.calls", ""), ("self.calls", "self.last = x"), ("self.s['t']", "")]
+)
+def test_a_counter_is_saved_and_resumed(cli, tiny_eval, layer_file, monkeypatch, counter, more):
+    methods = forward(f"{counter} += self.training", more, f"return min(1, {counter} / 50) * self.f(x).cumsum(1)")
+    model = layer_file(methods, f"self.calls, self.s, self.f = 0, {{'t': 0}}, {LINEAR}")
     assert cli("check", "--model", model, "--task", "cumsum", *sets(*TINY)).code == 0
     calm = tiny_eval(model, "cumsum", out="calm")
-    assert seqbench.load_model("calm", model).blocks[0].mixer.calls == calm["best_step"]
+    mixer = seqbench.load_model("calm", model).blocks[0].mixer
+    assert mixer.calls + mixer.s["t"] == calm["best_step"]
+    assert seqbench.evaluate(model, "cumsum", gather(None, TINY)).metrics == calm["metrics"]
     with monkeypatch.context() as patch:
         step, rates = Learner.train_step, []
         patch.setattr(
