@@ -222,11 +222,15 @@ def describe(source: str | type[OwnTask], params: Mapping[str, Any]) -> Describe
         os.environ[NAMED] = "\n".join(filter(None, dict.fromkeys([*os.environ.get(NAMED, "").split("\n"), location])))
     if not (isinstance(source, type) and issubclass(source, OwnTask)) or inspect.isabstract(source):
         raise BadInput(f"{source!r:.80} must be a subclass of seqbench.OwnTask with a method sample(self, rng)")
-    return _describe(validate(source, params, "task").model_dump_json(), source)
+    own = validate(source, params, "task")
+    _classes[_register(source)] = source  # A copy of the file may read other settings beside it.
+    rows = text_hash(part.tobytes() for key in range(4) for part in _sample(own, np.full(2, key, np.uint64)))
+    return _describe(own.model_dump_json(), source, rows)
 
 
 @cache
-def _describe(options: str, kind: type[OwnTask]) -> Described:
+def _describe(options: str, kind: type[OwnTask], rows: str) -> Described:
+    """`rows` keeps the cache from answering for a class that now draws others."""
     own, (name, source_hash) = kind.model_validate_json(options), _register(kind)
     (inputs, targets), again = _sample(own, np.zeros(2, np.uint64)), _sample(own, np.zeros(2, np.uint64))
     vocab_size = getattr(own, "vocab_size", None)
@@ -254,5 +258,6 @@ def _describe(options: str, kind: type[OwnTask]) -> Described:
         "target_size": 1 if vocab_size else targets.shape[1],
     }
     if (floor := own.floor()) is None:
-        floor = (accuracy_floor if vocab_size else r2_floor)(described(name, params | {"stated_floor": 0.0}))
+        uncached = (accuracy_floor if vocab_size else r2_floor).__wrapped__
+        floor = uncached(described(name, params | {"stated_floor": 0.0}))
     return described(name, params | {"stated_floor": floor})

@@ -33,7 +33,7 @@ class Majority(seqbench.OwnTask):
 @pytest.fixture(autouse=True)
 def _majority(tmp_path, monkeypatch):
     monkeypatch.setenv("SEQBENCH_TASKS", "")
-    (tmp_path / "votes.py").write_text(MAJORITY + f"# {tmp_path}")
+    (tmp_path / "votes.py").write_text(MAJORITY + f"FOLDER = {str(tmp_path)!r}")
 
 
 class Double(seqbench.OwnTask):
@@ -119,6 +119,18 @@ def test_a_worker_is_not_sent_another_class_of_the_same_name(cli, monkeypatch, t
     later = seqbench.get_task("votes.py:Majority")
     assert pack(spec_of("none", earlier))
     assert pack(spec_of("none", later)) is None
+
+
+def test_a_task_that_reads_a_file_beside_it_gives_the_rows_and_the_floor_of_that_file(tmp_path):
+    source = MAJORITY.replace("2 * bits.cumsum()", "int(open(__file__ + '.txt').read()) * bits.cumsum()")
+    found = []
+    for folder, factor in (("a", 2), ("b", 0), ("a", 2), ("a", 0)):
+        (path := tmp_path / folder / "beside.py").parent.mkdir(exist_ok=True)
+        path.write_text(source)
+        Path(f"{path}.txt").write_text(str(factor))
+        task = seqbench.get_task(f"{path}:Majority")
+        found.append((bool(task.batch("test", 0, 8)[1].any()), task.floor() == 1))
+    assert found == [(True, False), (False, True), (True, False), (False, True)]
 
 
 def test_real_numbers_from_python():
