@@ -21,7 +21,7 @@ from seqbench.models.decoding import WrongStep, find_stepper
 from seqbench.models.leaks import ROUNDING, find_leak
 from seqbench.models.weights import repeatable
 from seqbench.models.whole import require_trained_and_saved
-from seqbench.runs.spec import Part, RunSpec
+from seqbench.runs.spec import Part, RunSpec, told_lengths
 from seqbench_baselines.backbones import Backbone
 from seqbench_baselines.outputs import output_of
 from seqbench_baselines.stepping import NoSteps, checked_state
@@ -56,6 +56,8 @@ class Subject:
         self.name, self.module, self.task, self.width, self.device = name, module.to(device), task, width, device
         self.builds: list[Callable[[], nn.Module]] = []
         """Each makes it anew, as one of the model's layers."""
+        self.built_for: Callable[[int], nn.Module] = lambda _: self.module
+        """The layer for another length, if it is told one."""
         self.longest = told or (None if width else task.length)  # A layer need not take more than it was told of.
         self.random = torch.Generator().manual_seed(0)
 
@@ -110,12 +112,12 @@ def _require_width_last(subject: Subject) -> None:
     """Where the length equals the width, a layer that has them the other way round would run."""
 
     def takes(x: Tensor) -> bool:
-        with suppress(Exception), repeatable(subject.module):
-            return output_of(subject.module.eval()(x)).shape == x.shape
+        with suppress(Exception), same_random_numbers_after(), repeatable(module := subject.built_for(length)):
+            return output_of(module.eval()(x)).shape == x.shape
         return False
 
-    length = subject.task.length
-    x = subject.draw(2, length if length != subject.width else max(2, length // 2))
+    length = subject.task.length if subject.task.length != subject.width else max(2, subject.task.length // 2)
+    x = subject.draw(2, length)
     if subject.width and not takes(x) and takes(x.mT.contiguous()):
         raise CheckFailed(
             "it takes [batch, width, length], and a layer is given [batch, length, width]: transpose its input "
@@ -250,11 +252,17 @@ def _subjects(spec: RunSpec, task: Task, device: torch.device) -> Iterable[tuple
             device
         )
 
+    def built_for(part: Part, length: int) -> nn.Module:
+        told = {key: length for key in told_lengths(0, 0) if key in part.options}
+        return build(part.model_copy(update={"options": part.options | told}), 0)
+
     for part in {(part.name, part.location): part for part in parts}.values():
         places = [i for i in range(backbone.layers) if parts[i % len(parts)] == part] if backbone else [0]
         places = places if "layer" in arguments_of(load(part)).filled.values() else places[:1]
         subject = Subject(part.name, module := build(part, 0), task, width, device, part.told_length)
         subject.builds = [partial(build, part, place) for place in places]
+        if width and part.told_length == width:
+            subject.built_for = partial(built_for, part)
         if any(map(nn.parameter.is_lazy, module.parameters())):
             raise BadInput(f"{part.name} has lazy parameters, which cannot be counted or saved: give them their sizes")
         if part.location and width:

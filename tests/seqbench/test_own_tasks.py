@@ -32,6 +32,7 @@ class Majority(seqbench.OwnTask):
 
 @pytest.fixture(autouse=True)
 def _majority(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("SEQBENCH_TASKS", "")
     (tmp_path / "votes.py").write_text(MAJORITY + f"FOLDER = {str(tmp_path)!r}")
 

@@ -32,6 +32,8 @@ def test_a_users_code_runs_only_when_it_is_named(cli, tiny_eval, layer_file):
     assert json.loads(cli("ess", "run", "--json").out)["ess"] == pytest.approx(1)
     assert cli("ess", "run", "--plot", "ess.png").code == 2
     assert not Path("ran").exists()
+    assert cli("ess", "run", "--model", model).code == 0
+    Path("mine.py").write_text(Path("mine.py").read_text().replace("values.cumsum(1)", "values"))
     assert "has changed" in cli("ess", "run", "--model", model).err
 
 

@@ -125,9 +125,12 @@ def test_a_failed_run_is_recorded_and_the_rest_go_on(cli, tiny_suite, inline, mo
         return step(self, pieces, lr) * (float("nan") if self.config.lr == 3e-2 else 1)
 
     monkeypatch.setattr(Learner, "train_step", failing)
-    assert cli("eval", "--model", "la", "--suite", "tiny-v1", "--out", "s").code == 0
+    assert cli("eval", "--model", "la", "--suite", "tiny-v1", "--out", "s").code == bool(error)
     statuses = sorted(result["status"] for result in results_in("s").values())
-    assert statuses == sorted(["ok"] * 8 + ["out-of-memory" if error else "diverged"] * 2)
+    if error:  # The other seeds wait, as the missing run may yet have the best rate.
+        assert (statuses, list(Path("s").glob("verdict*"))) == (["ok"] * 4 + ["out-of-memory"] * 2, [])
+        return
+    assert statuses == ["diverged"] * 2 + ["ok"] * 8
     assert all(task["validation"]["0.03"] is None and task["lr"] < 0.03 for task in verdict_in("s")["tasks"])
 
 
@@ -135,7 +138,7 @@ def test_a_failed_run_is_recorded_and_the_rest_go_on(cli, tiny_suite, inline, mo
     ("flags", "message"),
     [
         (["--set", "train.steps=5"], "train.steps is frozen in mini-v1"),
-        (["--set", "model.Short-Conv=0"], "model.short_conv is frozen"),
+        (["--set", "model.Short-Conv=0"], "model.Short_Conv is frozen"),
         (["--set", "task.seq_len=8"], "is frozen"),
         (["--set", "model.stat=8"], "Did you mean 'state'"),
         (["--seed", "1"], "a suite fixes its seeds"),

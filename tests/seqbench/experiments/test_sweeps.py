@@ -80,12 +80,13 @@ def test_a_bad_grid_is_refused_before_any_work(cli, text, message):
 def test_a_worker_that_raises_exits_or_is_killed_stops_no_other_and_is_tried_again(cli, layer_file):
     methods = """
     def forward(self, x):
-        self.steps += len(x) == 4 and self.training  # Only in training, past the checks.
-        if self.steps == 3 and os.path.exists("trouble"):  # After the first checkpoint, and again after the second.
+        step = len(x) == 4 and self.training and next(self.steps)  # Only in training, past the checks.
+        if step == 3 and os.path.exists("trouble"):  # After the first checkpoint, and again after the second.
             {"die": lambda: os.kill(os.getpid(), 9), "raise": lambda: 1 / 0, "exit": sys.exit, "live": int}[self.fate]()
         return x
     """
-    layer_file(methods, "global os, sys; import os, sys; self.fate, self.steps = fate, 0", signature="width, fate=''")
+    setup = "global os, sys; import os, sys; self.fate, self.steps = fate, iter(range(1, 99))"
+    layer_file(methods, setup, signature="width, fate=''")
     grid = 'models = "mine.py:Mine"\ntasks = "cumsum"\nmodel.fate = ["raise", "live", "die", "exit"]'
     Path("trouble").touch()
     code, _, err = sweep(cli, grid, "--out", "s", "--workers", "1")

@@ -230,7 +230,7 @@ def test_a_finished_run_is_not_repeated_and_another_is_not_overwritten(cli, tiny
     ("status", "trouble"), [("diverged", "x = x * torch.nan"), ("out-of-memory", "torch.empty(2**50)")]
 )
 def test_a_failure_is_recorded(cli, layer_file, status, trouble):
-    model = layer_file(f"def forward(self, x):\n    if x.requires_grad: {trouble}\n    return x")
+    model = layer_file(f"def forward(self, x):\n    if x.requires_grad and len(x) == 4: {trouble}\n    return x")
     assert cli("eval", "--model", model, "--task", "mqar", "--out", "run", *sets(*TINY)).code == 1
     result = json.loads(Path("run/result.json").read_text(), parse_constant=pytest.fail)
     assert (result["status"], result["metrics"]["accuracy"]) == (status, None)

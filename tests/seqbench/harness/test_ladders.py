@@ -15,6 +15,7 @@ from seqbench.harness.course import open_course
 from seqbench.harness.optimizer import learning_rate
 from seqbench.models.resolve import resolve
 from seqbench.runs.ladder import area, reach
+from seqbench.runs.probe import same_model
 from seqbench.runs.spec import TrainConfig
 from seqbench.tasks.ladders import load_ladder
 from tests.seqbench.conftest import TINY, on_two_ranks, repeatable, sets
@@ -162,13 +163,17 @@ def test_a_rung_that_a_layer_cannot_take_is_marked_and_the_rest_stand(
     assert cli("ess", "run", "--model", model).code == 0
 
 
-def test_a_rung_that_lacked_memory_is_tried_again(climb, layer_file, monkeypatch):
+def test_a_rung_that_lacked_memory_is_tried_again(cli, climb, layer_file, monkeypatch):
     forward = "def forward(self, x):\n    import os\n    if x.shape[1] == 32 and 'BUSY' in os.environ:\n"
     model = layer_file(f"{forward}        raise MemoryError\n    return x.cumsum(1)")
     with monkeypatch.context() as patch:
         patch.setenv("BUSY", "1")
-        assert "ran out of memory" in climb(model)["rungs"][3]["reason"]
-    assert repeatable(climb(model)) == repeatable(climb(model, out="calm"))
+        settings = sets(*TINY, "model.layers=1")
+        code, _, err = cli("eval", "--model", model, "--ladder", "sums.toml", "--out", "run", *settings)
+        assert (code, "out-of-memory" in err) == (1, True)
+    resumed, calm = repeatable(climb(model)), repeatable(climb(model, out="calm"))
+    assert same_model(resumed["model"].pop("probe"), calm["model"].pop("probe"))
+    assert resumed == calm | {"id": resumed["id"]}  # The id holds the first probe, which lacked that length.
 
 
 def test_a_layer_is_distilled_on_the_longest_trained_rung(cli, climb):

@@ -238,6 +238,17 @@ def test_other_axes_are_refused_on_a_bidirectional_task_as_long_as_it_is_wide(cl
     assert (code, message in err) == (1, True), err
 
 
+@pytest.mark.parametrize(
+    ("output", "setup", "code"),
+    [("self.f(x.mT).mT", "torch.nn.Linear(seq_len, seq_len)", 0), ("self.f(x)", "torch.nn.Conv1d(width, width, 1)", 1)],
+)
+def test_a_layer_of_one_length_is_not_taken_for_one_with_other_axes(cli, layer_file, output, setup, code):
+    model = layer_file(forward(f"return {output}"), f"self.f = {setup}", signature="width, seq_len")
+    settings = sets(*TINY, f"model.width={seqbench.get_task('pathfinder-grid').length}")
+    ended = cli("eval", "--model", model, "--task", "pathfinder-grid", *settings)
+    assert (ended.code, "takes [batch, width, length]" in ended.err) == (code, bool(code)), ended.err
+
+
 @pytest.mark.parametrize("where", ["training", "an untrained rung"])
 def test_a_suite_that_ran_out_of_memory_has_no_verdict_until_it_is_repeated(
     cli, tiny_suite, inline, monkeypatch, where

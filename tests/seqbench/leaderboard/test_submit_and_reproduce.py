@@ -1,4 +1,3 @@
-import json
 import shlex
 import shutil
 from pathlib import Path
@@ -8,6 +7,7 @@ import pytest
 from seqbench.harness.learner import Learner
 from seqbench.leaderboard.rows import boards
 from seqbench.leaderboard.validate import Reader
+from seqbench.runs.folder import read_spec
 from tests.seqbench.leaderboard.conftest import ENTRIES, editing, ship
 
 
@@ -36,7 +36,7 @@ def test_a_moved_source_must_be_named_and_an_edited_one_is_refused(board):
         with editing(path) as spec:
             spec["model"]["parts"][0]["location"] = "/gone/mine.py:Mine"
     command = ("submit", "runs/mine", "--name", "mine", "--overwrite")
-    assert "is gone or has changed" in board(*command).err
+    assert "is gone, has changed" in board(*command).err
     assert board(*command, "--model", "mine.py:Mine").code == 0
     Path("helper.py").write_text("SCALE = 9")
     assert "has changed" in board(*command, "--model", "mine.py:Mine").err
@@ -81,7 +81,9 @@ def test_invented_scores_are_disputed(board):
 
 
 def test_an_entry_that_fails_the_check_is_not_rerun(board, cli):
-    Path("mine.py").write_text(Path("mine.py").read_text().replace("x.cumsum(1)", "x.cumsum(1).view(len(x), 8, -1)"))
+    Path("mine.py").write_text(
+        Path("mine.py").read_text().replace("x.cumsum(1)", "x.unflatten(1, (-1, 2)).flatten(1, 2).cumsum(1)")
+    )
     assert cli("eval", "--model", "mine.py:Mine", "--suite", "tiny-v1", "--only", "cumsum", "--out", "r").code == 0
     assert board("submit", "r", "--name", "rows").code == 0
     code, _, err = board("reproduce", "rows")
@@ -89,9 +91,12 @@ def test_an_entry_that_fails_the_check_is_not_rerun(board, cli):
 
 
 def test_the_command_on_an_entry_s_page_makes_the_same_runs(board, cli):
+    first = {read_spec(path.parent).id for path in Path("runs/mine").rglob("run.json")}
     shutil.rmtree("runs")
     assert cli(*shlex.split(row("mine").entry.command())[1:]).code == 0
-    made = {json.loads(path.read_text())["id"] for path in Path("runs").rglob("result.json")}
+    specs = [read_spec(path.parent) for path in Path("runs").rglob("run.json")]
+    assert {spec.id for spec in specs} == first
+    made = {spec.with_model(behaviour="").id for spec in specs}
     assert made == {run.id for task in row("mine").entry.tasks.values() for run in task.runs}
 
 

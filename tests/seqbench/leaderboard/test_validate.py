@@ -12,6 +12,7 @@ from seqbench.leaderboard import shipped
 from seqbench.leaderboard.refresh import derived_files
 from seqbench.leaderboard.rows import boards
 from seqbench.leaderboard.validate import Reader
+from seqbench.runs.folder import read_spec
 from tests.seqbench.leaderboard.conftest import ENTRIES, REAL, clone, editing
 
 TASK, HEAD = "tasks/cumsum.json", "submission.json"
@@ -44,7 +45,7 @@ def test_a_submission_has_every_run_and_follows_the_published_schema(board):
         schema = json.loads((REAL / "schema" / ("submission.json" if path.name == HEAD else "task.json")).read_text())
         jsonschema.validate(json.loads(path.read_text()), schema)
     submitted = {run["id"] for p in ENTRIES.glob("mine/tasks/*") for run in json.loads(p.read_text())["runs"]}
-    assert submitted == {json.loads(p.read_text())["id"] for p in Path("runs/mine").rglob("result.json")}
+    assert submitted == {read_spec(p.parent).with_model(behaviour="").id for p in Path("runs/mine").rglob("run.json")}
     assert sorted(path.name for path in ENTRIES.glob("mine/source/*")) == ["helper.py", "mine.py"]
 
 
@@ -97,7 +98,7 @@ def test_files_as_windows_saves_them_still_pass(board):
         ("gla", HEAD, "suite", "mini-v1", "suite is 'mini-v1', and its folder is 'tiny-v1'"),
         ("gla", HEAD, "suite", "quick", "suite is 'quick', and the ranked suites are"),
         ("gla", HEAD, "name", "../up", "name is '../up'"),
-        ("gla", HEAD, "format", 3, "format is 3, which is newer"),
+        ("gla", HEAD, "format", 4, "format is 4, which is newer"),
         ("gla", HEAD, "model.mixers.0.name", "os", "model.mixers.0.name is 'os': not a baseline"),
         ("mine", HEAD, "model.mixers.0.file", "../../gla/x.py", "model.mixers.0.file is '../../gla/x.py'"),
         ("mine", HEAD, "model.mixers.0.file", "/tmp/x.py", "model.mixers.0.file is '/tmp/x.py'"),

@@ -110,7 +110,9 @@ def test_loose_runs_stand_at_their_best_rate_on_validation(cli, grid):
 
 def test_csv_has_every_figure(cli, grid):
     def numbers(value):
-        items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
+        if isinstance(value, dict):
+            value = [item for key, item in value.items() if key != "probe"]  # Its numbers are no figures.
+        items = value if isinstance(value, list) else None
         return [value] if items is None else [each for item in items for each in numbers(item)]
 
     (row,) = table(cli("report", "r/4", "--format", "csv").out)
