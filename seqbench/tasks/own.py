@@ -193,7 +193,8 @@ def described(name: str, params: Mapping[str, Any]) -> Described:
 def _register(kind: type[OwnTask]) -> tuple[str, str]:
     key = PREFIX + kind.__name__, builder_code(kind).digest
     _classes[key] = kind
-    if getattr(module := sys.modules.get(kind.__module__), "__file__", None):  # Earlier datasets and runs hold this.
+    module = sys.modules.get(kind.__module__) if kind.__module__ != "abc" else None  # As `type(...)` sets it.
+    if getattr(module, "__file__", None):  # Earlier datasets and runs hold this.
         _classes[key[0], text_hash(module_code(cast(ModuleType, module)).texts.values())] = kind
     return key
 
