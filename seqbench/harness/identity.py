@@ -123,17 +123,19 @@ def require_same_run(folder: Path, spec: RunSpec, device: torch.device) -> RunSp
 
 
 def warn_of_idle_options(specs: Iterable[RunSpec], device: torch.device) -> None:
-    """An option that a user's layer was given is idle if the model is the same without it, on every task."""
-    idle: dict[str, bool] = {}
+    """An option that a user's layer was given is idle if the model is the same without it, in every run."""
+    idle: dict[tuple[str, str], str | None] = {}
     for spec in {each.model_dump_json(exclude={"seed", "train"}): each for each in specs}.values():
         for part in (part for part in spec.model.parts if part.location):
             for key in chosen_options(part):
-                if idle.get(text := f"model.{key}={part.options[key]} changes nothing in {part.name}", True):
+                text = f"model.{key}={part.options[key]} changes nothing in {part.name}"
+                if idle.setdefault((part.name, key), text):
                     bare = part.model_copy(update={"options": {k: v for k, v in part.options.items() if k != key}})
                     without = spec.with_model(parts=tuple(bare if each == part else each for each in spec.model.parts))
                     probe = probed(spec, device).probe
-                    idle[text] = bool(probe) and same_model(probe, probed(without, device).probe)
-    for text in filter(idle.get, idle):
+                    if not (probe and same_model(probe, probed(without, device).probe)):
+                        idle[part.name, key] = None
+    for text in filter(None, idle.values()):
         warnings.warn(f"{text} as it is built: its outputs and gradients are the same without it", stacklevel=2)
 
 

@@ -216,10 +216,11 @@ def test_a_layer_that_asks_is_told_the_model_s_depth(layer_file):
     assert (rwkv7.options["depth"], own.options) == (6, {"model_layers": 6, "depth": 3})
 
 
+@pytest.mark.filterwarnings("error:.*changes nothing")
 def test_a_sweep_varies_an_option_in_every_layer_that_may_take_it(cli, keywords, inline):
     settings = {"model.width": 8, "train.steps": 1, "train.ess_budget": 0, "train.state_budget": 0}
     for key, runs in (("state", 4), ("N", 3)):
-        grid = {"models": ["gla", keywords], "tasks": ["cumsum"], f"model.{key}": [2, 4]}
+        grid = {"models": ["gla", keywords], "tasks": ["cumsum"], f"model.{key}": [1, 4]}
         results = seqbench.evaluate(sweep=grid, settings=settings | {"train.test_rows": 2, "train.validation_rows": 2})
         assert len({result.model.parameter_count for result in results}) == runs
 
