@@ -54,10 +54,8 @@ class Subject:
         self, name: str, module: nn.Module, task: Task, width: int | None, device: torch.device, told: int | None = None
     ) -> None:
         self.name, self.module, self.task, self.width, self.device = name, module.to(device), task, width, device
-        self.builds: list[Callable[[], nn.Module]] = []
-        """Each makes it anew, as one of the model's layers."""
-        self.built_for: Callable[[int], nn.Module] = lambda _: self.module
-        """The layer for another length, if it is told one."""
+        self.builds: list[Callable[..., nn.Module]] = []
+        """Each makes it anew, as one of the model's layers, and for another length if it is given one."""
         self.longest = told or (None if width else task.length)  # A layer need not take more than it was told of.
         self.random = torch.Generator().manual_seed(0)
 
@@ -112,7 +110,7 @@ def _require_width_last(subject: Subject) -> None:
     """Where the length equals the width, a layer that has them the other way round would run."""
 
     def takes(x: Tensor) -> bool:
-        with suppress(Exception), same_random_numbers_after(), repeatable(module := subject.built_for(length)):
+        with suppress(Exception), same_random_numbers_after(), repeatable(module := subject.builds[0](length)):
             return output_of(module.eval()(x)).shape == x.shape
         return False
 
@@ -247,22 +245,18 @@ def _subjects(spec: RunSpec, task: Task, device: torch.device) -> Iterable[tuple
     torch.manual_seed(0)
     width, backbone, parts = spec.model.width, spec.model.backbone, spec.model.parts
 
-    def build(part: Part, layer: int) -> nn.Module:
+    def build(part: Part, layer: int, length: int | None = None) -> nn.Module:
+        told = {key: length for key in told_lengths(0, 0) if length and key in part.options}
+        part = part.model_copy(update={"options": part.options | told})
         return (build_mixer(part, width, layer) if width else build_model(spec.model, task).get_submodule("model")).to(
             device
         )
-
-    def built_for(part: Part, length: int) -> nn.Module:
-        told = {key: length for key in told_lengths(0, 0) if key in part.options}
-        return build(part.model_copy(update={"options": part.options | told}), 0)
 
     for part in {(part.name, part.location): part for part in parts}.values():
         places = [i for i in range(backbone.layers) if parts[i % len(parts)] == part] if backbone else [0]
         places = places if "layer" in arguments_of(load(part)).filled.values() else places[:1]
         subject = Subject(part.name, module := build(part, 0), task, width, device, part.told_length)
         subject.builds = [partial(build, part, place) for place in places]
-        if width and part.told_length == width:
-            subject.built_for = partial(built_for, part)
         if any(map(nn.parameter.is_lazy, module.parameters())):
             raise BadInput(f"{part.name} has lazy parameters, which cannot be counted or saved: give them their sizes")
         if part.location and width:
