@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from seqbench.ess.measure import measure_ess as measure_ess
     from seqbench.ess.realization import minimal_recurrence as minimal_recurrence
     from seqbench.ess.state import measure_state as measure_state
-    from seqbench.models.build import get_mixer as get_mixer
+    from seqbench.layers.build import get_mixer as get_mixer
     from seqbench.tasks.lookup import get_task as get_task
     from seqbench.tasks.own import OwnTask as OwnTask
     from seqbench_baselines.backends import use_backend as use_backend
@@ -40,7 +40,7 @@ _MODULES = {
     "ProjectedMixer": "seqbench_baselines.mixers.base",
     "Recurrence": "seqbench_baselines.operators.recurrence",
     "evaluate": "seqbench.api",
-    "get_mixer": "seqbench.models.build",
+    "get_mixer": "seqbench.layers.build",
     "get_task": "seqbench.tasks.lookup",
     "head_norm": "seqbench_baselines.functional",
     "load_model": "seqbench.api",

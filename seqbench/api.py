@@ -14,25 +14,25 @@ from torch import nn
 from seqbench.core.devices import pick_device, same_random_numbers_after
 from seqbench.core.errors import BadInput
 from seqbench.core.settings import Settings, flatten, read_toml, section
-from seqbench.experiments.protocol import plan_suite, run_suite
-from seqbench.experiments.runner import Machines
-from seqbench.experiments.suites import load_suite
-from seqbench.experiments.sweep import grid_of, plan_sweep, run_sweep
-from seqbench.harness.logs import Callback
-from seqbench.harness.run import check_and_run
-from seqbench.harness.stored import checked_model, stored_run
-from seqbench.models.classes import Loaded, ModelArgument, adopt, held, look_again, relocated
-from seqbench.models.resolve import resolve
+from seqbench.layers.classes import Loaded, ModelArgument, adopt, held, look_again, relocated
+from seqbench.layers.resolve import resolve
+from seqbench.records.flat import columns
+from seqbench.records.folder import RESULT_NAME
+from seqbench.records.result import Result, read_stored, require_none_leaked
+from seqbench.records.spec import Part, RunSpec, open_data
 from seqbench.report.collect import collect
 from seqbench.report.notebook import ShownResult, ShownResults, ShownVerdict
 from seqbench.report.results import fault_warnings
-from seqbench.runs.flat import columns
-from seqbench.runs.folder import RESULT_NAME
-from seqbench.runs.result import Result, read_stored, require_none_leaked
-from seqbench.runs.spec import Part, RunSpec, open_data
+from seqbench.runner.machines import Machines
+from seqbench.runner.protocol import plan_suite, run_suite
+from seqbench.runner.suites import load_suite
+from seqbench.runner.sweep import grid_of, plan_sweep, run_sweep
 from seqbench.tasks.ladders import Ladder, load_ladder
 from seqbench.tasks.lookup import get_task, with_params
 from seqbench.tasks.own import OwnTask
+from seqbench.train.logs import Callback
+from seqbench.train.run import check_and_run
+from seqbench.train.stored import checked_model, stored_run
 from seqbench_generators.task import Task
 
 Place = str | os.PathLike[str]

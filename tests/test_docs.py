@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import seqbench
-from seqbench.runs.spec import TrainConfig
+from seqbench.records.spec import TrainConfig
 from seqbench.tasks.ladders import ladder_names
 from seqbench_baselines.config import BackboneConfig
 from seqbench_baselines.registry import MIXERS
@@ -71,8 +71,8 @@ def test_from_a_layer_s_file_to_a_latex_table_and_a_frontier(cli, monkeypatch, t
     changes = {"[3e-3, 1e-2, 3e-2]": "[1e-2]", "true\nseeds = [0, 1, 2]": "false\nseeds = [0, 1]"}
     for old, new in (changes | {"train = {": f"train = {{ {short}"}).items():
         suite.write_text(suite.read_text().replace(old, new))
-    monkeypatch.setattr("seqbench.experiments.suites._FOLDER", suite.parent)
-    monkeypatch.setattr("seqbench.experiments.runner.LocalPool", InlinePool)
+    monkeypatch.setattr("seqbench.runner.suites._FOLDER", suite.parent)
+    monkeypatch.setattr("seqbench.runner.machines.LocalPool", InlinePool)
     Path("decaying.py").write_text(blocks("paper", "python")[0])
     for line in blocks("paper", "sh")[0].splitlines():
         code, _, err = cli(*shlex.split(line)[1:])

@@ -44,7 +44,7 @@ def _models() -> list[dict[str, Any]]:
 
 
 def _suites() -> list[dict[str, Any]]:
-    from seqbench.experiments.suites import load_suite, suite_names
+    from seqbench.runner.suites import load_suite, suite_names
 
     return [{"name": s.name, "tasks": len(s.tasks), "summary": s.summary} for s in map(load_suite, suite_names())]
 

@@ -39,9 +39,9 @@ def ess(
 
         check_picture_path(plot, overwrite)
 
-    from seqbench.harness.stored import stored_run
-    from seqbench.models.classes import relocated
+    from seqbench.layers.classes import relocated
     from seqbench.report import ess_views as views
+    from seqbench.train.stored import stored_run
 
     request = views.Request(tolerance or [1e-3], budget, causal)
     if run:

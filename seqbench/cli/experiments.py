@@ -14,9 +14,9 @@ from seqbench.core.settings import Settings, gather
 from seqbench.report.tables import Table
 
 if TYPE_CHECKING:
-    from seqbench.experiments.suites import Suite
-    from seqbench.runs.result import Result
-    from seqbench.runs.verdict import Verdict
+    from seqbench.records.result import Result
+    from seqbench.records.verdict import Verdict
+    from seqbench.runner.suites import Suite
 
 
 def run_suite_command(
@@ -28,9 +28,9 @@ def run_suite_command(
     workers: int | None,
     slurm: Path | None,
 ) -> None:
-    from seqbench.experiments.protocol import plan_suite, run_suite
-    from seqbench.experiments.runner import Machines
     from seqbench.leaderboard.verdicts import draw_verdict, verdict_sections
+    from seqbench.runner.machines import Machines
+    from seqbench.runner.protocol import plan_suite, run_suite
 
     machines = Machines(device, workers, slurm)
     trials = plan_suite(suite, model, options, machines)
@@ -45,8 +45,8 @@ def run_suite_command(
 
 
 def _report_faults(results: list["Result"], verdict: "Verdict | None" = None) -> None:
+    from seqbench.records.result import require_all_finished, require_none_leaked
     from seqbench.report.results import fault_warnings
-    from seqbench.runs.result import require_all_finished, require_none_leaked
 
     require_none_leaked(results)
     require_all_finished(results)
@@ -67,10 +67,10 @@ def sweep(
     if out is None and not dry_run:
         raise BadInput("give --out DIR for the runs, or --dry-run to see them")
 
-    from seqbench.experiments.runner import Machines
-    from seqbench.experiments.sweep import estimate_seconds, plan_sweep, read_grid, run_sweep
-    from seqbench.harness.identity import RunFolders
     from seqbench.report.results import run_table
+    from seqbench.runner.machines import Machines
+    from seqbench.runner.sweep import estimate_seconds, plan_sweep, read_grid, run_sweep
+    from seqbench.train.identity import RunFolders
 
     machines = Machines(device, workers, slurm)
     if out and not dry_run:
@@ -132,7 +132,7 @@ def study(
     if text_file and name not in ("language-models", "state-modulation"):
         raise BadInput("--text-file is for the studies language-models and state-modulation")
 
-    from seqbench.experiments.runner import Machines
+    from seqbench.runner.machines import Machines
     from seqbench.studies.corpus import read_texts
     from seqbench.studies.lab import Lab, run_study
 

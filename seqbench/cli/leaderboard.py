@@ -93,8 +93,8 @@ def reproduce(
     slurm: Slurm = None,
 ) -> None:
     """Execute an entry's code: check it, rerun it, and record whether the scores agree."""
-    from seqbench.experiments.runner import Machines
     from seqbench.leaderboard.reproduce import reproduce
+    from seqbench.runner.machines import Machines
 
     machines = Machines(device, workers, slurm)
     report, agreed = reproduce(board or context.obj, name, _person(by, "--by"), only or (), out, machines)

@@ -44,11 +44,11 @@ def check(
     task = get_task(name, **section(settings, "task"))
 
     from seqbench.core import devices
-    from seqbench.harness.identity import warn_of_idle_options
-    from seqbench.models.build import require_fit
-    from seqbench.models.check import check_model
-    from seqbench.models.resolve import resolve
+    from seqbench.layers.build import require_fit
+    from seqbench.layers.check import check_model
+    from seqbench.layers.resolve import resolve
     from seqbench.report.tables import Table
+    from seqbench.train.identity import warn_of_idle_options
 
     chosen_device = devices.pick_device(device)
     spec = resolve(model, task, settings, 0, chosen_device, any_direction=True)
@@ -84,7 +84,7 @@ def eval_(
     settings = gather(config, assignments)
     if suite is not None:
         from seqbench.cli.experiments import run_suite_command
-        from seqbench.experiments.suites import load_suite
+        from seqbench.runner.suites import load_suite
 
         if seed or overwrite:
             raise BadInput("a suite fixes its seeds and never replaces a run: leave out --seed and --overwrite")
@@ -96,7 +96,7 @@ def eval_(
         )
 
     from seqbench.core.names import validate
-    from seqbench.runs.spec import TrainConfig, open_data
+    from seqbench.records.spec import TrainConfig, open_data
     from seqbench.tasks.ladders import Ladder, load_ladder
     from seqbench.tasks.lookup import get_task
 
@@ -109,10 +109,10 @@ def eval_(
     validate(TrainConfig, {"batch_size": 2**20} | section(settings, "train"), "train")  # Before torch loads.
 
     from seqbench.core.devices import keep_freed_memory, pick_device, under_torchrun
-    from seqbench.harness.identity import RunFolders
-    from seqbench.harness.run import check_and_run
-    from seqbench.models.resolve import resolve
+    from seqbench.layers.resolve import resolve
     from seqbench.report.summary import run_summary
+    from seqbench.train.identity import RunFolders
+    from seqbench.train.run import check_and_run
 
     keep_freed_memory()
     chosen_device = pick_device(device)
@@ -138,8 +138,8 @@ def distill(
     settings = gather(config, assignments, ["model", "train"])
 
     from seqbench.core.devices import pick_device
-    from seqbench.experiments.distill import RECORD_NAME, distill
     from seqbench.report.summary import distilled_summary
+    from seqbench.runner.distill import RECORD_NAME, distill
 
     found = distill(run, layer, settings, out, pick_device(device), model, overwrite)
     emit(distilled_summary(found, out / RECORD_NAME))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from seqbench.core.errors import BadInput
 from seqbench.ess.measure import ESS, measure_ess, rank_bound
 from seqbench.ess.reading import FirstSamples, Reading, Unreadable, read_operators
-from seqbench.runs.result import LayerMemory, Memory
+from seqbench.records.result import LayerMemory, Memory
 from seqbench_baselines.backbones import Backbone
 from seqbench_baselines.mixers.bidirectional import Bidirectional, reversed_rows
 from seqbench_baselines.operators.base import Operator, listening

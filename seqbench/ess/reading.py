@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from seqbench.runs.result import NO_OPERATOR
+from seqbench.records.result import NO_OPERATOR
 from seqbench_baselines.mixers.base import Mixer
 from seqbench_baselines.operators.base import Operator, doubled, float64_device, listening
 from seqbench_baselines.operators.dense import Dense

@@ -21,7 +21,7 @@ from seqbench.ess.declared import declared_size, mixed_channels
 from seqbench.ess.embedded import from_embedding
 from seqbench.ess.jacobian import NotCausal, Window
 from seqbench.ess.signs import Signs, read_signs
-from seqbench.runs.result import StateSize
+from seqbench.records.result import StateSize
 from seqbench_baselines.backends import use_backend
 from seqbench_baselines.operators.base import doubled, float64_device, full_precision
 from seqbench_baselines.stepping import WIDEST

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from seqbench.experiments.suites import full_suite, load_suite
 from seqbench.leaderboard.rows import climbs_of
 from seqbench.leaderboard.scoring import TaskScores, ranks, standing
-from seqbench.leaderboard.shipped import shipped_entries
+from seqbench.records.shipped import shipped_entries
+from seqbench.records.verdict import Verdict
 from seqbench.report.comparison import HEADLINE, Baselines, Layer
 from seqbench.report.tables import Cell, Table
-from seqbench.runs.verdict import Verdict
+from seqbench.runner.suites import full_suite, load_suite
 
 _YOURS = "this run"
 

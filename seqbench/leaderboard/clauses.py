@@ -9,8 +9,8 @@ import numpy as np
 from scipy.special import stdtrit
 
 from seqbench.leaderboard.rows import Board, Row
+from seqbench.records.ladder import SOLVED
 from seqbench.report.comparison import LEAST_SPREAD, RISK
-from seqbench.runs.ladder import SOLVED
 
 Seeds = Sequence[float] | None
 """Each seed's score; None if the board lacks it."""

@@ -5,15 +5,15 @@ from pathlib import Path
 
 from seqbench.core.errors import BadInput
 from seqbench.core.names import choose, fold
-from seqbench.experiments.suites import SuiteTask, full_suite, is_frontier, load_suite, suite_names
 from seqbench.leaderboard.rows import Rungs, climbs_of, finished_tasks
-from seqbench.leaderboard.schema import SUBMISSION_NAME, SUBMISSIONS, Entry
-from seqbench.leaderboard.shipped import shipped_entries
 from seqbench.leaderboard.validate import Reader
+from seqbench.records.entry import SUBMISSION_NAME, SUBMISSIONS, Entry
+from seqbench.records.shipped import shipped_entries
+from seqbench.records.spec import TaskSpec
+from seqbench.records.verdict import LadderVerdict, mean
 from seqbench.report.collect import grouped
 from seqbench.report.scores import Column, Score, budget_of
-from seqbench.runs.spec import TaskSpec
-from seqbench.runs.verdict import LadderVerdict, mean
+from seqbench.runner.suites import SuiteTask, full_suite, is_frontier, load_suite, suite_names
 from seqbench.tasks.ladders import Ladder
 from seqbench_baselines.config import BackboneConfig
 

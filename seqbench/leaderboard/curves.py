@@ -6,7 +6,7 @@ from itertools import compress, pairwise
 from typing import NamedTuple
 
 from seqbench.leaderboard.rows import Board
-from seqbench.runs.ladder import SOLVED
+from seqbench.records.ladder import SOLVED
 
 WIDTH, HEIGHT = 280, 170
 LEFT, RIGHT, TOP, BOTTOM = 28, 276, 6, 136

@@ -7,9 +7,9 @@ from seqbench.core.files import read_text, write_text
 from seqbench.leaderboard.markdown import board_readme, headline, with_section
 from seqbench.leaderboard.predictions import judge, predictions_markdown, tally
 from seqbench.leaderboard.rows import boards
-from seqbench.leaderboard.schema import SCHEMAS
-from seqbench.leaderboard.shipped import shipped_files
 from seqbench.leaderboard.validate import Reader
+from seqbench.records.entry import SCHEMAS
+from seqbench.records.shipped import shipped_files
 
 _COMMAND = "python -m seqbench.leaderboard.refresh"
 _DIALECT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}

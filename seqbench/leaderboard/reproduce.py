@@ -9,17 +9,17 @@ from seqbench.core.errors import BadInput, CheckFailed
 from seqbench.core.files import atomic, write_json
 from seqbench.core.names import choose, fold
 from seqbench.core.sources import text_hash
-from seqbench.experiments.protocol import plan_suite, run_suite
-from seqbench.experiments.runner import Machines
-from seqbench.experiments.suites import load_suite
-from seqbench.leaderboard.schema import REPRODUCTIONS, SOURCE, SUBMISSIONS, Entry, Reproduction
+from seqbench.layers.check import check_model
 from seqbench.leaderboard.scoring import agrees, tolerance
 from seqbench.leaderboard.submit import hardware_of
 from seqbench.leaderboard.validate import Reader
-from seqbench.models.check import check_model
+from seqbench.records.entry import REPRODUCTIONS, SOURCE, SUBMISSIONS, Entry, Reproduction
+from seqbench.records.provenance import versions
+from seqbench.records.result import require_none_leaked
 from seqbench.report.tables import Table
-from seqbench.runs.provenance import versions
-from seqbench.runs.result import require_none_leaked
+from seqbench.runner.machines import Machines
+from seqbench.runner.protocol import plan_suite, run_suite
+from seqbench.runner.suites import load_suite
 
 
 def find_entry(reader: Reader, board: Path, name: str) -> Entry:

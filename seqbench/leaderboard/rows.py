@@ -4,13 +4,13 @@ import statistics
 from collections import Counter
 from typing import NamedTuple
 
-from seqbench.experiments.suites import Suite, load_suite
-from seqbench.leaderboard.schema import Entry, Reproduction
 from seqbench.leaderboard.scoring import Standing, TaskScores, agrees, ranks, standing
 from seqbench.leaderboard.validate import Reader
+from seqbench.records.entry import Entry, Reproduction
+from seqbench.records.verdict import LadderVerdict, Size, mean
 from seqbench.report.comparison import Climbs, failure
 from seqbench.report.tables import Cell, Table, at_least
-from seqbench.runs.verdict import LadderVerdict, Size, mean
+from seqbench.runner.suites import Suite, load_suite
 from seqbench.tasks.ladders import Ladder, Level
 from seqbench_baselines.registry import MIXERS
 

@@ -10,16 +10,16 @@ import torch
 from seqbench.core.files import json_hash
 from seqbench.core.names import fold
 from seqbench.core.settings import Settings, section
-from seqbench.experiments.suites import Suite, SuiteTask
-from seqbench.leaderboard.schema import Entry, ModelSource, RunRecord, Submission, TaskRuns, TaskSummary
+from seqbench.layers.arguments import arguments_of
+from seqbench.layers.classes import load
+from seqbench.layers.recipes import recipe_settings
+from seqbench.layers.resolve import backbone_config, lengths_for, told_depth, train_config
 from seqbench.leaderboard.scoring import TaskScores
-from seqbench.models.arguments import arguments_of
-from seqbench.models.classes import load
-from seqbench.models.recipes import recipe_settings
-from seqbench.models.resolve import backbone_config, lengths_for, told_depth, train_config
-from seqbench.runs.ladder import area
-from seqbench.runs.spec import LadderSpec, ModelSpec, Part, RunSpec, TaskSpec, TrainConfig
-from seqbench.runs.verdict import mean_and_spread
+from seqbench.records.entry import Entry, ModelSource, RunRecord, Submission, TaskRuns, TaskSummary
+from seqbench.records.ladder import area
+from seqbench.records.spec import LadderSpec, ModelSpec, Part, RunSpec, TaskSpec, TrainConfig
+from seqbench.records.verdict import mean_and_spread
+from seqbench.runner.suites import Suite, SuiteTask
 from seqbench.tasks.ladders import Ladder
 from seqbench_baselines.backends import Backend
 from seqbench_baselines.config import BackboneConfig

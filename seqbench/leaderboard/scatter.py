@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from seqbench.experiments.suites import is_frontier
 from seqbench.leaderboard.rows import Board
 from seqbench.report.tables import NOT_PLACED
+from seqbench.runner.suites import is_frontier
 
 WIDTH, HEIGHT = 720, 460
 LEFT, RIGHT, TOP, BOTTOM = 50, 700, 15, 410

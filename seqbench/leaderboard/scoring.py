@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from seqbench.runs.verdict import mean_and_spread
+from seqbench.records.verdict import mean_and_spread
 from seqbench_generators.scoring import normalized
 
 _T_95 = 2.776  # Student's t for two sets of three seeds.

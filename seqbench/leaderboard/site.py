@@ -11,10 +11,10 @@ from seqbench.core.files import write_text
 from seqbench.leaderboard import curves, scatter
 from seqbench.leaderboard.figures import figures
 from seqbench.leaderboard.rows import Board, Row
-from seqbench.leaderboard.schema import RunRecord
+from seqbench.records.entry import RunRecord
+from seqbench.records.verdict import mean
 from seqbench.report.results import at_lengths
 from seqbench.report.tables import Cell, Table, at_least, number
-from seqbench.runs.verdict import mean
 from seqbench.tasks.ladders import Level
 
 _MARK = '<meta name="generator" content="seqbench">'

@@ -15,16 +15,16 @@ from seqbench.core.errors import BadInput
 from seqbench.core.files import write_json
 from seqbench.core.names import explain, fold
 from seqbench.core.sources import OTHER_FILES, code_hash, is_library, joint_hash, own_texts, text_hash
-from seqbench.harness.identity import difference, probed
-from seqbench.leaderboard import schema
+from seqbench.layers.classes import baseline_hash, relocated
 from seqbench.leaderboard.rules import recorded_train
 from seqbench.leaderboard.scoring import TaskScores, standing
 from seqbench.leaderboard.validate import Reader
-from seqbench.models.classes import baseline_hash, relocated
-from seqbench.runs.folder import RESULT_NAME, read_spec
-from seqbench.runs.result import Result, Throughput, read_stored, require_all_finished, require_none_leaked
-from seqbench.runs.spec import ESS_KEYS, MEASUREMENTS, RunSpec, TrainConfig
-from seqbench.runs.verdict import VERDICT_PATTERN, Size, TaskVerdict, Verdict
+from seqbench.records import entry as schema
+from seqbench.records.folder import RESULT_NAME, read_spec
+from seqbench.records.result import Result, Throughput, read_stored, require_all_finished, require_none_leaked
+from seqbench.records.spec import ESS_KEYS, MEASUREMENTS, RunSpec, TrainConfig
+from seqbench.records.verdict import VERDICT_PATTERN, Size, TaskVerdict, Verdict
+from seqbench.train.identity import difference, probed
 
 
 def find_verdict(path: Path, suites: list[str]) -> tuple[Verdict, Path]:

@@ -15,9 +15,10 @@ from seqbench.core.files import read_text
 from seqbench.core.limits import size_text
 from seqbench.core.names import counted, fold
 from seqbench.core.sources import code_hash, joint_hash, own_texts, text_hash
-from seqbench.experiments.suites import load_suite, suite_names
+from seqbench.layers.classes import baseline_hash
 from seqbench.leaderboard.rules import SLACK, TaskRules, option_faults, summary_of, task_faults
-from seqbench.leaderboard.schema import (
+from seqbench.leaderboard.scoring import TaskScores, standing
+from seqbench.records.entry import (
     NAME_PATTERN,
     REPRODUCTIONS,
     SOURCE,
@@ -30,11 +31,10 @@ from seqbench.leaderboard.schema import (
     Submission,
     TaskRuns,
 )
-from seqbench.leaderboard.scoring import TaskScores, standing
-from seqbench.leaderboard.shipped import shipped_entries
-from seqbench.models.classes import baseline_hash
+from seqbench.records.result import is_newer
+from seqbench.records.shipped import shipped_entries
 from seqbench.report.tables import number
-from seqbench.runs.result import is_newer
+from seqbench.runner.suites import load_suite, suite_names
 from seqbench_baselines.registry import MIXERS
 
 MAX_FILE_BYTES, MAX_FOLDER_BYTES, MAX_FILES = 250_000, 1_000_000, 200

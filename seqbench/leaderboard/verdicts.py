@@ -5,13 +5,13 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from seqbench.experiments.protocol import Finished
 from seqbench.leaderboard.baselines import among_baselines, ladder_baselines
 from seqbench.report.abilities import other_depth
 from seqbench.report.collect import Found
 from seqbench.report.figures import save_figure
 from seqbench.report.ladder_charts import verdict_figure
 from seqbench.report.results import Section, model_label, sections, speed_table
+from seqbench.runner.protocol import Finished
 
 
 def verdict_sections(finished: Finished) -> Iterator[Section]:

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from seqbench.core.names import counted
-from seqbench.experiments.suites import load_suite, suite_names
+from seqbench.records.result import Result
+from seqbench.records.verdict import LadderVerdict, Verdict, mean
 from seqbench.report.collect import chosen_runs
 from seqbench.report.comparison import (
     CONTROL,
@@ -22,8 +23,7 @@ from seqbench.report.comparison import (
     risk_of_each,
 )
 from seqbench.report.tables import Cell, Table, at_least, number
-from seqbench.runs.result import Result
-from seqbench.runs.verdict import LadderVerdict, Verdict, mean
+from seqbench.runner.suites import load_suite, suite_names
 from seqbench_baselines.config import BackboneConfig
 
 _OVERALL, _COLUMNS = "overall", 110

@@ -12,11 +12,11 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from seqbench.core.names import counted
+from seqbench.records.result import NEVER_MEASURED, Memory, Result
 from seqbench.report.collect import grouped, is_unfinished, run_failure
 from seqbench.report.figures import CROSS, literal, log_axis, new_figure
 from seqbench.report.summary import metric_name
 from seqbench.report.tables import NOT_PLACED
-from seqbench.runs.result import NEVER_MEASURED, Memory, Result
 
 _COLUMNS = 4
 _MARKERS = "osD^v"

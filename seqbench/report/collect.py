@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, TypeVar
 
 from seqbench.core.errors import BadInput
 from seqbench.core.files import json_hash
-from seqbench.runs.flat import flat
-from seqbench.runs.folder import RESULT_NAME
-from seqbench.runs.probe import agree
-from seqbench.runs.result import Result, read_stored
-from seqbench.runs.spec import MEASUREMENTS
-from seqbench.runs.verdict import VERDICT_PATTERN, TaskVerdict, Verdict
+from seqbench.records.flat import flat
+from seqbench.records.folder import RESULT_NAME
+from seqbench.records.probe import agree
+from seqbench.records.result import Result, read_stored
+from seqbench.records.spec import MEASUREMENTS
+from seqbench.records.verdict import VERDICT_PATTERN, TaskVerdict, Verdict
 from seqbench_baselines.config import BackboneConfig
 
 Item = TypeVar("Item")

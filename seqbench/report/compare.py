@@ -8,7 +8,9 @@ from typing import Any, Literal, NamedTuple
 
 from seqbench.core.errors import BadInput
 from seqbench.core.names import choose, counted
-from seqbench.experiments.suites import full_suite
+from seqbench.records.flat import columns
+from seqbench.records.spec import told_lengths
+from seqbench.records.verdict import Size, mean
 from seqbench.report.collect import differing, grouped
 from seqbench.report.comparison import RISK, Baselines, Climbs, difference, risk_of_each
 from seqbench.report.results import Section, mean_figures, setting_text
@@ -16,9 +18,7 @@ from seqbench.report.scores import Column, Score, task_names
 from seqbench.report.sizes import row_sizes
 from seqbench.report.summary import metric_name
 from seqbench.report.tables import Cell, Latex, Table, latex_text, number
-from seqbench.runs.flat import columns
-from seqbench.runs.spec import told_lengths
-from seqbench.runs.verdict import Size, mean
+from seqbench.runner.suites import full_suite
 from seqbench_baselines.registry import MIXERS
 from seqbench_generators.scoring import merit, normalized
 

@@ -7,9 +7,9 @@ from typing import Literal, NamedTuple
 
 from scipy.special import stdtr, stdtrit
 
-from seqbench.runs.ladder import Reach, reach
-from seqbench.runs.result import Record
-from seqbench.runs.verdict import LadderVerdict, Size, mean
+from seqbench.records.ladder import Reach, reach
+from seqbench.records.result import Record
+from seqbench.records.verdict import LadderVerdict, Size, mean
 
 CONTROL = "none"
 HEADLINE = ("attention", "dlr", "gla")

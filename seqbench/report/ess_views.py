@@ -13,12 +13,12 @@ from seqbench.core.limits import require_memory
 from seqbench.ess.measure import require_measurable
 from seqbench.ess.model import Layer, measure_layer, measure_model, summarize
 from seqbench.ess.reading import Reading
-from seqbench.harness.memory import diagnose, ess_inputs
-from seqbench.harness.stored import stored_model
+from seqbench.records.result import LayerMemory, Memory, Result
+from seqbench.records.spec import RunSpec
 from seqbench.report.summary import memory_rows
 from seqbench.report.tables import Cell, Table
-from seqbench.runs.result import LayerMemory, Memory, Result
-from seqbench.runs.spec import RunSpec
+from seqbench.train.memory import diagnose, ess_inputs
+from seqbench.train.stored import stored_model
 from seqbench_baselines.operators.dense import Dense
 
 

@@ -11,14 +11,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from seqbench.experiments.suites import is_frontier
+from seqbench.records.ladder import SOLVED
+from seqbench.records.result import Result
+from seqbench.records.verdict import LadderVerdict, Verdict
 from seqbench.report.abilities import ladders_of, layer_of, other_depth
 from seqbench.report.comparison import CONTROL, HEADLINE, Climbs, Layer
 from seqbench.report.figures import CROSS, literal, log_axis, new_figure
 from seqbench.report.tables import NOT_PLACED
-from seqbench.runs.ladder import SOLVED
-from seqbench.runs.result import Result
-from seqbench.runs.verdict import LadderVerdict, Verdict
+from seqbench.runner.suites import is_frontier
 
 _COLUMNS = 4
 _COLOURS = ("#0072b2", "#009e73", "#e69f00", "#cc79a7", "#56b4e9")  # Okabe and Ito's, which most people tell apart.

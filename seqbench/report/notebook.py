@@ -5,10 +5,10 @@ from typing import Any, Self
 
 from pydantic import BaseModel, PrivateAttr
 
+from seqbench.records.result import Result
+from seqbench.records.verdict import Verdict
 from seqbench.report.results import run_table
 from seqbench.report.summary import run_tables, run_title
-from seqbench.runs.result import Result
-from seqbench.runs.verdict import Verdict
 
 
 class LikeJson(BaseModel):

@@ -17,13 +17,13 @@ from matplotlib.ticker import EngFormatter
 
 from seqbench.core.errors import BadInput
 from seqbench.core.files import write_text
-from seqbench.experiments.suites import is_frontier
+from seqbench.records.flat import columns
 from seqbench.report.collect import grouped
 from seqbench.report.figures import CROSS, literal, log_axis, new_figure, save_figure
 from seqbench.report.scores import Score, task_names
 from seqbench.report.summary import metric_name
 from seqbench.report.tables import NOT_PLACED, Table, number
-from seqbench.runs.flat import columns
+from seqbench.runner.suites import is_frontier
 
 _PAGE_INCHES, _COLUMN_INCHES, _FLOAT32_BYTES = 6.75, 3.4, 4
 # Okabe and Ito's colours. Their count, the markers' and the dashes' share no factor, so neighbours differ in all three.

@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from seqbench.experiments.suites import load_suite, suite_names
+from seqbench.records.flat import columns, flat
+from seqbench.records.result import NEVER_MEASURED, NO_OPERATOR, Result
+from seqbench.records.verdict import Verdict, mean, mean_and_spread
 from seqbench.report.abilities import ladder_table, other_depth, words
 from seqbench.report.collect import (
     NO_VERDICT,
@@ -22,9 +24,7 @@ from seqbench.report.collect import (
 from seqbench.report.comparison import Baselines, failure
 from seqbench.report.summary import reach_text
 from seqbench.report.tables import Cell, Table, at_least, markdown_text, number
-from seqbench.runs.flat import columns, flat
-from seqbench.runs.result import NEVER_MEASURED, NO_OPERATOR, Result
-from seqbench.runs.verdict import Verdict, mean, mean_and_spread
+from seqbench.runner.suites import load_suite, suite_names
 
 
 def setting_text(value: Any) -> str | None:

@@ -5,12 +5,12 @@ import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from seqbench.records.result import Result
+from seqbench.records.spec import MEASUREMENTS, TaskSpec, TrainConfig
+from seqbench.records.verdict import LadderVerdict, Size, TaskVerdict, Verdict, best_rate, mean, mean_and_spread
 from seqbench.report.collect import Found, chosen_runs, differing, grouped, is_unfinished, settings_of
 from seqbench.report.comparison import Climbs, failure
 from seqbench.report.results import model_label, setting_text
-from seqbench.runs.result import Result
-from seqbench.runs.spec import MEASUREMENTS, TaskSpec, TrainConfig
-from seqbench.runs.verdict import LadderVerdict, Size, TaskVerdict, Verdict, best_rate, mean, mean_and_spread
 from seqbench_baselines.config import BackboneConfig
 from seqbench_generators.scoring import merit
 

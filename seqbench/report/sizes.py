@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 from seqbench.core.settings import section
+from seqbench.records.verdict import Size, mean
 from seqbench.report.scores import Score
 from seqbench.report.tables import Cell, at_least
-from seqbench.runs.verdict import Size, mean
 from seqbench_baselines.config import BackboneConfig
 
 _APART = (

@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from seqbench.core.limits import size_text
+from seqbench.records.folder import RESULT_NAME
+from seqbench.records.ladder import reach
+from seqbench.records.result import Memory, Result, Speed
 from seqbench.report.collect import run_failure
 from seqbench.report.tables import Cell, Table, at_least, number
-from seqbench.runs.folder import RESULT_NAME
-from seqbench.runs.ladder import reach
-from seqbench.runs.result import Memory, Result, Speed
 
 if TYPE_CHECKING:
-    from seqbench.experiments.distill import Distilled
+    from seqbench.runner.distill import Distilled
 
 _NAMES = {"r2": "R²", "mse": "MSE", "macro_f1": "macro-F1", "f1_by_class": "F1 by class"}
 

@@ -7,7 +7,6 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from seqbench.core.settings import Settings
-from seqbench.harness.memory import SATURATED, SOLVED
 from seqbench.report.figures import log_axis
 from seqbench.studies.evidence import (
     Claim,
@@ -26,6 +25,7 @@ from seqbench.studies.evidence import (
 from seqbench.studies.lab import Lab, LabelledRun
 from seqbench.studies.panels import dots, panels
 from seqbench.studies.sizes import FULL, PUBLISHED, QUICK, doubling, mqar
+from seqbench.train.memory import SATURATED, SOLVED
 
 RECURRENT = ["la", "wla", "gla"]
 Tasks = list[tuple[int, Settings]]

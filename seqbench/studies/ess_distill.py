@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from seqbench.core.settings import Settings
-from seqbench.experiments.distill import distill
+from seqbench.runner.distill import distill
 from seqbench.studies.evidence import Claim, Interval, Row, bootstrap, both, grouped, having, levels, listed, spearman
 from seqbench.studies.lab import Lab
 from seqbench.studies.panels import dots, panels

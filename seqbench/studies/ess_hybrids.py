@@ -6,11 +6,11 @@ import statistics
 from matplotlib.figure import Figure
 
 from seqbench.core.settings import Settings
-from seqbench.harness.memory import SOLVED
 from seqbench.studies.evidence import Claim, Row, advantage, both, correlation, grouped, having, levels, listed
 from seqbench.studies.lab import Lab, LabelledRun
 from seqbench.studies.panels import dots, panels
 from seqbench.studies.sizes import mqar, seeds
+from seqbench.train.memory import SOLVED
 
 TOLERANCE = 0.1
 LARGEST, MEAN = "largest ESS", "mean ESS"

@@ -10,7 +10,7 @@ from seqbench.core import devices
 from seqbench.core.progress import progress
 from seqbench.core.settings import Settings, flatten
 from seqbench.ess.measure import measure_ess
-from seqbench.models.build import get_mixer
+from seqbench.layers.build import get_mixer
 from seqbench.report.figures import log_axis
 from seqbench.studies.evidence import (
     Claim,

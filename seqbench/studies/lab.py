@@ -13,14 +13,14 @@ from seqbench.core.devices import describe_hardware
 from seqbench.core.errors import BadInput
 from seqbench.core.files import json_hash, locked, write_json, write_text
 from seqbench.core.settings import Settings
-from seqbench.experiments.runner import Machines, running
-from seqbench.experiments.sweep import grid_of, plan_sweep
+from seqbench.records.provenance import versions
+from seqbench.records.result import Record, Result, read_stored, require_all_finished
+from seqbench.records.spec import RunSpec
+from seqbench.records.verdict import best_rate
 from seqbench.report.figures import save_figure
 from seqbench.report.tables import Table
-from seqbench.runs.provenance import versions
-from seqbench.runs.result import Record, Result, read_stored, require_all_finished
-from seqbench.runs.spec import RunSpec
-from seqbench.runs.verdict import best_rate
+from seqbench.runner.machines import Machines, running
+from seqbench.runner.sweep import grid_of, plan_sweep
 from seqbench.studies.evidence import Claim, Row
 from seqbench.studies.registry import FIRST_NAME, Size
 from seqbench_generators.scoring import merit, normalized

@@ -12,10 +12,10 @@ from matplotlib.figure import Figure
 from seqbench.core.files import json_hash
 from seqbench.core.settings import Settings, flatten
 from seqbench.data.folder import Folder
-from seqbench.experiments.suites import load_suite
-from seqbench.leaderboard.shipped import shipped_entries
-from seqbench.models.recipes import recipe_settings
+from seqbench.layers.recipes import recipe_settings
+from seqbench.records.shipped import shipped_entries
 from seqbench.report.comparison import CONTROL
+from seqbench.runner.suites import load_suite
 from seqbench.studies import separators
 from seqbench.studies.corpus import standard_library, write_corpus
 from seqbench.studies.evidence import (

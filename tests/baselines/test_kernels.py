@@ -15,8 +15,8 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from seqbench import Convolution, DeltaRule, LowRankRecurrence, Recurrence, get_mixer, use_backend
-from seqbench.harness.optimizer import make_optimizer, take_step
-from seqbench.runs.spec import TrainConfig
+from seqbench.records.spec import TrainConfig
+from seqbench.train.optimizer import make_optimizer, take_step
 from seqbench_baselines import backbones, functional
 from seqbench_baselines.config import BackboneConfig
 from seqbench_baselines.kernels import launch

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 
 from seqbench import get_mixer
-from seqbench.harness.optimizer import make_optimizer
-from seqbench.runs.spec import TrainConfig
+from seqbench.records.spec import TrainConfig
+from seqbench.train.optimizer import make_optimizer
 from seqbench_baselines.operators.trapezoid import Trapezoid
 from seqbench_baselines.registry import MIXERS
 from tests.baselines.oracles import fla_naive

@@ -9,10 +9,10 @@ import math
 from pathlib import Path
 from statistics import fmean, median, stdev
 
-from seqbench.experiments.protocol import plan_suite, run_suite
-from seqbench.experiments.runner import Machines, running
-from seqbench.experiments.suites import SuiteTask, load_suite
-from seqbench.runs.ladder import area
+from seqbench.records.ladder import area
+from seqbench.runner.machines import Machines, running
+from seqbench.runner.protocol import plan_suite, run_suite
+from seqbench.runner.suites import SuiteTask, load_suite
 from seqbench.tasks.ladders import ladder_names
 from tests.benchmarks.timing import show
 

@@ -6,9 +6,9 @@ import time
 from pathlib import Path
 
 import seqbench
-from seqbench.experiments.protocol import plan_suite, run_suite
-from seqbench.experiments.runner import Machines
-from seqbench.experiments.suites import load_suite
+from seqbench.runner.machines import Machines
+from seqbench.runner.protocol import plan_suite, run_suite
+from seqbench.runner.suites import load_suite
 from tests.benchmarks.timing import show
 
 SUITE = "ladder-quick"

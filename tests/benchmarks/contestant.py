@@ -17,18 +17,18 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import seqbench
-from seqbench.harness.batches import make_batches
-from seqbench.harness.learner import Learner
+from seqbench.train.batches import make_batches
+from seqbench.train.learner import Learner
 
 FIRST_RELEASE = "LowRankRecurrence" not in seqbench.__all__
 if FIRST_RELEASE:
-    from seqbench.harness.build import build_model
-    from seqbench.harness.hardware import keep_freed_memory
-    from seqbench.harness.resolve import resolve
+    from seqbench.train.build import build_model
+    from seqbench.train.hardware import keep_freed_memory
+    from seqbench.train.resolve import resolve
 else:
     from seqbench.core.devices import keep_freed_memory
-    from seqbench.models.build import build_model
-    from seqbench.models.resolve import resolve
+    from seqbench.layers.build import build_model
+    from seqbench.layers.resolve import resolve
 
 
 def step(model, width, rows, length):

@@ -6,11 +6,11 @@ import time
 import torch
 
 from seqbench import Recurrence, get_task, measure_ess
-from seqbench.harness.batches import open_source
-from seqbench.harness.learner import Learner
-from seqbench.harness.memory import curve_memory, curve_points, final_memory
-from seqbench.models.build import build_model
-from seqbench.models.resolve import resolve
+from seqbench.layers.build import build_model
+from seqbench.layers.resolve import resolve
+from seqbench.train.batches import open_source
+from seqbench.train.learner import Learner
+from seqbench.train.memory import curve_memory, curve_points, final_memory
 from tests.benchmarks.timing import best, once, peak_gb, show
 
 LONG = """

@@ -37,9 +37,9 @@ def wall(*words, repeats=3):
 
 def profile():
     """Imports are timed apart, because the profiler slows them far more than it slows torch."""
-    imports = wall("-c", "import seqbench.cli, seqbench.harness.run, seqbench.report.summary")
+    imports = wall("-c", "import seqbench.cli, seqbench.train.run, seqbench.report.summary")
     torch_alone = wall("-c", "import torch; torch.optim.AdamW([torch.zeros(1)])")
-    import seqbench.harness.run  # noqa: F401
+    import seqbench.train.run  # noqa: F401
 
     quiet, started = contextlib.redirect_stdout(io.StringIO()), time.perf_counter()
     with tempfile.TemporaryDirectory() as out, cProfile.Profile() as profiler, quiet, contextlib.suppress(SystemExit):

@@ -8,11 +8,11 @@ import torch.nn.functional as F
 
 from seqbench import get_mixer, get_task
 from seqbench.core.devices import keep_freed_memory, synchronize
-from seqbench.harness.batches import make_batches
-from seqbench.harness.learner import Learner
-from seqbench.harness.optimizer import take_step
-from seqbench.models.build import build_model
-from seqbench.models.resolve import resolve
+from seqbench.layers.build import build_model
+from seqbench.layers.resolve import resolve
+from seqbench.train.batches import make_batches
+from seqbench.train.learner import Learner
+from seqbench.train.optimizer import take_step
 from seqbench_baselines.operators.modal import Modal
 from seqbench_baselines.operators.selective import Selective
 from tests.baselines import oracles

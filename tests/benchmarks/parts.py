@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import seqbench
+from seqbench.records.result import read_stored
+from seqbench.records.verdict import VERDICT_PATTERN, Verdict
 from seqbench.report.tables import Table
-from seqbench.runs.result import read_stored
-from seqbench.runs.verdict import VERDICT_PATTERN, Verdict
 
 TASKS = ("mqar", "selective-copy", "reverse", "sort")
 PARTS = ("nothing", "projections", "transposed start", "rotary", "head_norm")

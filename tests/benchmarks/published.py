@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from seqbench.core.devices import keep_freed_memory
-from seqbench.models.recipes import recipe_settings
+from seqbench.layers.recipes import recipe_settings
 from seqbench.tasks.ladders import load_ladder
 from seqbench_baselines.registry import MIXERS
 from tests.benchmarks.layers import training_step

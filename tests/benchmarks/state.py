@@ -6,10 +6,10 @@ import torch
 
 import seqbench
 from seqbench.core.devices import keep_freed_memory
-from seqbench.harness.memory import ess_inputs
-from seqbench.harness.state import measure_states
-from seqbench.models.build import build_model
-from seqbench.models.resolve import resolve
+from seqbench.layers.build import build_model
+from seqbench.layers.resolve import resolve
+from seqbench.train.memory import ess_inputs
+from seqbench.train.state import measure_states
 from tests.benchmarks.timing import show
 
 MINI = [

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seqbench import get_task
-from seqbench.harness.batches import training_batches
+from seqbench.train.batches import training_batches
 from tests.generators.solvers import assert_solved
 
 

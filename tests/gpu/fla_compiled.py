@@ -15,8 +15,8 @@ LAUNCHES = compile_for_h100()
 from triton import CompilationError  # noqa: E402
 
 from seqbench import get_mixer  # noqa: E402
-from seqbench.experiments.suites import load_suite, suite_names  # noqa: E402
-from seqbench.models.resolve import resolve  # noqa: E402
+from seqbench.layers.resolve import resolve  # noqa: E402
+from seqbench.runner.suites import load_suite, suite_names  # noqa: E402
 from seqbench_baselines.operators import fla  # noqa: E402
 from seqbench_baselines.operators.recurrence import Recurrence  # noqa: E402
 from seqbench_baselines.registry import MIXERS  # noqa: E402

@@ -11,11 +11,11 @@ import torch
 
 from seqbench import get_task
 from seqbench.core.errors import Forbidden
-from seqbench.harness.batches import Batch, training_batches
-from seqbench.harness.fitting import SHARE, choose_cut
-from seqbench.harness.learner import Cut, Learner
-from seqbench.models.build import build_model
-from seqbench.models.resolve import resolve
+from seqbench.layers.build import build_model
+from seqbench.layers.resolve import resolve
+from seqbench.train.batches import Batch, training_batches
+from seqbench.train.fitting import SHARE, choose_cut
+from seqbench.train.learner import Cut, Learner
 from seqbench_baselines.registry import MIXERS
 from seqbench_generators.registry import TASKS
 from tests.benchmarks.timing import show

@@ -9,7 +9,7 @@ from importlib import import_module
 import torch
 
 from seqbench import Attention, use_backend
-from seqbench.harness.capture import CapturedStep, Graphs
+from seqbench.train.capture import CapturedStep, Graphs
 from seqbench_baselines.operators import fla
 from tests.benchmarks.layers import both_passes, timed, training_step
 from tests.gpu.recurrences import FORMS, features

@@ -87,7 +87,7 @@ OTHER_TESTS = [
     "tests/gpu/test_capture.py",
     "tests/gpu/test_fitting.py",
     "tests/baselines",
-    "tests/seqbench/harness/test_eval.py",
+    "tests/seqbench/train/test_eval.py",
 ]
 STAGES = {
     "tests": lambda options: tests(options, *OTHER_TESTS),

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from seqbench import evaluate, get_task
-from seqbench.harness import capture
-from seqbench.harness.batches import training_batches
-from seqbench.harness.learner import Learner
-from seqbench.models.build import build_model
-from seqbench.models.resolve import resolve
+from seqbench.layers.build import build_model
+from seqbench.layers.resolve import resolve
+from seqbench.train import capture
+from seqbench.train.batches import training_batches
+from seqbench.train.learner import Learner
 from seqbench_baselines.registry import MIXERS
 from tests.gpu.stand_ins import META, Recording, pretend_card
 

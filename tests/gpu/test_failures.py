@@ -9,10 +9,10 @@ import torch
 
 from seqbench import evaluate
 from seqbench.core import devices
-from seqbench.experiments import runner, workers
-from seqbench.experiments.workers import Crash, Job, LocalPool
-from seqbench.harness import compiling
-from seqbench.runs.result import Result
+from seqbench.records.result import Result
+from seqbench.runner import machines, workers
+from seqbench.runner.workers import Crash, Job, LocalPool
+from seqbench.train import compiling
 from tests.gpu.published import spec_of
 
 
@@ -78,9 +78,9 @@ def test_a_run_that_lacked_memory_on_a_shared_device_is_tried_again(threads, mon
 @pytest.mark.parametrize(("task", "cores", "each"), [("mqar", 16, 4), ("mqar", 4, 2), ("pathfinder/paper", 16, 1)])
 def test_small_runs_share_a_card(monkeypatch, task, cores, each):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(runner, "total_memory", lambda _: 80 * 10**9)
-    monkeypatch.setattr(runner, "usable_cores", lambda: cores)
-    assert runner.Machines("cuda").slots([spec_of("gla", task)]) == ["cuda:0", "cuda:1"] * each
+    monkeypatch.setattr(machines, "total_memory", lambda _: 80 * 10**9)
+    monkeypatch.setattr(machines, "usable_cores", lambda: cores)
+    assert machines.Machines("cuda").slots([spec_of("gla", task)]) == ["cuda:0", "cuda:1"] * each
 
 
 @pytest.mark.parametrize("driver", [True, False])

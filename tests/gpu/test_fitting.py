@@ -5,11 +5,11 @@ import torch
 
 from seqbench import get_task
 from seqbench.core import devices
-from seqbench.harness.batches import training_batches, training_rows
-from seqbench.harness.fitting import SHARE, fit
-from seqbench.harness.learner import Learner
-from seqbench.models.build import build_model
-from seqbench.models.resolve import resolve
+from seqbench.layers.build import build_model
+from seqbench.layers.resolve import resolve
+from seqbench.train.batches import training_batches, training_rows
+from seqbench.train.fitting import SHARE, fit
+from seqbench.train.learner import Learner
 
 BUDGET_GB = 0.5
 

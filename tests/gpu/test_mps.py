@@ -6,7 +6,7 @@ import torch
 from seqbench import evaluate, get_mixer
 from seqbench.core import devices
 from seqbench.core.errors import BadInput
-from seqbench.harness.run import check_and_run
+from seqbench.train.run import check_and_run
 from seqbench_baselines.registry import MIXERS
 from tests.baselines.references import assert_near, randn
 from tests.gpu.published import spec_of

@@ -5,11 +5,11 @@ import torch
 
 from seqbench import get_mixer
 from seqbench.core.errors import Forbidden
-from seqbench.experiments.protocol import plan_suite
-from seqbench.experiments.runner import Machines
-from seqbench.experiments.suites import load_suite
-from seqbench.harness.learner import Cut
-from seqbench.models import build
+from seqbench.layers import build
+from seqbench.runner.machines import Machines
+from seqbench.runner.protocol import plan_suite
+from seqbench.runner.suites import load_suite
+from seqbench.train.learner import Cut
 from tests.gpu.published import BUDGET, COUNTED, fitted, spec_of, step
 from tests.gpu.stand_ins import META, shapes_only
 

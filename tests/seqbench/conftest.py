@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from seqbench.experiments.workers import LocalPool, perform
+from seqbench.runner.workers import LocalPool, perform
 from tests.seqbench.tiny_suite import suite_folder
 
 TINY = ["model.width=8", "train.steps=6", "train.batch_size=4", "train.evaluations=3"]
@@ -21,17 +21,17 @@ def sets(*assignments):
 
 @pytest.fixture(autouse=True)
 def _brief_timing(monkeypatch):
-    monkeypatch.setattr("seqbench.harness.speed._TIMED_SECONDS", 0)
-    monkeypatch.setattr("seqbench.harness.speed._WARM_UP_SECONDS", 0)
-    monkeypatch.setattr("seqbench.harness.speed._CHECKED_STEPS", 16)
-    monkeypatch.setattr("seqbench.harness.speed._OTHERS_CORES", 1e9)  # Other tests run beside this one.
+    monkeypatch.setattr("seqbench.train.speed._TIMED_SECONDS", 0)
+    monkeypatch.setattr("seqbench.train.speed._WARM_UP_SECONDS", 0)
+    monkeypatch.setattr("seqbench.train.speed._CHECKED_STEPS", 16)
+    monkeypatch.setattr("seqbench.train.speed._OTHERS_CORES", 1e9)  # Other tests run beside this one.
 
 
 @pytest.fixture
 def tiny_suite(tmp_path_factory, monkeypatch):
     """Add the suite `tiny-v1`, and return the folder of suites."""
     folder = suite_folder(tmp_path_factory.mktemp("suites"))
-    monkeypatch.setattr("seqbench.experiments.suites._FOLDER", folder)
+    monkeypatch.setattr("seqbench.runner.suites._FOLDER", folder)
     return folder
 
 
@@ -44,7 +44,7 @@ class InlinePool(LocalPool):
 @pytest.fixture
 def inline(monkeypatch):
     """Carry out runs in this process, sparing the seconds that a worker takes to import torch."""
-    monkeypatch.setattr("seqbench.experiments.runner.LocalPool", InlinePool)
+    monkeypatch.setattr("seqbench.runner.machines.LocalPool", InlinePool)
 
 
 @pytest.fixture

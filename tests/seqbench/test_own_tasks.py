@@ -10,7 +10,7 @@ import pytest
 
 import seqbench
 from seqbench.core.errors import BadInput
-from seqbench.experiments.parcel import pack
+from seqbench.runner.parcel import pack
 from tests.gpu.published import spec_of
 from tests.seqbench.conftest import TINY, sets
 

@@ -13,7 +13,7 @@ import seqbench
 from seqbench.core.errors import BadInput
 from seqbench.core.fingerprint import builder_code
 from seqbench.core.settings import gather
-from seqbench.harness.batches import model_inputs
+from seqbench.train.batches import model_inputs
 from tests.seqbench.conftest import TINY
 
 SMALL = gather(None, [*TINY, "task.seq_len=8"])

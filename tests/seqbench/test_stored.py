@@ -12,14 +12,14 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from seqbench.experiments.distill import Distilled
-from seqbench.harness.checkpoint import restore_checkpoint
-from seqbench.harness.learner import Learner
+from seqbench.layers.build import build_model
 from seqbench.leaderboard.rules import format1_id
-from seqbench.models.build import build_model
-from seqbench.runs.folder import read_spec
-from seqbench.runs.result import read_stored
+from seqbench.records.folder import read_spec
+from seqbench.records.result import read_stored
+from seqbench.runner.distill import Distilled
 from seqbench.studies.lab import Finding
+from seqbench.train.checkpoint import restore_checkpoint
+from seqbench.train.learner import Learner
 from tests.seqbench.conftest import sets
 
 SMALL = ["--config", "small.toml", "--device", "cpu"]
@@ -34,7 +34,7 @@ def _stored(cli, tmp_path, tiny_suite, inline):
 
 @pytest.fixture
 def no_training(monkeypatch):
-    monkeypatch.setattr("seqbench.harness.run.train", lambda *_, **__: pytest.fail("trained again"))
+    monkeypatch.setattr("seqbench.train.run.train", lambda *_, **__: pytest.fail("trained again"))
 
 
 def result_in(folder):

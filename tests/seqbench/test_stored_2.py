@@ -13,9 +13,9 @@ from safetensors.torch import load_file
 
 import seqbench
 from seqbench.core.errors import BadInput
-from seqbench.harness.batches import model_inputs
-from seqbench.harness.learner import Learner
-from tests.seqbench.experiments.test_slurm import slurm  # noqa: F401
+from seqbench.train.batches import model_inputs
+from seqbench.train.learner import Learner
+from tests.seqbench.runner.test_slurm import slurm  # noqa: F401
 from tests.seqbench.test_stored import SMALL, no_training, result_in  # noqa: F401
 
 STORED = Path(__file__).parents[1] / "stored"

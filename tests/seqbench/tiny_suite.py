@@ -31,7 +31,7 @@ ladders = [{ name = "reverse", group = "fixed kernels" }, { name = "selective-co
 
 
 def suite_folder(parent):
-    from seqbench.experiments import suites
+    from seqbench.runner import suites
 
     folder = shutil.copytree(suites._FOLDER, Path(parent, "suite-files"))
     (folder / "tiny-v1.toml").write_text(TINY_SUITE)
@@ -41,7 +41,7 @@ def suite_folder(parent):
 
 if __name__ == "__main__":
     from seqbench.cli import main
-    from seqbench.experiments import suites
+    from seqbench.runner import suites
 
     suites._FOLDER = Path(sys.argv[1])
     main(sys.argv[2:])

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from seqbench.ess.pretrained import read_pretrained
-from seqbench.harness.memory import diagnose
-from seqbench.runs.result import Memory
+from seqbench.records.result import Memory
+from seqbench.train.memory import diagnose
 from tests.seqbench.ess.plain import entropy_ess, singular_values
 
 

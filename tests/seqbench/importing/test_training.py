@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import seqbench
-from seqbench.harness.batches import model_inputs, training_rows
-from seqbench.runs.folder import read_spec
+from seqbench.records.folder import read_spec
 from seqbench.tasks.imported_scoring import repeats
+from seqbench.train.batches import model_inputs, training_rows
 from tests.seqbench.conftest import TINY, sets
 from tests.seqbench.importing.conftest import ragged, write_lines
 

@@ -7,8 +7,8 @@ import pytest
 
 from seqbench.cli import main
 from seqbench.core.files import write_text
-from seqbench.leaderboard import shipped
 from seqbench.leaderboard.validate import Reader
+from seqbench.records import shipped
 from tests.seqbench.conftest import InlinePool
 from tests.seqbench.tiny_suite import suite_folder
 
@@ -43,10 +43,10 @@ def _submitted(tmp_path_factory):
     }
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
-        patch.setattr("seqbench.experiments.suites._FOLDER", suite_folder(tmp_path_factory.mktemp("suites")))
-        patch.setattr("seqbench.experiments.runner.LocalPool", InlinePool)
-        patch.setattr("seqbench.harness.speed._OTHERS_CORES", 1e9)  # Other tests run beside this one.
-        patch.setattr("seqbench.harness.speed._TIMED_SECONDS", 0)
+        patch.setattr("seqbench.runner.suites._FOLDER", suite_folder(tmp_path_factory.mktemp("suites")))
+        patch.setattr("seqbench.runner.machines.LocalPool", InlinePool)
+        patch.setattr("seqbench.train.speed._OTHERS_CORES", 1e9)  # Other tests run beside this one.
+        patch.setattr("seqbench.train.speed._TIMED_SECONDS", 0)
         for name, flags in commands.items():
             with contextlib.suppress(SystemExit):
                 main(["eval", "--suite", "tiny-v1", "--out", f"runs/{name}", *flags])

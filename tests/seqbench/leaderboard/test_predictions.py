@@ -5,8 +5,8 @@ from scipy import stats
 from seqbench.leaderboard.clauses import Clause, Evidence, Interval, leads, ranks_like, solves
 from seqbench.leaderboard.predictions import Prediction, judge
 from seqbench.leaderboard.rows import boards
-from seqbench.leaderboard.shipped import shipped_entries
 from seqbench.leaderboard.validate import Reader
+from seqbench.records.shipped import shipped_entries
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from seqbench.leaderboard.shipped import shipped_entries
 from seqbench.leaderboard.validate import Reader
+from seqbench.records.shipped import shipped_entries
 from tests.seqbench.leaderboard.conftest import ENTRIES, REAL, clone, ship
 
 

@@ -6,9 +6,9 @@ import pytest
 
 from seqbench.leaderboard.rows import boards
 from seqbench.leaderboard.scatter import points_of
-from seqbench.leaderboard.shipped import shipped_entries
 from seqbench.leaderboard.site import write_site
 from seqbench.leaderboard.validate import Reader
+from seqbench.records.shipped import shipped_entries
 from tests.seqbench.leaderboard.conftest import ENTRIES, clone, editing
 
 NASTY = '=1+1 "><img src=x onerror=alert(1)></script> | {{ 7*7 }}'

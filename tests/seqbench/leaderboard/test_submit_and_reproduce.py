@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from seqbench.harness.learner import Learner
 from seqbench.leaderboard.rows import boards
 from seqbench.leaderboard.validate import Reader
-from seqbench.runs.folder import read_spec
+from seqbench.records.folder import read_spec
+from seqbench.train.learner import Learner
 from tests.seqbench.leaderboard.conftest import ENTRIES, editing, ship
 
 

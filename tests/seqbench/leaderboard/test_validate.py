@@ -8,11 +8,11 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from seqbench.leaderboard import shipped
 from seqbench.leaderboard.refresh import derived_files
 from seqbench.leaderboard.rows import boards
 from seqbench.leaderboard.validate import Reader
-from seqbench.runs.folder import read_spec
+from seqbench.records import shipped
+from seqbench.records.folder import read_spec
 from tests.seqbench.leaderboard.conftest import ENTRIES, REAL, clone, editing
 
 TASK, HEAD = "tasks/cumsum.json", "submission.json"

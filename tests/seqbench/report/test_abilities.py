@@ -6,12 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from seqbench.experiments.suites import load_suite
 from seqbench.leaderboard.baselines import ladder_baselines
+from seqbench.records.verdict import LadderVerdict, Size, TaskVerdict, Verdict
 from seqbench.report.abilities import abilities, words
 from seqbench.report.comparison import CONTROL, HEADLINE, Baselines, Climbs, Difference, difference, risk_of_each
 from seqbench.report.ladder_charts import frontier_figure, ladders_figure
-from seqbench.runs.verdict import LadderVerdict, Size, TaskVerdict, Verdict
+from seqbench.runner.suites import load_suite
 
 USUAL = Size(parameters=1000, state=512)
 GROUPS = {"recall": "recall", "parity": "state tracking", "swaps": "state tracking"}

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from seqbench.leaderboard.shipped import shipped_entries
+from seqbench.records.shipped import shipped_entries
+from seqbench.records.verdict import Size
 from seqbench.report.compare import Comparison
 from seqbench.report.paper import KINDS, draw
 from seqbench.report.scores import Column, Score
-from seqbench.runs.verdict import Size
 
 BOARD = Path(__file__).parents[3] / "leaderboard/submissions"
 NASTY = r"[x] \input{a} 50% #1 a_b & $c^~ <d>|--"

@@ -33,12 +33,12 @@ def _stored(tmp_path_factory):
     text = text.replace("widen = true", "").replace("layers = 1", "layers = 2").replace("steps = 12", "steps = 2")
     (suites / "ladder-v1.toml").write_text(text)
     with pytest.MonkeyPatch.context() as patch, contextlib.suppress(SystemExit):
-        patch.setattr("seqbench.experiments.suites._FOLDER", suites)
-        patch.setattr("seqbench.experiments.runner.LocalPool", InlinePool)
-        patch.setattr("seqbench.harness.course.require_no_leak", lambda *_: None)
-        patch.setattr("seqbench.harness.speed._OTHERS_CORES", 1e9)
-        patch.setattr("seqbench.harness.speed._TIMED_SECONDS", 0)
-        patch.setattr("seqbench.harness.speed._WARM_UP_SECONDS", 0)
+        patch.setattr("seqbench.runner.suites._FOLDER", suites)
+        patch.setattr("seqbench.runner.machines.LocalPool", InlinePool)
+        patch.setattr("seqbench.train.course.require_no_leak", lambda *_: None)
+        patch.setattr("seqbench.train.speed._OTHERS_CORES", 1e9)
+        patch.setattr("seqbench.train.speed._TIMED_SECONDS", 0)
+        patch.setattr("seqbench.train.speed._WARM_UP_SECONDS", 0)
         main(["eval", "--model", "la", "--suite", "ladder-v1", "--only", "reverse", "--out", str(folder / "a")])
     return folder / "a"
 

@@ -7,7 +7,7 @@ import torch
 
 from seqbench import Recurrence
 from seqbench.data.folder import Folder
-from seqbench.experiments.runner import Machines
+from seqbench.runner.machines import Machines
 from seqbench.studies import corpus, language_models, separators
 from seqbench.studies.lab import Lab
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from seqbench.core.settings import parse_value
-from seqbench.experiments.runner import Machines
-from seqbench.experiments.sweep import plan_sweep
+from seqbench.runner.machines import Machines
+from seqbench.runner.sweep import plan_sweep
 from seqbench.studies import lab, state_modulation
 from seqbench.studies.corpus import write_corpus
 from seqbench.studies.registry import STUDIES
@@ -66,7 +66,7 @@ def test_every_run_of_every_size_resolves(name, size, monkeypatch, tmp_path):
 
     monkeypatch.setattr(lab, "running", stop)
     monkeypatch.setattr(lab, "plan_sweep", whole)
-    monkeypatch.setattr("seqbench.experiments.sweep.preflight", lambda *_, **__: None)
+    monkeypatch.setattr("seqbench.runner.sweep.preflight", lambda *_, **__: None)
     with pytest.raises(Planned) as planned:
         module(name).collect(lab.Lab(tmp_path, Machines("cpu"), size, texts=FILES))
     specs = planned.value.args[0]
@@ -90,7 +90,7 @@ def test_a_study_writes_its_files_resumes_and_keeps_to_its_own_folder(cli, shrun
     assert "held" not in [claim["outcome"] for claim in verdict["claims"]]  # Nothing is learnt in six steps.
     assert len(read_rows(Path("s/data.csv"))) == len(list(Path("s").rglob("result.json"))) == 8
     assert Path("s/figure.png").read_bytes().startswith(b"\x89PNG")
-    monkeypatch.setattr("seqbench.harness.run.train", lambda *_, **__: pytest.fail("trained again"))
+    monkeypatch.setattr("seqbench.train.run.train", lambda *_, **__: pytest.fail("trained again"))
     assert cli("study", "dlr-long-shift", "--out", "s").out == out
     assert cli("study", "dlr-long-shift", "--out", "s", "--size", "small").out == out
     assert verdict["size"] == "small"

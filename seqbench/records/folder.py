@@ -1,0 +1,65 @@
+"""A run's folder, and what is already in it."""
+
+import shutil
+from pathlib import Path
+
+from seqbench.core.errors import BadInput
+from seqbench.core.files import write_json
+from seqbench.records.result import ModelRecord, Result, read_stored
+from seqbench.records.spec import RunSpec
+
+SPEC_NAME, RESULT_NAME, WEIGHTS_NAME = "run.json", "result.json", "model.safetensors"
+CHECKPOINT_NAME, TENSORBOARD_NAME, WANDB_NAME = "checkpoint.json", "tensorboard-events", "wandb-logs"
+
+
+def read_spec(folder: Path) -> RunSpec:
+    spec = read_stored(RunSpec, folder / SPEC_NAME)
+    if spec.format == 1 and (result := final_result(folder)):
+        return spec.model_copy(update={"device": result.hardware.get("device")})
+    return spec
+
+
+def final_result(folder: Path) -> Result | None:
+    """The folder's result, unless it ran out of memory: another process may have caused that, so it is retried."""
+    result = read_stored(Result, folder / RESULT_NAME) if (folder / RESULT_NAME).exists() else None
+    return result if result and result.status != "out-of-memory" else None
+
+
+def write_spec(folder: Path, spec: RunSpec) -> None:
+    write_json(folder / SPEC_NAME, spec.model_dump(mode="json"))
+
+
+def take_over(folder: Path, spec: RunSpec, result: Result | None) -> Result | None:
+    """Have the folder describe its run as `spec` does, which has been found to be the same. The result keeps its id."""
+    stored = read_spec(folder)
+    if result and (stored.format < spec.format or stored.declared != spec.declared):
+        update = {"task": spec.task, "ladder": spec.ladder, "model": ModelRecord.of(spec, result.model.parameter_count)}
+        # A budget of 0 has it measured again. Before format 3, some operators that a user's layer may apply were wrong.
+        doubtful = ["state_budget", *(["ess_budget"] if stored.format < 3 else [])] if spec.model.is_users else []
+        result = result.model_copy(update=update | {"train": result.train | dict.fromkeys(doubtful, 0)})
+        write_json(folder / RESULT_NAME, result.model_dump(mode="json"))
+    if stored != spec:
+        write_spec(folder, spec)
+    return result
+
+
+def clear(folder: Path, overwrite: bool) -> None:
+    """Make room for a new run. Only seqbench's files are ever removed."""
+    own = [folder / name for name in (RESULT_NAME, WEIGHTS_NAME, SPEC_NAME)]
+    if not overwrite:
+        for path in filter(Path.exists, (*own, *folder.glob("checkpoint*"), folder / TENSORBOARD_NAME)):
+            raise BadInput(f"{path} exists: choose another --out, or pass --overwrite")
+    remove_checkpoint(folder)
+    shutil.rmtree(folder / TENSORBOARD_NAME, ignore_errors=True)
+    (folder / WANDB_NAME / "id").unlink(missing_ok=True)  # The logs stay, as they may not have been sent yet.
+    for path in own:
+        path.unlink(missing_ok=True)
+
+
+def checkpoint_tensors(folder: Path) -> set[Path]:
+    return {path for path in folder.glob("checkpoint-*.safetensors") if path.stem.partition("-")[2].isdecimal()}
+
+
+def remove_checkpoint(folder: Path) -> None:
+    for path in (folder / CHECKPOINT_NAME, *checkpoint_tensors(folder)):
+        path.unlink(missing_ok=True)

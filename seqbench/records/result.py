@@ -1,0 +1,393 @@
+"""result.json: what a run found. docs/results.md describes each field."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, Literal, Self, TypeVar, get_args
+
+from pydantic import BaseModel, ConfigDict, ValidationError, computed_field, model_validator
+
+from seqbench.core.errors import BadInput, CheckFailed, Leak
+from seqbench.core.files import read_json
+from seqbench.core.names import counted, explain
+from seqbench.records.ladder import reach
+from seqbench.records.probe import Probe
+from seqbench.records.provenance import versions
+from seqbench.records.spec import ESS_KEYS, LOGS, LadderSpec, RunSpec, TaskSpec, TrainConfig
+
+Stored = TypeVar("Stored", bound=BaseModel)
+Status = Literal["ok", "diverged", "out-of-memory", "leaked"]
+
+MEASURING_FAILED = "measuring it raised an error or ran out of memory"
+NEVER_MEASURED = "it was not measured, which repeating its command does"
+_RUNG_LACKED_MEMORY = "it ran out of memory, and repeating the command tries it again"
+_ONLY_GUESSED = "it was not counted, which repeating its command does"
+NO_OPERATOR = "it applies no seqbench operator, and has neither operator(x) nor mix(x, values)"
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+
+class StateUse(Record):
+    """Averages are per channel; totals sum over channels. None is for what is undefined."""
+
+    ess: float | None = None
+    tss: float | None = None
+    utilization: float | None = None
+    total_ess: float | None = None
+    total_tss: float | None = None
+    tolerance_ess: float | None = None
+    by_tolerance: dict[str, float] = {}
+    max_ess: float | None = None
+    """The mean of min(TSS, i, L - i), which no ESS can exceed."""
+    complete: bool = False
+    """Whether every sample, head and position was measured. Each value that was measured is exact either way."""
+    reason: str | None = None
+
+    @property
+    def filled(self) -> float | None:
+        """The share of the whole state that carries a signal above the tolerance."""
+        return self.tolerance_ess / self.tss if self.tolerance_ess is not None and self.tss else None
+
+    @property
+    def alive(self) -> float | None:
+        """The share of the usable state that carries a signal above the tolerance."""
+        return self.tolerance_ess / self.max_ess if self.tolerance_ess is not None and self.max_ess else None
+
+
+class LayerMemory(StateUse):
+    layer: int
+    mixer: str
+    direction: Literal["forward", "backward"] = "forward"
+    channels: int = 0
+    method: str | None = None
+    samples: int = 0
+    positions: list[int] | Literal["all"] = "all"
+    heads: list[int] | Literal["all"] = "all"
+
+
+class StateSize(Record):
+    """What a layer carries past a step, measured from its gradients. It is neither TSS nor ESS."""
+
+    size: int | None = None
+    grows: bool | None = None
+    """Whether the state grows with the length. None if the measurement ended before that could be told."""
+    used: float | None = None
+    lower_bound: bool = False
+    reason: str | None = None
+    """Why there is no size, or why it is only a lower bound."""
+    window: int | None = None
+    """The steps on each side of the cut."""
+    declared: int | None = None
+    above_declared: bool = False
+
+    def __str__(self) -> str:
+        if self.size is None:
+            return f"- ({self.reason})"
+        growth = {True: "grows with the length", False: "fixed", None: "growth unknown"}[self.grows]
+        text = f"{'at least ' if self.lower_bound else ''}{self.size:,} numbers, {growth}, {self.used:,.1f} used"
+        if self.declared is not None:
+            text += f"; it declares {self.declared:,}" + (", which is too few" if self.above_declared else "")
+        return text
+
+
+class LayerState(StateSize):
+    layer: int
+    mixer: str
+    direction: Literal["forward", "backward"] = "forward"
+    numbers: int | None = None
+    """Its part of the whole model's state."""
+    counted_from: Literal["decoding", "declaration", "trace", "operators", "measurement", "estimate"] | None = None
+
+
+class MeasuredState(StateSize):
+    """Summed over the model's mixers."""
+
+    layers: list[LayerState] = []
+
+
+class ModelState(Record):
+    """All that the model must keep to go on from the end of a row: its mixers' states and its short convolutions'."""
+
+    numbers: int | None = None
+    bytes: int | None = None
+    """In float32."""
+    length: int
+    lower_bound: bool = False
+    reason: str | None = None
+
+
+class Memory(StateUse):
+    state: MeasuredState | None = None
+    model_state: ModelState | None = None
+    task_adjusted_ess: float | None = None
+    task_adjusted_tss: float | None = None
+    short_conv_state: int = 0
+    diagnosis: str | None = None
+    layers: list[LayerMemory] = []
+
+    @model_validator(mode="after")
+    def _no_guess_as_a_fact(self) -> Self:
+        """A stored result may give an estimate, or a rank that is only a lower bound, as the model's state."""
+        sources, whole = {layer.counted_from for layer in self.state.layers} if self.state else set(), self.model_state
+        if whole and "estimate" in sources:
+            self.model_state = ModelState(length=whole.length, reason=_ONLY_GUESSED)
+        elif whole and whole.numbers and not whole.lower_bound and sources & {"operators", "measurement"}:
+            whole.lower_bound, whole.reason = True, _ONLY_GUESSED
+        return self
+
+    @property
+    def measured_size(self) -> int | None:
+        return self.state.size if self.state else None
+
+    @property
+    def model_bytes(self) -> int | None:
+        return self.model_state.bytes if self.model_state else None
+
+
+class Speed(Record):
+    length: int
+    batch_size: int
+    train_tokens_per_s: float
+    eval_tokens_per_s: float
+    peak_memory_bytes: int
+    decode_tokens_per_s: float | None = None
+    """One position at a time, at the end of rows of this length."""
+    decode_rows: int | None = None
+    decode_state_bytes: int | None = None
+    """What each row carries there."""
+    decode_method: str | None = None
+    decode_reason: str | None = None
+    """Why it does not decode."""
+
+
+def hardware_text(device: str, name: str, threads: int) -> str:
+    """Speeds are compared only where this is the same."""
+    return f"{name}, {counted(threads, 'thread')}" if device == "cpu" else name
+
+
+class Throughput(Speed):
+    compile_seconds: float
+    alone: bool
+    """False if other work was using the processors, which makes the figures unfit to compare."""
+    hardware: dict[str, Any]
+    by_length: list[Speed] = []
+    versions: dict[str, str] = {}
+
+    @property
+    def out_of_date(self) -> bool:
+        """Whether it was timed with other kernels or libraries than those that are installed."""
+        return self.versions != versions()
+
+    @property
+    def place(self) -> str:
+        name = hardware_text(self.hardware["device"], self.hardware["name"], self.hardware["threads"])
+        name += "" if self.alone else ", beside other work"
+        return f"{name}, out of date" if self.out_of_date else name
+
+
+class Point(Record):
+    """One validation."""
+
+    step: int
+    loss: float | None
+    validation: float
+    ess: float | None
+    tolerance_ess: float | None
+    utilization: float | None
+
+
+class RungResult(Record):
+    level: int | float
+    trained: bool
+    score: float | None = None
+    """On the test split, in the task's own metric."""
+    floor: float
+    length: int
+    reason: str | None = None
+    """Why it has no score."""
+    validation: float | None = None
+    """The validation score of the same weights. An untrained rung's had no part in choosing them."""
+    metrics: dict[str, Any] = {}
+    ess: float | None = None
+    tss: float | None = None
+    state: StateSize | None = None
+
+
+class ModelRecord(Record):
+    name: str
+    params: dict[str, Any]
+    parameter_count: int | None
+    source_hash: str
+    versions: dict[str, str] = {}
+    probe: Probe = {}
+    """As it is built."""
+
+    @classmethod
+    def of(cls, spec: RunSpec, parameter_count: int | None) -> Self:
+        fields = {key: getattr(spec.model, key) for key in ("name", "params", "source_hash")}
+        return cls(**fields, parameter_count=parameter_count, versions=spec.versions, probe=spec.probe)
+
+
+class Result(Record):
+    format: Literal[1] = 1
+    id: str
+    status: Status
+    reason: str | None = None
+    task: TaskSpec
+    """Of a ladder, its longest trained rung."""
+    ladder: LadderSpec | None = None
+    model: ModelRecord
+    seed: int
+    data: str | None = None
+    """The content hash of the folder that was trained on; None for a stream."""
+    train: dict[str, Any]
+    metric: str
+    metrics: dict[str, Any]
+    """On the test split. The main metric is None unless the status is ok."""
+    rungs: list[RungResult] = []
+    """A ladder's tested rungs, by level."""
+    validation: float | None = None
+    best_step: int | None = None
+    tested_for_leaks: bool = False
+    """Whether the trained weights were tested at every scored length. The first release tested only untrained ones."""
+    lengths: dict[int, dict[str, Any] | None] = {}
+    memory: Memory
+    throughput: Throughput | None = None
+    paths: list[str] = []
+    pieces: int | None = None
+    """How many pieces each rank cut its share of a batch into, when training ended."""
+    curves: list[Point] = []
+    seconds: dict[str, float] = {}
+    hardware: dict[str, Any]
+    versions: dict[str, str]
+    probe: Probe = {}
+    """Of the weights that were scored."""
+
+    @model_validator(mode="after")
+    def _mend_a_stored_ladder(self) -> Self:
+        """It may have counted a rung that ran out of memory as 0, or its reach past a rung that failed."""
+        if None in (scores := [rung.score for rung in self.rungs]):
+            self.metrics = self.metrics | {"reach": reach([rung.level for rung in self.rungs], scores).level}
+        if any(rung.reason == _RUNG_LACKED_MEMORY for rung in self.rungs):
+            self.status, self.reason, self.validation = "out-of-memory", _RUNG_LACKED_MEMORY, None
+            self.metrics = self.metrics | {"area": None, "reach": None}
+        return self
+
+    @model_validator(mode="after")
+    def _has_what_reports_read(self) -> Self:
+        numbers = {"metrics.floor": self.metrics.get("floor"), "train.lr": self.train.get("lr")}
+        numbers |= {f"metrics.{self.metric}": self.score} if self.status == "ok" else {}
+        numbers |= {f"lengths.{n}.{self.metric}": at.get(self.task_metric) for n, at in self.lengths.items() if at}
+        if missing := [key for key, value in numbers.items() if not isinstance(value, int | float)]:
+            raise ValueError(f"{missing[0]} is missing or is not a number")
+        if self.throughput and not self.throughput.hardware.keys() >= {"device", "name", "threads"}:
+            raise ValueError("throughput.hardware lacks its device, name or threads")
+        return self
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def checkpoint(self) -> dict[str, Any] | None:
+        """How the weights that were scored were chosen."""
+        if self.best_step is None:
+            return None
+        steps = [point.step for point in self.curves if point.step] or [0]
+        best = "lowest" if self.metric == "perplexity" else "highest"
+        return {
+            "step": self.best_step,
+            "chosen_on": "validation",
+            "rule": f"the {best} {self.metric}, and the latest of equals",
+            "among_steps": steps,
+            "stopped_early": steps[-1] != self.train.get("steps"),
+        }
+
+    @property
+    def label(self) -> str:
+        return (self.ladder or self.task).label
+
+    @property
+    def task_metric(self) -> str:
+        return self.task.load().metric if self.ladder else self.metric
+
+    @property
+    def score(self) -> float | None:
+        score: float | None = self.metrics.get(self.metric)
+        return score
+
+    @property
+    def score_at_length(self) -> dict[str, float | None]:
+        return {str(length): at[self.task_metric] if at else None for length, at in self.lengths.items()}
+
+    def untested_lengths(self, config: TrainConfig) -> list[int]:
+        """A length that failed is tried again, as its fault may have passed."""
+        return [length for length in dict.fromkeys(config.eval_lengths) if not self.lengths.get(length)]
+
+    def needs_ess(self, config: TrainConfig) -> bool:
+        """Whether to measure ESS for `config`. A budget of 0 keeps an earlier measurement."""
+        asked = config.model_dump(mode="json", include=set(ESS_KEYS))
+        redo = self.memory.reason == MEASURING_FAILED or any(
+            self.train.get(key) != value for key, value in asked.items()
+        )
+        return self.memory == Memory() or (redo and config.ess_budget > 0)
+
+    def needs_state(self, config: TrainConfig) -> bool:
+        """Whether to measure the state for `config`. A budget of 0, or the default, keeps an earlier measurement."""
+        if (state := self.memory.state) is None or config.state_budget == 0:
+            return state is None
+        failed = any(layer.reason == MEASURING_FAILED for layer in state.layers)
+        had = self.train.get("state_budget")
+        return failed or had == 0 or config.state_budget not in (None, had)
+
+    def lacking_logs(self, config: TrainConfig) -> list[str]:
+        return [name for name in LOGS if getattr(config, name) and not self.train.get(name)]
+
+    def lacks(self, config: TrainConfig) -> bool:
+        """Whether `config` asks for something, other than speed, that this does not have."""
+        logs = self.lacking_logs(config)
+        unchecked = not (self.tested_for_leaks and self.probe)
+        wanted = logs or unchecked or self.untested_lengths(config) or self.needs_ess(config)
+        return self.status == "ok" and bool(wanted or self.needs_state(config))
+
+    def needs_timing(self, config: TrainConfig) -> bool:
+        speed = self.throughput
+        if self.status != "ok" or not speed:
+            return self.status == "ok"
+        lengths = {self.task.load().at_length(length).length for length in config.speed_lengths}
+        never_decoded = speed.decode_tokens_per_s is None and speed.decode_reason is None
+        return (
+            not speed.alone
+            or speed.out_of_date
+            or never_decoded
+            or not lengths <= {at.length for at in speed.by_length}
+        )
+
+
+def require_none_leaked(results: Sequence[Result]) -> None:
+    if leaks := [result for result in results if result.status == "leaked"]:
+        first = f"On {leaks[0].label}, {leaks[0].reason}"
+        raise Leak(
+            f"{len(leaks)} of {len(results)} runs leaked, so they have no score and cannot be submitted. {first}"
+        )
+
+
+def require_all_finished(results: Iterable[Result]) -> None:
+    """Running out of memory says nothing of the layer, so nothing may be concluded while such a run is left."""
+    if short := [result for result in results if result.status == "out-of-memory"]:
+        count, first = counted(len(short), "run"), f"{short[0].model.name} on {short[0].label}: {short[0].reason}"
+        raise CheckFailed(f"{count} ran out of memory and gave no score. The first was {first}")
+
+
+def is_newer(content: Any, schema: type[BaseModel]) -> bool:
+    found = content.get("format") if isinstance(content, dict) else None
+    return isinstance(found, int) and found > max(get_args(schema.model_fields["format"].annotation))
+
+
+def read_stored(schema: type[Stored], path: Path) -> Stored:
+    """A JSON file that seqbench wrote, at any format that it has ever had."""
+    content = read_json(path)
+    if is_newer(content, schema):
+        raise BadInput(f"{path} has format {content['format']}, which is newer than this seqbench: upgrade it")
+    try:
+        return schema.model_validate(content)
+    except ValidationError as error:
+        raise BadInput(f"{path} is damaged or is not seqbench's: {explain(error, path.stem)}") from None

@@ -1,0 +1,127 @@
+"""A set of runs in one folder: each trained at most once, side by side, and timed afterwards, one at a time."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from seqbench.core.devices import pick_device, total_memory, under_torchrun
+from seqbench.core.errors import BadInput, CheckFailed
+from seqbench.core.files import locked
+from seqbench.core.limits import machine_memory, usable_cores
+from seqbench.core.progress import progress
+from seqbench.layers.build import training_bytes
+from seqbench.records.result import Result
+from seqbench.records.spec import RunSpec
+from seqbench.runner.parcel import pack
+from seqbench.runner.slurm.pool import SlurmPool
+from seqbench.runner.slurm.settings import asks_for_gpus, read_settings
+from seqbench.runner.slurm.submit import require_usable
+from seqbench.runner.workers import Crash, Job, LocalPool, require_no_worker
+from seqbench.train.identity import RunFolders, warn_of_idle_options
+from seqbench.train.logs import Callback
+
+_WORKER_BYTES = 2**29
+_CARD_WORKER_BYTES, _MOST_ON_A_CARD = 2**31, 4
+_UNDERESTIMATE = 16  # By this much `training_bytes` may miss our own scans on a GPU.
+
+
+class Machines(NamedTuple):
+    """What the runs run on: --device, --workers and --slurm. From Python, also the callback for their events."""
+
+    device: str = "auto"
+    workers: int | None = None
+    slurm: Path | None = None
+    callback: Callback | None = None
+
+    def require_ready(self, out: Path) -> None:
+        """Call this before the models' checks, which can take a minute."""
+        require_no_worker()
+        if under_torchrun():
+            raise BadInput("torchrun spreads one run: start a suite or a sweep without it")
+        if self.slurm:
+            require_usable(read_settings(self.slurm).cluster, out.resolve())
+
+    def local_device(self) -> torch.device:
+        """Where runs are checked. A cluster's login node may have no GPU."""
+        return pick_device("cpu" if self.slurm else self.device)
+
+    def training_device(self) -> torch.device:
+        """On a cluster, `auto` is CUDA if the jobs ask for GPUs."""
+        name = self.device.strip().lower()
+        if self.slurm and name == "auto":
+            name = "cuda" if asks_for_gpus(self.slurm) else "cpu"
+        return torch.device(name) if self.slurm and re.fullmatch(r"cuda(:\d+)?", name) else pick_device(name)
+
+    def slots(self, specs: Sequence[RunSpec]) -> list[str]:
+        """A device for each local worker: as many as the cores and the memory hold. Small runs share a card."""
+        device, estimate = self.local_device(), max(training_bytes(spec, spec.task.load()) for spec in specs)
+        if device.type == "mps":
+            return ["mps"] * (self.workers or 1)
+        if device.type == "cuda":
+            cards = [str(device)] if ":" in self.device else [f"cuda:{i}" for i in range(torch.cuda.device_count())]
+            room = min(total_memory(torch.device(card)) for card in cards) // (
+                _CARD_WORKER_BYTES + _UNDERESTIMATE * estimate
+            )
+            each = max(1, min(_MOST_ON_A_CARD, room, usable_cores() // len(cards)))
+            return [cards[i % len(cards)] for i in range(self.workers or each * len(cards))]
+        threads = max(spec.train.threads or usable_cores() for spec in specs)
+        largest = _WORKER_BYTES + 2 * estimate
+        return ["cpu"] * (self.workers or max(1, min(usable_cores() // threads, machine_memory() // largest)))
+
+
+class Runner:
+    """A run that raises does not stop the others of its stage. CheckFailed reports it when they have ended."""
+
+    def __init__(self, folders: RunFolders, pool: LocalPool | SlurmPool) -> None:
+        self.folders, self.pool = folders, pool
+        self.results: dict[str, Result] = {}
+        """By the id of the spec that was asked for, which does not yet say how the model behaves."""
+
+    def train(self, specs: Sequence[RunSpec], label: str = "runs") -> None:
+        """Also add any measurement, but for speed, that a finished run lacks."""
+        for spec in specs:
+            if (result := self.folders.of(spec).result) and not result.lacks(spec.train):
+                self.results[spec.id] = result
+        self._perform([spec for spec in specs if spec.id not in self.results], label, timed=False)
+
+    def measure(self, specs: Sequence[RunSpec]) -> None:
+        """Add what `specs` ask for and their results lack. They must have been through `train`."""
+        self._perform([spec for spec in specs if self.results[spec.id].lacks(spec.train)], "state", timed=False)
+
+    def time(self, specs: Sequence[RunSpec]) -> None:
+        self._perform([spec for spec in specs if self.results[spec.id].needs_timing(spec.train)], "timing", timed=True)
+
+    def _perform(self, specs: list[RunSpec], label: str, timed: bool) -> None:
+        places, crashes = {spec.id: self.folders.of(spec) for spec in specs}, []
+        asked = {place.spec.id: key for key, place in places.items()}
+        jobs = [Job(place.spec, place.folder, timed, pack(place.spec)) for place in places.values()]
+        with progress(len(jobs), label, "run") as bar:
+            for job, outcome in self.pool.perform(jobs):
+                if isinstance(outcome, Crash):
+                    crashes.append(f"{job.folder}: {outcome.text}")
+                else:
+                    self.results[asked[job.spec.id]] = outcome
+                bar.update()
+        if crashes:
+            counts = f"{len(crashes)} of {len(jobs)} runs did not finish, and repeating the command tries them again"
+            raise CheckFailed(f"{counts}. The first was in {crashes[0]}")
+
+
+@contextmanager
+def running(
+    out: Path, machines: Machines, specs: Sequence[RunSpec], folders: RunFolders | None = None
+) -> Iterator[Runner]:
+    """Hold the folder, with workers that suit runs like `specs`."""
+    device = str(machines.training_device())
+    pool = (
+        SlurmPool(machines.slurm, out, device)
+        if machines.slurm
+        else LocalPool(machines.slots(specs), machines.callback)
+    )
+    with pool, locked(out):
+        warn_of_idle_options(specs, machines.local_device())
+        yield Runner(folders or RunFolders(out / "runs", machines.local_device()), pool)

@@ -1,0 +1,221 @@
+"""Runs on a Slurm cluster, as job arrays that outlive the command that submitted them."""
+
+import secrets
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from seqbench.core.errors import BadInput, CheckFailed
+from seqbench.core.files import json_hash, read_json
+from seqbench.core.names import counted
+from seqbench.records.folder import RESULT_NAME, write_spec
+from seqbench.records.result import Result, read_stored
+from seqbench.runner.slurm.queue import Listing, NoAnswer, Queue, Status
+from seqbench.runner.slurm.record import Ticket, read_receipt, read_tickets, request_of, write_tickets
+from seqbench.runner.slurm.settings import read_settings
+from seqbench.runner.slurm.submit import Refused, find_log, submit, tells_of_memory_kill
+from seqbench.runner.workers import Crash, Job, Outcome
+
+_PAUSE_SECONDS = {"slurm": 10.0, "local": 0.1}
+_POLLS_FOR_REQUEUE = 2
+"""A job may show as PREEMPTED or NODE_FAIL on its way back into the queue."""
+_POLLS_FOR_FILES = 7
+"""NFS may hide a new file from other machines for a minute."""
+
+
+class SlurmPool(AbstractContextManager["SlurmPool"]):
+    """Like LocalPool. The file holds submitit's parameters, and `cluster = "local"` to try it without Slurm."""
+
+    def __init__(self, file: Path, out: Path, device: str) -> None:
+        self.file, self.folder, self.device = file, out.resolve() / "slurm", device
+        self.settings = read_settings(file)
+        self.local = self.settings.cluster == "local"
+        self.settings_hash = json_hash(self.settings.values)[:16]
+        self.queue = Queue(self.settings.other_clusters)
+        self.tickets: dict[str, Ticket] = {}
+        self.waiting: dict[str, Job] = {}
+        """Both by the name of the run's folder."""
+        self.processes: dict[tuple[str, int], Any] = {}
+        """With `cluster = "local"`, whose jobs end with the command."""
+        self.warned_of: set[str] = set()
+
+    def perform(self, jobs: list[Job]) -> Iterator[tuple[Job, Outcome]]:
+        if not self.local:
+            self.tickets = read_tickets(self.folder)
+        jobs = [job._replace(folder=job.folder.resolve()) for job in jobs]
+        while jobs:
+            self._submit(self._take_up(jobs))
+            # A job of an earlier command, which was asked to measure something else, must end before its run's next.
+            later = {name: job for name, job in self.waiting.items() if self.tickets[name].request != request_of(job)}
+            yield from ((job, outcome) for job, outcome in self._watch() if job.folder.name not in later)
+            jobs = list(later.values())
+
+    def _take_up(self, jobs: list[Job]) -> list[Job]:
+        """Wait for the jobs that earlier commands left alive or finished, and return those still to submit."""
+        known = [(job, self.tickets[job.folder.name]) for job in jobs if job.folder.name in self.tickets]
+        listing: Listing | None = {}
+        if not all(self._result(job, ticket) for job, ticket in known):
+            while (listing := self._listing()) is None:
+                self._pause()
+        failed, doomed, alive = [], [], []
+        for job, ticket in known:
+            status = (listing or {}).get(ticket.key)
+            if result := self._result(job, ticket):
+                may_now_fit = result.status == "out-of-memory" and ticket.settings != self.settings_hash
+                if ticket.request == request_of(job) and not may_now_fit:
+                    self.waiting[job.folder.name] = job
+            elif status and status.alive and ticket.job_id:
+                self.waiting[job.folder.name] = job
+                alive.append(job)
+            elif status and status.alive:  # The command was killed before it gave this job its input.
+                doomed.append(status.job_id)
+            elif ticket.job_id and not read_receipt(ticket.receipt_path(self.folder)).result:
+                failed.append((ticket, status))
+        if doomed:
+            try:
+                self.queue.cancel(_arrays(doomed))
+            except NoAnswer as error:
+                raise CheckFailed(
+                    f"cannot cancel jobs that were half submitted ({error}): repeat the command"
+                ) from None
+        if failed:
+            first = self._crash(*failed[0]).text
+            _say(f"warning: submitting {counted(len(failed), 'run')} again. The first had no result because {first}")
+        if alive:
+            _say(f"found {counted(len(alive), 'run')} still in Slurm's queue. {self._how_to_leave(alive)}")
+        return [job for job in jobs if job.folder.name not in self.waiting]
+
+    def _submit(self, jobs: list[Job]) -> None:
+        """Slurm limits each array's running jobs by itself, so arrays that would pass the limit together take turns."""
+        if not jobs:
+            return
+        size = len(jobs) if self.local else self.queue.array_limit()
+        earlier = [job for name, job in self.waiting.items() if not self._result(job, self.tickets[name])]
+        take_turns = not self.local and len(earlier) + len(jobs) > self.settings.parallelism
+        side_by_side = max(1, self.settings.parallelism // size)
+        arrays: list[str] = []
+        for start in range(0, len(jobs), size):
+            after = [arrays[-side_by_side]] if len(arrays) >= side_by_side else self._ids(earlier)
+            array = jobs[start : start + size]
+            try:
+                self._submit_array(array, after if take_turns else [])
+            except Refused as reason:
+                advice = f"Change {self.file}, or wait if the cluster is full or down, and repeat the command"
+                raise BadInput(f"sbatch refused {counted(len(array), 'job')}: {reason}.\n{advice}") from None
+            arrays += self._ids(array)
+        if not self.local:
+            _say(f"submitted {counted(len(jobs), 'run')} as {', '.join(arrays)}. {self._how_to_leave(jobs)}")
+
+    def _submit_array(self, jobs: list[Job], after: list[str]) -> None:
+        batch = secrets.token_hex(6)
+        tickets = {
+            job.folder.name: Ticket(batch=batch, index=index, request=request_of(job), settings=self.settings_hash)
+            for index, job in enumerate(jobs)
+        }
+        self.tickets |= tickets
+        for job in (job for job in jobs if not job.folder.exists()):
+            write_spec(job.folder, job.spec)  # A later command, on any processor, then knows the run by its probe.
+        self._save()  # Before sbatch, so that no kill leaves a job that nobody knows of.
+        receipts = [ticket.receipt_path(self.folder) for ticket in tickets.values()]
+        parameters = self.settings.parameters(after)
+        handles = submit(self.settings.cluster, parameters, self.folder / batch, jobs, self.device, receipts)
+        for job, (name, ticket), handle in zip(jobs, tickets.items(), handles, strict=True):
+            self.tickets[name], self.waiting[name] = ticket.model_copy(update={"job_id": handle.job_id}), job
+            if self.local:
+                self.processes[ticket.key] = handle
+        self._save()
+
+    def _watch(self) -> Iterator[tuple[Job, Outcome]]:
+        polls_since_end: Counter[str] = Counter()
+        while self.waiting:
+            listing, ended = self._listing(), []
+            for name, job in self.waiting.items():
+                ticket = self.tickets[name]
+                status = (listing or {}).get(ticket.key)
+                over = listing is not None and not (status and status.alive)
+                polls_since_end[name] = polls_since_end[name] + 1 if over else 0
+                patience = _POLLS_FOR_REQUEUE if status and status.state != "COMPLETED" else _POLLS_FOR_FILES
+                # Looking for the files of thousands of pending jobs would burden a shared file system.
+                result = None if status and status.state == "PENDING" else self._result(job, ticket)
+                if result or polls_since_end[name] >= patience:
+                    ended.append((job, result or self._crash(ticket, status)))
+                elif status and status.stuck:
+                    advice = f"If that is not meant, cancel the jobs, change {self.file} and repeat the command"
+                    self._warn_once(status.reason, f"job {status.job_id} may never start ({status.reason}). {advice}")
+            if ended:
+                for job, _ in ended:
+                    del self.waiting[job.folder.name], self.tickets[job.folder.name]
+                self._save()
+                yield from ended
+            if self.waiting:
+                self._pause()
+
+    def _listing(self) -> Listing | None:
+        """None if the controller is silent. The jobs go on without it."""
+        if self.local:
+            states = {True: "COMPLETED", False: "RUNNING"}
+            return {key: Status(process.job_id, states[process.done()]) for key, process in self.processes.items()}
+        try:
+            return self.queue.listing()
+        except NoAnswer as error:
+            self._warn_once("squeue", f"squeue gives no answer, and will be asked until it does: {error}")
+            return None
+
+    def _pause(self) -> None:
+        time.sleep(_PAUSE_SECONDS[self.settings.cluster])
+
+    def _warn_once(self, subject: str, text: str) -> None:
+        if subject not in self.warned_of:
+            self.warned_of.add(subject)
+            _say(f"warning: {text}")
+
+    def _result(self, job: Job, ticket: Ticket) -> Result | None:
+        path, left = job.folder / RESULT_NAME, read_receipt(ticket.receipt_path(self.folder)).result
+        return read_stored(Result, path) if left and path.exists() and json_hash(read_json(path)) == left else None
+
+    def _crash(self, ticket: Ticket, status: Status | None) -> Crash:
+        assert ticket.job_id
+        if error := read_receipt(ticket.receipt_path(self.folder)).error:
+            return Crash(f"job {ticket.job_id} failed: {error}")
+        state = status.state if status else self.queue.last_state(ticket.job_id)
+        log = find_log(self.folder / ticket.batch, ticket.job_id)
+        if state == "OUT_OF_MEMORY" or (log and tells_of_memory_kill(log)):
+            advice = f"raise {self.settings.memory_key} in {self.file}"
+            return Crash(f"job {ticket.job_id} was killed for using too much memory: {advice}")
+        ending = f"ended as {state}" if state and state != "COMPLETED" else "ended without a result"
+        advice = (
+            f"see {log}" if log else f"it has no log, so it never started or its node cannot write to {self.folder}"
+        )
+        return Crash(f"job {ticket.job_id} {ending}: {advice}")
+
+    def _save(self) -> None:
+        if not self.local:
+            write_tickets(self.folder, self.tickets)
+
+    def _ids(self, jobs: Iterable[Job]) -> list[str]:
+        return _arrays(str(self.tickets[job.folder.name].job_id) for job in jobs)
+
+    def _how_to_leave(self, jobs: Iterable[Job]) -> str:
+        stop = self.queue.cancel_line(self._ids(jobs))
+        return f"You may leave: the jobs go on, and repeating the command collects them.\nTo stop them: {stop}"
+
+    def __exit__(self, *_: object) -> None:
+        if self.local:
+            for name in self.waiting:
+                self.processes[self.tickets[name].key].cancel(check=False)
+        elif self.waiting:
+            _say(f"{counted(len(self.waiting), 'run')} left with Slurm. {self._how_to_leave(self.waiting.values())}")
+
+
+def _arrays(job_ids: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(job_id.partition("_")[0] for job_id in job_ids))
+
+
+def _say(text: str) -> None:
+    tqdm.write(text, file=sys.stderr)  # Above the progress bar.

@@ -1,0 +1,171 @@
+"""Runs side by side on this machine: long-lived processes, each on a core or a GPU."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections import deque
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, suppress
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+
+from seqbench.core.devices import is_usable, keep_freed_memory, pick_device, release_memory
+from seqbench.core.errors import BadInput, CheckFailed, explain_error
+from seqbench.records.result import Result
+from seqbench.records.spec import RunSpec
+from seqbench.runner.parcel import unpack
+from seqbench.train.logs import Callback, Guarded
+from seqbench.train.run import as_it_was_sent, run
+
+
+class Job(NamedTuple):
+    spec: RunSpec
+    folder: Path
+    timed: bool
+    parcel: bytes | None = None
+    reports: bool = False
+    """Whether its worker sends each of the run's events."""
+
+
+class Crash(NamedTuple):
+    """A job that raised or was killed. No result is recorded and its checkpoint stays, so it can be tried again."""
+
+    text: str
+
+
+Outcome = Result | Crash
+
+_WORKING = "SEQBENCH_WORKING_IN"
+_KILLED = Crash("its worker was killed twice, the second time with no other run beside it. The system may lack memory")
+
+
+def perform(job: Job, device: str, callback: Callback | None = None) -> Outcome:
+    keep_freed_memory()
+    try:
+        os.environ[_WORKING] = str(job.folder)
+        spec = as_it_was_sent(unpack(job.spec, job.parcel), place := pick_device(device))
+        return run(spec, job.folder, place, alone=job.timed, callback=callback)
+    except (BadInput, CheckFailed) as error:
+        return Crash(str(error))
+    except (Exception, SystemExit) as error:
+        return Crash(explain_error(error) or traceback.format_exc())
+    finally:
+        del os.environ[_WORKING]
+
+
+def require_no_worker() -> None:
+    """Each worker imports the layer's module, so a sweep at its top level would start workers without end."""
+    if _WORKING in os.environ:
+        raise BadInput(
+            "a worker imported a module that starts a suite or a sweep at its top level: "
+            'put that call under `if __name__ == "__main__":`, or in a script of its own'
+        )
+
+
+def _serve(pipe: Connection, device: str) -> None:
+    def die_with_parent() -> None:
+        parent = multiprocessing.parent_process()
+        assert parent is not None
+        parent.join()
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then ends its workers.
+    os.dup2(sys.stderr.fileno(), 1)  # What a user's mixer prints stays out of the results.
+    sys.stdout = sys.stderr
+    threading.Thread(target=die_with_parent, daemon=True).start()
+    _work(pipe, device)
+
+
+def _work(pipe: Connection, device: str) -> None:
+    """Answer each job with its outcome, and whether this process can take another."""
+    usable = True
+    with suppress(EOFError, BrokenPipeError):
+        while usable:
+            job = pipe.recv()
+            outcome = perform(job, device, pipe.send if job.reports else None)
+            if usable := is_usable(torch.device(device)):
+                release_memory(torch.device(device))  # An idle worker must not crowd out its neighbours.
+            pipe.send((outcome, usable))
+
+
+class _Worker:
+    def __init__(self, device: str) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.device, (self.pipe, theirs) = device, context.Pipe()
+        self.process = context.Process(target=_serve, args=(theirs, device))
+        # Hide __main__, or the worker would run the user's script again. Each job's parcel has the code it needs.
+        main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+        try:
+            self.process.start()
+        finally:
+            sys.modules["__main__"] = main
+        theirs.close()
+
+    def stop(self) -> None:
+        self.process.kill()  # Safe at any moment: every file appears whole or not at all.
+        self.process.join()
+
+
+class LocalPool(AbstractContextManager["LocalPool"]):
+    """Workers start only when there is work for them, and stay for the next stage."""
+
+    def __init__(self, devices: list[str], callback: Callback | None = None) -> None:
+        self.callback = callback and Guarded("the callback", callback)
+        self.unstarted, self.shared = list(devices), len(set(devices)) < len(devices)
+        self.idle: list[_Worker] = []
+        self.busy: dict[_Worker, Job] = {}
+
+    def perform(self, jobs: list[Job]) -> Iterator[tuple[Job, Outcome]]:
+        """Timed jobs run one at a time. So does the retry of a job that another may have starved of memory."""
+        again = []
+        for job, outcome in self._perform(jobs, alone=any(job.timed for job in jobs)):
+            if outcome == _KILLED or (
+                self.shared and isinstance(outcome, Result) and outcome.status == "out-of-memory"
+            ):
+                again.append(job)
+            else:
+                yield job, outcome
+        yield from self._perform(again, alone=True)
+
+    def _perform(self, jobs: list[Job], alone: bool) -> Iterator[tuple[Job, Outcome]]:
+        waiting = deque(jobs)
+        while waiting or self.busy:
+            while waiting and (self.idle or self.unstarted) and not (alone and self.busy):
+                worker = self.idle.pop() if self.idle else _Worker(self.unstarted.pop(0))
+                self.busy[worker] = waiting.popleft()
+                with suppress(ConnectionError):  # It was killed while it was idle, as `_collect` will find.
+                    worker.pipe.send(self.busy[worker]._replace(reports=bool(self.callback)))
+            ready = wait([worker.pipe for worker in self.busy])
+            worker = next(worker for worker in self.busy if worker.pipe in ready)
+            if (outcome := self._collect(worker)) is not None:
+                yield self.busy.pop(worker), outcome
+
+    def _collect(self, worker: _Worker) -> Outcome | None:
+        """None if the message is an event of a run that goes on."""
+        outcome: Outcome
+        try:
+            if isinstance(message := worker.pipe.recv(), dict) and self.callback:
+                self.callback(message)
+                return None
+            outcome, usable = message
+        except (EOFError, ConnectionError):
+            worker.process.join()
+            code, usable = worker.process.exitcode, False
+            outcome = _KILLED if code in (-9, -15) else Crash(f"its worker died with exit code {code}")
+        if usable:
+            self.idle.append(worker)
+        else:
+            worker.stop()
+            self.unstarted.append(worker.device)
+        return outcome
+
+    def __exit__(self, *_: object) -> None:
+        for worker in (*self.idle, *self.busy):
+            worker.stop()

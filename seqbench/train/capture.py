@@ -1,0 +1,145 @@
+"""A training step as one CUDA graph. A small step is hundreds of launches, each of which outlasts its kernel."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+
+import torch
+from torch import Tensor
+
+from seqbench.train.batches import Batch
+from seqbench.train.learner import Cut, Learner
+from seqbench.train.trace import Trace
+
+_SPARE = 1.25  # Room for more scored positions, once their number has been seen to vary.
+
+
+class Graphs:
+    """The CUDA calls that capturing needs."""
+
+    def __init__(self) -> None:
+        self.stream = torch.cuda.Stream()
+
+    @contextmanager
+    def warming(self) -> Iterator[None]:
+        """Libraries make their workspaces at a stream's first use, which must come before the capture."""
+        self.stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self.stream):
+            yield
+        torch.cuda.current_stream().wait_stream(self.stream)
+
+    def capture(self, work: Callable[[], object]) -> Callable[[], None]:
+        """`work` is recorded and not done. The thread that loads batches may go on using the card."""
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=self.stream, capture_error_mode="thread_local"):
+            work()
+        return graph.replay
+
+
+def obstacle(learner: Learner) -> str | None:
+    """What rules a graph out before any step."""
+    if learner.device.type != "cuda":
+        return "it needs CUDA"
+    if learner.ddp or learner.config.compile:
+        return "it goes with neither torchrun nor train.compile"
+    if learner.cut != Cut(1):
+        return "the batch is taken in pieces, or its activations are made twice"
+    return None if learner.optimizer.defaults["fused"] else "the model has complex parameters"
+
+
+class CapturedStep:
+    """`Learner.train_step` on tensors that stay in place.
+
+    Three eager steps come first. If the last two are the same operations, none of them on the host, the rest are
+    replayed. Otherwise all are eager, with a warning.
+    """
+
+    def __init__(self, learner: Learner) -> None:
+        self.learner, self.possible = learner, True
+        self.batch: Batch | None = None
+        self.replay: Callable[[], None] | None = None
+        self.traces: list[Trace | None] = []
+        if reason := obstacle(learner):
+            self._give_up(reason)
+        else:
+            self.graphs = Graphs()
+            self.lr, self.loss = (torch.zeros((), device=learner.device) for _ in range(2))
+
+    def __call__(self, pieces: list[Batch], lr: float) -> Tensor:
+        """The loss is overwritten by the next step."""
+        if not self.possible:
+            return self.learner.train_step(pieces, lr)
+        self._load(*pieces)
+        self.lr.fill_(lr)
+        if len(self.traces) == 3 and not self.replay:
+            self._capture()
+        if self.replay:
+            self.replay()
+        elif self.possible:
+            self.traces.append(Trace() if self.traces else None)  # Step 1 also makes the optimizer's state.
+            with self.graphs.warming(), self.traces[-1] or nullcontext():
+                self._step()
+        else:
+            self._step()
+        return self.loss
+
+    def _step(self) -> None:
+        assert self.batch is not None
+        self.loss.copy_(self.learner.train_step([self.batch], self.lr))
+
+    def _load(self, batch: Batch) -> None:
+        """Scored positions are padded to a fixed number with a weight of 0. More than that need a new graph."""
+        count = len(batch.scored)
+        if self.batch is None or count > len(self.batch.scored):
+            room = count if self.batch is None else math.ceil(_SPARE * count)
+            scored, targets, weights = (x.new_zeros(room, *x.shape[1:]) for x in batch.tensors[1:])
+            self.batch = Batch(torch.empty_like(batch.inputs), scored, targets, weights)
+            self.replay, self.traces = None, []
+        for kept, new in zip(self.batch.tensors, batch.tensors, strict=True):
+            kept[: len(new)].copy_(new)
+        if count < len(self.batch.weights):
+            self.batch.weights[count:].zero_()
+
+    def _capture(self) -> None:
+        first, second = filter(None, self.traces)
+        if second.on_host:
+            self._give_up(f"a step involves the host, in {second.on_host[0]}")
+        elif first.operations != second.operations:
+            self._give_up("the model does something else in each step")
+        else:
+            self._allow_capture(True)
+            try:
+                self.replay = self.graphs.capture(self._step)
+            except RuntimeError as error:
+                self.learner.optimizer.zero_grad()
+                self._give_up(str(error).partition("\n")[0])
+            self._allow_capture(False)
+
+    def _allow_capture(self, allowed: bool) -> None:
+        """Fused AdamW refuses a capture unless it is `capturable`, and warns of eager steps if it is."""
+        for group in self.learner.optimizer.param_groups:
+            group["capturable"] = allowed
+
+    def _give_up(self, reason: str) -> None:
+        self.possible = False
+        logging.getLogger("seqbench").warning("warning: train.graph does nothing here: %s", reason)
+
+
+class CapturedSteps:
+    """A graph for each shape of batch, as a ladder has several. Once one gives up, no other is begun."""
+
+    def __init__(self, learner: Learner) -> None:
+        self.learner = learner
+        self.steps: dict[torch.Size, CapturedStep] = {}
+
+    def __call__(self, pieces: list[Batch], lr: float) -> Tensor:
+        if not all(step.possible for step in self.steps.values()):
+            return self.learner.train_step(pieces, lr)
+        if (shape := pieces[0].inputs.shape) not in self.steps:
+            self.steps[shape] = CapturedStep(self.learner)
+        return self.steps[shape](pieces, lr)
+
+    @property
+    def replayed(self) -> bool:
+        return any(step.replay for step in self.steps.values())

@@ -1,0 +1,208 @@
+"""Whether a stored run is the one that is asked for: the same settings, the same code and the same behaviour."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from seqbench.core import devices
+from seqbench.core.errors import BadInput
+from seqbench.core.files import is_locked, json_hash
+from seqbench.core.sources import OTHER_FILES, text_hash
+from seqbench.ess.declared import declared_size
+from seqbench.layers.build import require_fit
+from seqbench.layers.check import require_whole
+from seqbench.layers.classes import held
+from seqbench.layers.probing import built_probe, mixers_of, steady_model
+from seqbench.layers.resolve import chosen_options
+from seqbench.records.folder import SPEC_NAME, final_result, read_spec, take_over
+from seqbench.records.probe import same_model
+from seqbench.records.result import Result
+from seqbench.records.spec import RunSpec
+from seqbench.tasks.own import is_same_task
+from seqbench.train.stored import Damaged, begins_as_it_did, gives_its_outputs, scores_as_it_did, stored_training
+from seqbench_baselines.mixers.bidirectional import Bidirectional
+
+BEHAVES = "the model gave other outputs, so something that it reads has changed"
+_EDITED = "the source has changed"
+
+
+def probed(spec: RunSpec, device: torch.device) -> RunSpec:
+    """With what its model shows of itself. One that cannot be built or run here gets no probe: `preflight` says why."""
+    with suppress(Exception, SystemExit), devices.same_random_numbers_after(), devices.using(torch.device("cpu"), 1):
+        require_fit(spec, task := spec.task.load(), device)
+        model = steady_model(spec)
+        mixers = [m.forwards if isinstance(m, Bidirectional) else m for m in mixers_of(model)]
+        declared = [declared_size(m, spec.model.width or 1, task.length) for m in mixers if spec.model.is_users]
+        return spec.model_copy(update={"probe": built_probe(spec, model, device), "declared": tuple(declared)})
+    return spec.model_copy(update={"probe": {}})
+
+
+def identified(spec: RunSpec, device: torch.device) -> RunSpec:
+    """A baseline's id stays the same on every machine. A user's model can behave in many ways, which its id says."""
+    spec = probed(spec, device)
+    return spec.with_model(behaviour=json_hash(spec.probe)[:8]) if spec.model.is_users else spec
+
+
+def _settings_that_differ(stored: RunSpec, spec: RunSpec) -> str | None:
+    def flat(run: RunSpec) -> dict[str, object]:
+        named: dict[str, object] = {"task": run.label, "model": run.model.name, "seed": run.seed}
+        sections = {"task": run.task.params, "model": run.model.params, "train": run.train.trained_with()}
+        named |= {
+            "the rungs' hash": run.ladder and run.ladder.fingerprint,
+            "the data": run.data and run.data.content_hash,
+        }
+        return named | {f"{name}.{key}": value for name, values in sections.items() for key, value in values.items()}
+
+    was = {f"the version of {name}": v for name, v in stored.versions.items() if name in spec.versions}
+    now: dict[str, object] = {f"the version of {name}": v for name, v in spec.versions.items() if name != OTHER_FILES}
+    changed = [f"{key} was {value}" for key, value in was.items() if now.get(key, value) != value]
+    changed += [f"the device was {stored.device}"] if stored.device not in (None, spec.device) else []
+    if stored.settings_hash != spec.settings_hash:
+        now = flat(spec)
+        changed += [f"{k} was {v!s:.16}" for k, v in flat(stored).items() if str(now.get(k)) != str(v)] + [_EDITED]
+    return next(iter(changed), None)
+
+
+def _has_its_source(stored: RunSpec, spec: RunSpec) -> bool:
+    """Formats 1 and 2 hashed the user's files as text. Of a hybrid or a notebook's class, that cannot be told again."""
+    texts = {file: text for _, code in held(spec.model.parts).values() for file, text in code.texts.items()}
+    hashes = [spec.model.source_hash, *([text_hash(texts.values())] if stored.format < 3 else [])]
+    same_code = not spec.model.is_users or (stored.model.source_hash in hashes and stored.versions == spec.versions)
+    return same_code and is_same_task(stored.task.load(), spec.task.load())
+
+
+def _ignored_its_marks(stored: RunSpec, spec: RunSpec) -> bool:
+    """Format 2 was trained without regard to `_optim`, and format 1 also to `_no_weight_decay`."""
+    weights, decayed = list(steady_model(spec).parameters()), stored.format == 1 and spec.train.weight_decay > 0
+    return any(hasattr(p, "_optim") or (decayed and p.ndim > 1 and hasattr(p, "_no_weight_decay")) for p in weights)
+
+
+def difference(folder: Path, spec: RunSpec, device: torch.device) -> str | None:
+    """Why the folder's run is not that of `spec`, which must be probed. It may raise where the model cannot run."""
+    stored = read_spec(folder)
+    if reason := _settings_that_differ(stored, spec):
+        return reason
+    has_source = _has_its_source(stored, spec)
+    if stored.format > 2 and not (has_source and same_model(stored.probe or spec.probe, spec.probe)):
+        return BEHAVES if has_source else _EDITED
+    training = stored_training(folder)
+    if stored.format > 2:
+        return None if gives_its_outputs(training, spec, [device]) is not False else BEHAVES
+    if spec.model.is_users:
+        require_whole(spec, device)
+        with devices.same_random_numbers_after():
+            if _ignored_its_marks(stored, spec):
+                return "it was trained without regard to the layer's optimizer marks"
+    # Scores cannot show an edit that acts only in training, so where the source is in doubt, some is done again.
+    has_trace = bool(training.curves) or (has_source and not final_result(folder))
+    if (
+        has_trace
+        and scores_as_it_did(training, spec, device)
+        and begins_as_it_did(training, spec, device, not has_source)
+    ):
+        return None
+    return BEHAVES if has_source else _EDITED
+
+
+def as_stored(folder: Path, spec: RunSpec) -> RunSpec:
+    """The same run keeps its first id and probe, which another processor would round otherwise."""
+    if (stored := read_spec(folder)).format < 3:
+        return spec
+    return spec.with_model(behaviour=stored.model.behaviour).model_copy(update={"probe": stored.probe or spec.probe})
+
+
+def require_same_run(folder: Path, spec: RunSpec, device: torch.device) -> RunSpec:
+    if reason := difference(folder, spec, device):
+        raise BadInput(f"{folder} holds another run ({reason}): choose another --out, or pass --overwrite")
+    return as_stored(folder, spec)
+
+
+def warn_of_idle_options(specs: Iterable[RunSpec], device: torch.device) -> None:
+    """An option that a user's layer was given is idle if the model is the same without it, in every run."""
+    idle: dict[tuple[str, str], str | None] = {}
+    for spec in {each.model_dump_json(exclude={"seed", "train"}): each for each in specs}.values():
+        for part in (part for part in spec.model.parts if part.location):
+            for key in chosen_options(part):
+                text = f"model.{key}={part.options[key]} changes nothing in {part.name}"
+                if idle.setdefault((part.name, key), text):
+                    bare = part.model_copy(update={"options": {k: v for k, v in part.options.items() if k != key}})
+                    without = spec.with_model(parts=tuple(bare if each == part else each for each in spec.model.parts))
+                    probe = probed(spec, device).probe
+                    if not (probe and same_model(probe, probed(without, device).probe)):
+                        idle[part.name, key] = None
+    for text in filter(None, idle.values()):
+        warnings.warn(f"{text} as it is built: its outputs and gradients are the same without it", stacklevel=2)
+
+
+class Place(NamedTuple):
+    spec: RunSpec
+    """Identified."""
+    folder: Path
+    checked: bool = False
+    """Whether the folder was found to hold this run. If that could not be told here, whoever runs it will tell."""
+
+    @property
+    def result(self) -> Result | None:
+        return final_result(self.folder) if self.checked else None
+
+
+class RunFolders:
+    """The runs side by side in one folder, each named after the id that it began with."""
+
+    def __init__(self, parent: Path, device: torch.device) -> None:
+        self.parent, self.device = parent, device
+        self.stored: dict[str, list[Path]] = defaultdict(list)
+        self.models: dict[str, RunSpec] = {}
+        self.places: dict[str, Place] = {}
+        for path in sorted(parent.glob(f"*-{'[0-9a-f]' * 10}/{SPEC_NAME}")):
+            with suppress(BadInput):
+                self.stored[read_spec(path.parent).settings_hash].append(path.parent)
+
+    def of(self, spec: RunSpec) -> Place:
+        if spec.id not in self.places:
+            self.places[spec.id] = self._find(self._identified(spec))
+        place = self.places[spec.id]
+        return place._replace(spec=place.spec.model_copy(update={"train": spec.train}))
+
+    def _identified(self, spec: RunSpec) -> RunSpec:
+        """Runs that differ only in their seed and their training share a probe."""
+        if (key := spec.model_dump_json(exclude={"seed", "train"})) not in self.models:
+            self.models[key] = identified(spec, self.device)
+        return self.models[key].model_copy(update={"seed": spec.seed, "train": spec.train})
+
+    def _find(self, spec: RunSpec) -> Place:
+        for folder in (listed := self.stored[spec.settings_hash]):
+            if place := self._match(folder, spec):
+                return place
+        while ((folder := self.parent / spec.folder_name) / SPEC_NAME).exists():
+            if folder not in listed and (place := self._match(folder, spec)):  # Another command has just made it.
+                return place
+            spec = spec.with_model(behaviour=spec.id[:8])
+        return Place(spec, folder)
+
+    def _match(self, folder: Path, spec: RunSpec) -> Place | None:
+        """A damaged run matches nothing, and so is trained again."""
+        try:
+            stored = read_spec(folder)
+        except BadInput:
+            return None
+        if spec.probe and (stored.format > 2 or spec.device == self.device.type) and not is_locked(folder):
+            try:
+                if difference(folder, spec, self.device):
+                    return None
+                spec = as_stored(folder, spec)
+                if stored.format < 3 or stored.declared != spec.declared:
+                    take_over(folder, spec, final_result(folder))
+                return Place(spec, folder, checked=True)
+            except Exception as error:
+                if isinstance(error, Damaged):
+                    return None
+        alike = not (spec.probe and stored.probe) or same_model(stored.probe, spec.probe)
+        if alike and not _settings_that_differ(stored, spec) and _has_its_source(stored, spec):
+            return Place(as_stored(folder, spec), folder)
+        return None

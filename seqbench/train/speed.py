@@ -1,0 +1,143 @@
+"""Tokens a second: after warm-up, synchronised, on a batch that is already on the device."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+
+from seqbench.core import devices
+from seqbench.core.errors import optional
+from seqbench.layers.build import build_model
+from seqbench.layers.decoding import Decoder, bytes_in
+from seqbench.records.provenance import versions
+from seqbench.records.result import MEASURING_FAILED, Speed, Throughput
+from seqbench.records.spec import RunSpec
+from seqbench.train.batches import Source, any_rows, model_inputs, training_batches
+from seqbench.train.fitting import fit
+from seqbench.train.learner import Learner
+from seqbench_baselines.stepping import NoSteps, checked_state
+from seqbench_generators.task import Task
+
+_WARM_UP_SECONDS, _TIMED_SECONDS = 0.03, 0.2
+_DECODED_ROWS, _CHECKED_STEPS, _TIMED_STEPS = 32, 128, 4
+_OTHERS_CORES = 0.5  # Other processes that use more than this many cores, or a tenth of them all, spoil a timing.
+
+
+def measure_throughput(spec: RunSpec, task: Task, learner: Learner, first_step_seconds: float) -> Throughput:
+    """Time `learner`, whose weights stay as they are, and a new model at each of `train.speed_lengths`.
+
+    Compile time is what the first step of training, with the measuring of its memory, took beyond a usual one. No step
+    is timed as a CUDA graph, which not every layer allows.
+    """
+    device, started, others = learner.device, time.perf_counter(), _others_cpu_seconds()
+    decoded_rows = min(_DECODED_ROWS, learner.eval_rows)
+    speed = _speed(task, any_rows(spec, task), learner, spec.train.batch_size, decoded_rows)
+    by_length = []
+    for length in spec.train.speed_lengths:
+        resized = task.at_length(length)
+        rows = max(spec.train.accumulation, spec.train.batch_size * task.length // resized.length)  # as many tokens
+        with optional(f"{spec.model.name} has no speed at length {length}"):
+            config = spec.train.model_copy(update={"batch_size": rows, "rows": None})
+            other = spec.model_copy(update={"model": spec.model.at_length(resized.length), "train": config})
+            cut = fit(other, resized, resized.take, device)
+            model = build_model(other.model, resized)
+            new = Learner(model, resized, config, device, cut=cut)
+            by_length.append(_speed(resized, resized.take, new, rows, decoded_rows))
+    busy_cores = (_others_cpu_seconds() - others) / (time.perf_counter() - started)
+    step_seconds = speed.batch_size * speed.length / speed.train_tokens_per_s
+    return Throughput(
+        **dict(speed),
+        compile_seconds=max(0.0, first_step_seconds - step_seconds),
+        alone=busy_cores < max(_OTHERS_CORES, (psutil.cpu_count() or 1) / 10),
+        hardware=devices.describe_hardware(device),
+        by_length=by_length,
+        versions=versions(),
+    )
+
+
+def _speed(task: Task, source: Source, learner: Learner, rows: int, decoded_rows: int) -> Speed:
+    device = learner.device
+    pieces = training_batches(task, *source("train", np.arange(rows)), learner.cut.pieces)
+    pieces = [piece.to(device) for piece in pieces]
+    devices.reset_peak_memory(device)
+    learner.model.train()
+    training = _median_seconds(lambda: learner.train_step(pieces, lr=0.0), device)
+    learner.model.eval()
+    predicting = _median_seconds(lambda: [learner.predict(piece) for piece in pieces], device)
+    return Speed(
+        length=task.length,
+        batch_size=rows,
+        train_tokens_per_s=rows * task.length / training,
+        eval_tokens_per_s=rows * task.length / predicting,
+        peak_memory_bytes=devices.peak_memory(device),
+        **_decoding(task, source, learner, decoded_rows),
+    )
+
+
+def _decoding(task: Task, source: Source, learner: Learner, rows: int) -> dict[str, Any]:
+    """The fields of a Speed. It is in float32, and is given the task's inputs in place of its own outputs."""
+    if not task.causal:
+        return {"decode_reason": "the task is bidirectional"}
+    with optional("decoding could not be timed"), torch.no_grad():
+        try:
+            inputs = model_inputs(task, source("train", np.arange(2))[0]).to(learner.device)
+            return _time_decoding(Decoder(learner.model, inputs), inputs, rows)
+        except NoSteps as reason:
+            return {"decode_reason": str(reason)}
+    return {"decode_reason": MEASURING_FAILED}
+
+
+def _time_decoding(decoder: Decoder, inputs: Tensor, rows: int) -> dict[str, Any]:
+    device, length, checked = inputs.device, inputs.shape[1], min(inputs.shape[1], _CHECKED_STEPS)
+    scored = (torch.arange(len(inputs))[:, None] * length + torch.arange(checked)).flatten().to(device)
+    try:
+        checked_state(decoder, inputs[:, :checked], decoder.model(inputs, scored).unflatten(0, (len(inputs), -1)))
+    except NoSteps as difference:
+        raise NoSteps(f"decoding by {decoder.method} {difference}") from None
+
+    carried = bytes_in(decoder.state_at(length, 1))
+    rows = max(1, min(rows, devices.free_memory(device) // (8 * carried + 1)))
+    start = max(0, length - _TIMED_STEPS)
+    before, last = decoder.state_at(start, rows), inputs[:1, start:].repeat_interleave(rows, 0).unbind(1)
+    taken: list[float] = []
+    while len(taken) < 3 or sum(taken) < _TIMED_SECONDS / 2:
+        state = decoder.copied(before)
+        devices.synchronize(device)
+        started = time.perf_counter()
+        for position in last:
+            state = decoder(position, state)[1]
+        devices.synchronize(device)
+        taken.append(time.perf_counter() - started)
+    return {
+        "decode_tokens_per_s": rows * len(last) / statistics.median(taken),
+        "decode_rows": rows,
+        "decode_state_bytes": carried,
+        "decode_method": decoder.method,
+    }
+
+
+def _median_seconds(work: Callable[[], object], device: torch.device) -> float:
+    repeats = 1 if device.type == "cpu" else 8  # As in training, a GPU's queue stays full between waits.
+
+    def timings(seconds: float, least: int) -> list[float]:
+        taken: list[float] = []
+        while len(taken) < least or sum(taken) < seconds:
+            started = time.perf_counter()
+            for _ in range(repeats):
+                work()
+            devices.synchronize(device)
+            taken.append(time.perf_counter() - started)
+        return taken
+
+    timings(_WARM_UP_SECONDS, 1)
+    return statistics.median(timings(_TIMED_SECONDS, 3)) / repeats
+
+
+def _others_cpu_seconds() -> float:
+    machine = psutil.cpu_times()
+    return float(machine.user + machine.system + getattr(machine, "nice", 0.0)) - time.process_time()

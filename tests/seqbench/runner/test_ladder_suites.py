@@ -1,0 +1,143 @@
+import hashlib
+import json
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+
+from seqbench.layers.build import build_model
+from seqbench.leaderboard import baselines
+from seqbench.records.shipped import shipped_entries
+from seqbench.runner.machines import Machines
+from seqbench.runner.protocol import plan_suite
+from seqbench.runner.suites import load_suite
+from seqbench_baselines.registry import MIXERS
+from tests.seqbench.leaderboard.conftest import editing, ship
+
+CPU = Machines("cpu")
+
+
+@pytest.mark.parametrize(
+    ("scores", "tried", "chosen"),
+    [
+        ({0.003: 0.5, 0.01: 0.7, 0.03: 0.709}, 3, 0.01),
+        ({0.003: 0.5, 0.01: 0.7, 0.03: 0.8, 0.09: 0.805}, 4, 0.03),
+        ({0.003: 0.5, 0.01: 0.7, 0.03: 0.8, 0.09: 0.9}, 4, 0.09),
+        ({0.003: 0.8, 0.01: None, 0.03: 0.795, 0.001: None}, 4, 0.003),
+        ({0.003: None, 0.01: None, 0.03: None}, 3, 0.01),
+    ],
+)
+def test_a_rate_must_gain_a_hundredth_and_one_at_the_edge_widens_the_grid(scores, tried, chosen):
+    suite = load_suite("ladder-v1")
+    assert suite.rates_tried(suite.tasks[0], scores) == tuple(scores)[:tried]
+    assert suite.chosen_rate(suite.tasks[0], scores) == chosen
+
+
+@pytest.mark.parametrize(
+    ("name", "digest"),
+    [
+        ("ladder-v1", "00ec94358008cc76"),
+        ("frontier-v1", "39fd1df0f284947e"),
+        ("ladder-extra-v1", "7b5b48905cf58459"),
+        ("mad-v2", "aa7b6544a3ae4610"),
+    ],
+)
+def test_a_suite_is_frozen_with_its_rungs_and_its_choice_of_rate(name, digest):
+    """A change needs a new suite, never a new digest."""
+    suite = load_suite(name)
+    settings = [suite.seeds, suite.margin, suite.widen]
+    for model in ("dlr", "gla"):
+        for entry, spec, grid in plan_suite(suite, model, {}, CPU):
+            rows = (spec.ladder or spec.task).fingerprint
+            train = spec.train.model_dump(exclude_defaults=True)
+            settings.append([entry.key, entry.group, rows, spec.model.params, train, [*grid]])
+    assert hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16] == digest
+
+
+def test_the_quick_look_and_the_frontier_share_runs_with_the_full_suite():
+    quick, full, frontier = (
+        plan_suite(load_suite(name), "gla", {}, CPU) for name in ("ladder-quick", "ladder-v1", "frontier-v1")
+    )
+    assert [list(trial.grid.values()) for trial in quick] == [[trial.grid[0.01]] for trial in full]
+    assert [trial.base.model.width for trial in frontier] == [16, 32, 64]
+    assert frontier[1].base.id == full[0].base.id
+    assert (10 <= len(full) <= 16, load_suite("ladder-quick").ranked) == (True, False)
+
+
+@pytest.mark.parametrize(
+    "name", [name for name, entry in MIXERS.items() if not entry.tss.startswith(("i", "min", "0", "u"))]
+)
+def test_the_baselines_recurrences_have_equal_state(name):
+    """DLR-prod's can only be N(N+1), Based's (n+1)(n+2)/2, and minGRU has one number for each of its channels."""
+    (trial,) = plan_suite(load_suite("ladder-v1").only(["recall"]), name, {}, CPU)
+    mixer = build_model(trial.base.model, trial.base.task.load()).blocks[0].mixer
+    op, channels = mixer.operator(x := torch.zeros(1, 64, 32)), mixer.values(x)[0, :, 0].numel()
+    assert op.state_size(32) * channels / op.stride == 32 * {"dlr-prod": 12, "based": 15, "mingru": 2}.get(name, 16)
+
+
+def test_mad_v2_has_every_setting_of_mad():
+    suite = load_suite("mad-v2")
+    assert list(Counter(task.group for task in suite.tasks).values()) == [11, 14, 11, 13, 11, 6]
+    trials = {trial.entry.key: trial.base for trial in plan_suite(suite, "none", {}, CPU)}
+    assert len({spec.id for spec in trials.values()}) == 66
+    assert (trials["recall-rows800"].train.rows, trials["recall-rows800"].train.steps) == (800, 200 * 800 // 128)
+    assert [trials[f"noisy-recall{v}"].task.load().tokens for v in ("", "-v32", "-v64", "-v128")] == [32, 48, 80, 144]
+    assert {spec.task.version for key, spec in trials.items() if "fuzzy" in key} == {2}
+    assert [len(suite.only([name]).tasks) for name in ("memorization", "recall-v64")] == [6, 1]
+
+
+def test_variants_are_scored_as_their_paper_does(cli, tiny_suite, inline):
+    (tiny_suite / "paper-v9.toml").write_text(
+        'summary = ""\nranked = true\nrates = [0.01]\nseeds = [0]\npublished = "class_accuracy"\n'
+        "train = { steps = 2, evaluations = 1, test_rows = 8, ess_budget = 0, state_budget = 0 }\ntasks = [\n"
+        '{ name = "recall/mini", group = "r" },\n'
+        '{ name = "recall/mini", group = "r", variant = "v8", task = { vocab_size = 8 } }]'
+    )
+    out = cli("eval", "--model", "none", "--suite", "paper-v9", "--out", "s").out
+    scores = [json.loads(path.read_text())["metrics"]["class_accuracy"] for path in Path("s").rglob("result.json")]
+    assert ["r", "2", f"{sum(scores) / 2:.3f}"] in map(str.split, out.splitlines())
+    assert cli("leaderboard", "submit", "s", "--name", "none", "--author", "A").code == 0
+
+
+def test_from_a_suite_of_ladders_to_the_board_and_a_verdict(cli, tiny_suite, inline, monkeypatch):
+    monkeypatch.setattr("seqbench.train.course.require_no_leak", lambda *_: None)  # It would take half the time.
+    command = ("eval", "--model", "dlr", "--suite", "rungs-v1", "--out", "s")
+    code, out, err = cli(*command)
+    assert (code, "no results of attention, dlr and gla" in " ".join(out.split())) == (0, True), err
+    results = [json.loads(path.read_text()) for path in Path("s").rglob("result.json")]
+    assert 0.03 in {result["train"]["lr"] for result in results}
+    assert sum(result["memory"]["model_state"]["numbers"] is not None for result in results) == 2
+
+    assert cli("leaderboard", "submit", "s", "--name", "dlr", "--author", "A").code == 0
+    assert cli("leaderboard", "build", "--out", "site").code == 0
+    ship(monkeypatch)
+    alike = dict.fromkeys(["attention", "dlr", "gla"], shipped_entries("rungs-v1")["dlr"])
+    monkeypatch.setattr(baselines, "shipped_entries", {"rungs-v1": alike}.get)
+    out = cli(*command).out
+    assert (out.count("level with"), "on no ability" in out, len(list(Path("s").glob("*.png")))) == (9, True, 1)
+    assert all("level with gla" in cli("report", "s", "--format", form).out for form in ("table", "markdown"))
+    assert cli("report", "s", "--format", "csv").out.count("rungs-v1") == 2
+
+    entry = Path("leaderboard/submissions/rungs-v1/dlr")
+    for change, message in (
+        (lambda runs: runs[0]["rungs"].pop(), "has 4 scores, and must have 5"),
+        (lambda runs: runs[0].update(rungs=[1.0] * 5), "its rungs give an area of 1.0"),
+        (lambda runs: runs.pop(3), "lacks the run with lr=0.03 and seed 0"),
+    ):
+        shutil.copytree(entry, "draft", dirs_exist_ok=True)
+        with editing("draft/tasks/reverse.json") as record:
+            change(record["runs"])
+        assert message in cli("leaderboard", "validate", "draft").err
+
+
+def test_a_ladder_on_which_a_layer_takes_no_rung_is_left_out(cli, tiny_suite, inline, layer_file, monkeypatch):
+    monkeypatch.setattr("seqbench.runner.suites._QUICK", {"look": "rungs-v1"})
+    model = layer_file("def forward(self, x):\n    assert x.shape[1] % 16 == 0, 'whole chunks'\n    return x.cumsum(1)")
+    code, out, err = cli("eval", "--model", model, "--suite", "look", "--out", "s")
+    assert code == 0, err
+    assert "no score at 4" in out
+    assert "selective-copy is left out, as it takes no trained rung: it raised AssertionError" in " ".join(out.split())
+    code, _, err = cli("eval", "--model", model, "--suite", "look", "--out", "s", "--only", "selective-copy")
+    assert (code, "AssertionError: whole chunks" in err) == (1, True)
