@@ -1,0 +1,128 @@
+"""Intervals, and the one rule for "ahead". docs/verdict.md gives the method."""
+
+import math
+import statistics
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from scipy import special
+
+from seqbench_generators.rng import Array
+
+Outcome = Literal["ahead", "behind", "tied", "undecided"]
+
+CONFIDENCE = 0.95
+TIE = 0.03
+"""Two scores are tied if the whole interval of their difference is this near to zero."""
+_LEAST_SPREAD = 0.002  # Where every seed is perfect, a few rows more or less are no difference.
+_RESAMPLES, _LEAST_UNITS = 2000, 6
+
+
+class Interval(NamedTuple):
+    """A figure and its 95% interval. NaN is what the data do not give."""
+
+    value: float = math.nan
+    low: float = math.nan
+    high: float = math.nan
+
+    def outcome(self, bar: float = 0.0, tie: float = TIE) -> Outcome:
+        """Where the figure stands against `bar`. A figure that is no score, such as a correlation, has `tie=0`."""
+        if bar - tie <= self.low and self.high <= bar + tie:
+            return "tied"
+        return "ahead" if self.low > bar else "behind" if self.high < bar else "undecided"
+
+    def __str__(self) -> str:
+        if math.isnan(self.low):
+            return "too few data" if math.isnan(self.value) else f"{self.value:z.2f} [no interval]"
+        return f"{self.value:z.2f} [{self.low:.2f}, {self.high:.2f}]"  # An end that rounds to zero keeps its sign.
+
+
+class Noise(NamedTuple):
+    """A variance, and the degrees of freedom of its estimate."""
+
+    variance: float
+    freedom: float
+
+
+def noise(seeds: Sequence[float]) -> Noise:
+    """Between these seeds. It is NaN for one seed."""
+    if len(seeds) < 2:
+        return Noise(math.nan, math.nan)
+    centre = statistics.fmean(seeds)
+    variance = sum((seed - centre) ** 2 for seed in seeds) / (len(seeds) - 1)
+    return Noise(max(_LEAST_SPREAD**2, variance), len(seeds) - 1)
+
+
+def total(parts: Iterable[Noise], weight: float = 1.0) -> Noise:
+    """A weighted sum of variances, with Welch and Satterthwaite's degrees of freedom."""
+    variances, freedoms = zip(*parts, strict=True)
+    shares = sum(variance**2 / freedom for variance, freedom in zip(variances, freedoms, strict=True))
+    return Noise(weight * sum(variances), sum(variances) ** 2 / shares)
+
+
+class Mean(NamedTuple):
+    """A mean over seeds, and how far it may be off."""
+
+    value: float
+    error: Noise
+
+    @classmethod
+    def of(cls, seeds: Sequence[float], usual: Noise | None = None) -> "Mean":
+        """One seed shows no noise, so it is given the `usual` one, if that is known."""
+        variance, freedom = usual if usual and len(seeds) == 1 else noise(seeds)
+        return cls(statistics.fmean(seeds), Noise(variance / len(seeds), freedom))
+
+    def __sub__(self, other: "Mean") -> "Mean":
+        return Mean(self.value - other.value, total([self.error, other.error]))
+
+    @property
+    def interval(self) -> Interval:
+        """Student's, or for a difference Welch's. scipy.stats has the same, and takes a hundred times as long."""
+        margin = float(special.stdtrit(self.error.freedom, (1 + CONFIDENCE) / 2)) * math.sqrt(self.error.variance)
+        return Interval(self.value, self.value - margin, self.value + margin)
+
+
+def over_seeds(seeds: Sequence[float]) -> Interval:
+    return Mean.of(seeds).interval if seeds else Interval()
+
+
+def difference(first: Sequence[float], second: Sequence[float]) -> Interval:
+    """The first's mean over its seeds minus the second's."""
+    return (Mean.of(first) - Mean.of(second)).interval if first and second else Interval()
+
+
+def share(successes: Sequence[bool]) -> Interval:
+    """With Clopper and Pearson's interval."""
+    from scipy.stats import binomtest  # Its import takes most of a second, and a verdict does not need it.
+
+    return Interval(statistics.fmean(successes), *binomtest(sum(successes), len(successes)).proportion_ci(CONFIDENCE))
+
+
+def from_draws(value: float, draws: Array) -> Interval:
+    """A percentile interval. There is none if over 5% of the draws are undefined."""
+    if np.isnan(draws).mean() > 1 - CONFIDENCE:
+        return Interval()
+    ends = np.nanquantile(draws, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
+    return Interval(float(value), *ends.round(9).tolist())
+
+
+def bootstrap(units: Sequence[Any], statistic: Callable[[Array], Any] = lambda data: data.mean(-1)) -> Interval:
+    """From resampling the units, with a fixed seed.
+
+    `statistic` gets them transposed, with the units on the last axis. The resamples come at once, on the axis before.
+    """
+    if len(units) < _LEAST_UNITS:
+        return Interval()
+    data = np.array(units, float).T
+    picks = np.random.RandomState(0).randint(len(units), size=(_RESAMPLES, len(units)))  # This stream never changes.
+    return from_draws(statistic(data), statistic(data[..., picks]))
+
+
+def spearman(x: Array, y: Array) -> Any:
+    """The correlation of ranks along the last axis, with ties averaged. NaN where either is constant."""
+    from scipy.stats import rankdata
+
+    a, b = (ranks - ranks.mean(-1, keepdims=True) for ranks in (rankdata(x, axis=-1), rankdata(y, axis=-1)))
+    with np.errstate(invalid="ignore"):
+        return (a * b).sum(-1) / np.sqrt((a * a).sum(-1) * (b * b).sum(-1))
