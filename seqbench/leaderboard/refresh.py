@@ -9,20 +9,19 @@ from seqbench.leaderboard.predictions import judge, predictions_markdown, tally
 from seqbench.leaderboard.rows import boards
 from seqbench.leaderboard.validate import Reader
 from seqbench.records.entry import SCHEMAS
-from seqbench.records.shipped import shipped_files
 
 _COMMAND = "python -m seqbench.leaderboard.refresh"
 _DIALECT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
 
 
 def derived_files(repository: Path) -> dict[Path, str]:
-    """The JSON Schemas, the entries that ship, and the pages that show the board."""
+    """The JSON Schemas, and the pages that show the board."""
     reader, board = Reader(), repository / "leaderboard"
     entries = reader.board(board)
     reader.require_sound()
     found = boards(reader, entries)
     predictions = judge(found)
-    files = shipped_files(entries) | {board / "README.md": board_readme(found, board / "README.md")}
+    files = {board / "README.md": board_readme(found, board / "README.md")}
     for name, form in SCHEMAS.items():
         files[board / "schema" / f"{name}.json"] = json.dumps(_DIALECT | form.model_json_schema(), indent=2) + "\n"
     for page, section in (

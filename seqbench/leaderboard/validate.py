@@ -93,7 +93,7 @@ class Reader:
         if board not in self._shipped:
             own = {(path.parent.name, fold(path.name)) for path in board.glob(f"{SUBMISSIONS}/*/*")}
             self._shipped[board] = {
-                f"{suite}/{name}": entry
+                f"{suite}/{name}": entry._replace(reproductions=[])
                 for suite in self.rules
                 for name, entry in shipped_entries(suite).items()
                 if (suite, fold(name)) not in own

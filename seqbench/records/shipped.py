@@ -1,39 +1,37 @@
 """The baselines' entries, which ship in the package so that a user can compare and rerun without the repository."""
 
-import json
-from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
-from seqbench.core.files import read_text
-from seqbench.records.entry import SUBMISSIONS, Entry, Submission, TaskRuns
+from seqbench.core.errors import BadInput
+from seqbench.records.entry import SUBMISSION_NAME, SUBMISSIONS, TASKS, Entry, Submission, TaskRuns
+from seqbench.records.result import read_stored
 
-FOLDER = Path(__file__).with_name("entries")
-"""Holds SUITE/NAME.json, which `python -m seqbench.leaderboard.refresh` copies from the board."""
+_IN_A_WHEEL = Path(__file__).with_name("entries")  # pyproject.toml has the build put the board's submissions here.
+FOLDER = _IN_A_WHEEL if _IN_A_WHEEL.is_dir() else Path(__file__).parents[2] / "leaderboard" / SUBMISSIONS
 
 
 def shipped_entries(suite: str) -> dict[str, Entry]:
+    """By name. They are read once and shared, so copy an entry before changing it."""
+    return dict(_baselines_in(FOLDER / suite))
+
+
+@cache
+def _baselines_in(home: Path) -> dict[str, Entry]:
     found = {}
-    for path in sorted((FOLDER / suite).glob("*.json"), key=lambda path: path.stem):
-        stored = json.loads(read_text(path))
-        submission = Submission.model_validate(stored["submission"])
-        tasks = {key: TaskRuns.model_validate(record) for key, record in stored["tasks"].items()}
-        found[submission.name] = Entry(Path(SUBMISSIONS, suite, submission.name), submission, tasks, [])
+    for folder in sorted(home.glob("*")):
+        with suppress(BadInput):  # A clone may hold an unsound entry. It is for `validate` to say what is wrong.
+            submission = read_stored(Submission, folder / SUBMISSION_NAME)
+            if _is_baseline(submission) and submission.name == folder.name:
+                tasks = {key: read_stored(TaskRuns, folder / TASKS / f"{key}.json") for key in submission.tasks}
+                found[submission.name] = Entry(folder, submission, tasks, [])
     return found
 
 
-def _is_baseline(entry: Entry) -> bool:
+def _is_baseline(submission: Submission) -> bool:
     """A whole entry under a baseline's own name, followed by any switches that it turns on: deltanet-negative."""
-    model = entry.submission.model
+    model = submission.model
     switched = all(value is True for value in model.options.values())
-    named = "-".join([entry.model_name(Path()), *model.options]) == entry.submission.name
-    return named and switched and entry.submission.score is not None
-
-
-def shipped_files(entries: Iterable[Entry]) -> dict[Path, str]:
-    files: dict[Path, str] = {}
-    for entry in filter(_is_baseline, entries):
-        tasks = {key: record.model_dump(mode="json", exclude_defaults=True) for key, record in entry.tasks.items()}
-        stored = {"submission": entry.submission.model_dump(mode="json"), "tasks": tasks}
-        path = FOLDER / entry.submission.suite / f"{entry.submission.name}.json"
-        files[path] = json.dumps(stored, separators=(",", ":")) + "\n"
-    return files
+    named = [submission.name] == ["-".join([mixer.name, *model.options]) for mixer in model.mixers]
+    return named and switched and not model.files and submission.score is not None

@@ -6,8 +6,6 @@ from pathlib import Path
 import pytest
 
 from seqbench.cli import main
-from seqbench.core.files import write_text
-from seqbench.leaderboard.validate import Reader
 from seqbench.records import shipped
 from tests.seqbench.conftest import InlinePool
 from tests.seqbench.tiny_suite import suite_folder
@@ -60,9 +58,16 @@ def _submitted(tmp_path_factory):
 @pytest.fixture
 def board(_submitted, cli, tiny_suite, inline, tmp_path, monkeypatch):
     """Run a leaderboard command in a copy of that folder, with no shipped entries."""
-    monkeypatch.setattr(shipped, "FOLDER", tmp_path / "shipped")
+    monkeypatch.setattr(shipped, "FOLDER", tmp_path / "nothing")
     shutil.copytree(_submitted, tmp_path, dirs_exist_ok=True)
     return lambda *args: cli("leaderboard", *args)
+
+
+@pytest.fixture(autouse=True)
+def _shipped_entries_as_stored():
+    """Some tests edit them in memory."""
+    yield
+    shipped._baselines_in.cache_clear()
 
 
 @contextlib.contextmanager
@@ -74,9 +79,7 @@ def editing(path):
 
 def ship(monkeypatch):
     """The package's entries are now the baselines of the board in this folder."""
-    monkeypatch.setattr(shipped, "FOLDER", Path("shipped").resolve())
-    for path, text in shipped.shipped_files(Reader().board(Path("leaderboard"))).items():
-        write_text(path, text)
+    monkeypatch.setattr(shipped, "FOLDER", shutil.copytree(ENTRIES.parent, Path("shipped").resolve()))
 
 
 def clone(name, new, **fields):

@@ -11,7 +11,6 @@ import pytest
 from seqbench.leaderboard.refresh import derived_files
 from seqbench.leaderboard.rows import boards
 from seqbench.leaderboard.validate import Reader
-from seqbench.records import shipped
 from seqbench.records.folder import read_spec
 from tests.seqbench.leaderboard.conftest import ENTRIES, REAL, clone, editing
 
@@ -22,7 +21,6 @@ def test_the_real_board_is_valid_and_what_follows_from_it_is_current():
     """If not: `python -m seqbench.leaderboard.refresh`."""
     files = derived_files(REAL.parent)
     assert [path for path, text in files.items() if path.read_text(encoding="utf-8") != text] == []
-    assert set(shipped.FOLDER.rglob("*.*")) <= set(files)
 
 
 def test_the_longest_length_has_a_score_of_its_own_and_cannot_be_left_out(tmp_path):
