@@ -24,7 +24,7 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 bench: $(READY)
-	for name in generators kernels peers published layers ess state harness checking importing leaderboard; do $(BIN)/python -m tests.benchmarks.$$name || exit; done
+	for name in generators steps scans layers ess state importing leaderboard report commands; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 # docs/gpus.md explains these four.
 fla: $(TRITON)/.ready

@@ -9,6 +9,7 @@ import sys
 import numpy as np
 import torch
 
+from benchmarks.timing import show
 from seqbench import get_task
 from seqbench.core.errors import Forbidden
 from seqbench.layers.build import build_model
@@ -18,7 +19,6 @@ from seqbench.train.fitting import SHARE, choose_cut
 from seqbench.train.learner import Cut, Learner
 from seqbench_baselines.registry import MIXERS
 from seqbench_generators.registry import TASKS
-from tests.benchmarks.timing import show
 from tests.gpu.stand_ins import META, shapes_only
 
 BUDGET = SHARE * 79e9  # CUDA's own context takes some of the 80.

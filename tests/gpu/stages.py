@@ -54,7 +54,7 @@ def tests(options, *chosen):
 
 
 def speed(options):
-    return python(options, "-m", "tests.gpu.speed", options.device)
+    return python(options, "-m", "benchmarks.gpu", options.device)
 
 
 def suite(options):

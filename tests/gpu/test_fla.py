@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from benchmarks import gpu
 from seqbench import evaluate, use_backend
 from seqbench_baselines.operators import fla
 from tests.baselines import oracles
-from tests.gpu import speed
 from tests.gpu.recurrences import FORMS, assert_matches, features
 
 
@@ -87,7 +87,7 @@ def test_a_trial_may_fall_inside_activation_checkpointing(ops):
 
 def test_the_benchmark_s_direct_call_does_the_operator_s_work(ops):
     *given, u = features(10)
-    path, (operator, direct, *_) = speed.ways("key decay", [*given, u.bfloat16()])
+    path, (operator, direct, *_) = gpu.ways("key decay", [*given, u.bfloat16()])
     assert path == "fla.chunk_gla"
     assert torch.equal(operator()[0], direct()[2].transpose(1, 2))
 

@@ -1,26 +1,19 @@
 """The time and the peak memory of `seqbench import`, at one size and at ten times that."""
 
+import io
 import json
-import shutil
 import tempfile
+import time
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tests.benchmarks.timing import peak_gb, show
+from benchmarks.timing import in_new_process, peak_gb, show
+from seqbench.cli import main
 
-IMPORT = """
-import time, warnings, datasets
-from pathlib import Path
-from seqbench.data.importing.importer import import_dataset
-from seqbench.data.importing.rows import Options
-warnings.simplefilter("ignore", UserWarning)
-started = time.perf_counter()
-import_dataset(Path({!r}), Path({!r}), Options())
-print(time.perf_counter() - started)
-"""
 RNG = np.random.default_rng(0)
 
 
@@ -54,12 +47,20 @@ SOURCES = {
 }
 
 
+def run_import(path):
+    out = path.with_name("out")
+    started = time.perf_counter()
+    with redirect_stdout(io.StringIO()), suppress(SystemExit):
+        main(["import", str(path), "--out", str(out)])
+    assert (out / "manifest.json").exists()
+    return time.perf_counter() - started, peak_gb()
+
+
 def measure(name, count):
     with tempfile.TemporaryDirectory() as folder:
-        SOURCES[name][2](path := Path(folder, name), count)
-        (seconds,), peak = peak_gb(IMPORT.format(str(path), f"{folder}/out"))
-        shutil.rmtree(f"{folder}/out")
-        return path.stat().st_size, seconds, peak
+        path = Path(folder, name)
+        SOURCES[name][2](path, count)
+        return path.stat().st_size, *in_new_process(run_import, path)
 
 
 def row(name):

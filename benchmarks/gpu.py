@@ -8,10 +8,10 @@ from importlib import import_module
 
 import torch
 
+from benchmarks.work import both_passes, milliseconds, training_step
 from seqbench import Attention, use_backend
 from seqbench.train.capture import CapturedStep, Graphs
 from seqbench_baselines.operators import fla
-from tests.benchmarks.layers import both_passes, timed, training_step
 from tests.gpu.recurrences import FORMS, features
 
 REPEATS = 10  # Between waits, so that the card's queue stays full.
@@ -28,9 +28,11 @@ def header(title, *names):
     row(*["---"] * len(names))
 
 
-def milliseconds(works, device):
-    """None for a work that is None."""
-    found = iter(timed([lambda work=work: [work() for _ in range(REPEATS)] for work in works if work], device, 5))
+def one_call(works, device):
+    """The milliseconds of each work, and None for a work that is None."""
+    found = iter(
+        milliseconds([lambda work=work: [work() for _ in range(REPEATS)] for work in works if work], device, 5)
+    )
     return [work and next(found) / REPEATS for work in works]
 
 
@@ -76,7 +78,7 @@ def recurrences(device):
         given = [x.to(device).transpose(1, 2).contiguous().transpose(1, 2) for x in features(length, 32, 32, batch)]
         path, works = ways(form, [x if index == 2 else x.bfloat16() for index, x in enumerate(given)])
         for graph in ["no", "yes"] if device == "cuda" else ["no"]:
-            taken = milliseconds([work and (as_graph(work) if graph == "yes" else work) for work in works], device)
+            taken = one_call([work and (as_graph(work) if graph == "yes" else work) for work in works], device)
             row(form, path, graph, *taken, taken[1] and taken[0] / taken[1])
 
 
@@ -87,7 +89,7 @@ def steps(device):
         step = CapturedStep(learner)
         for _ in range(4):
             step([batch], 1e-4)
-        plain, captured = milliseconds([eager, step.replay and (lambda s=step, b=batch: s([b], 1e-4))], device)
+        plain, captured = one_call([eager, step.replay and (lambda s=step, b=batch: s([b], 1e-4))], device)
         row(model, plain, captured, captured and plain / captured)
 
 

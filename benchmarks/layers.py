@@ -1,55 +1,20 @@
 """Forward and backward passes of the fast paths, beside plain ones. On one CPU thread, and on CUDA if there is one."""
 
-import time
-
-import numpy as np
 import torch
 import torch.nn.functional as F
 
-from seqbench import get_mixer, get_task
-from seqbench.core.devices import keep_freed_memory, synchronize
-from seqbench.layers.build import build_model
-from seqbench.layers.resolve import resolve
-from seqbench.train.batches import make_batches
-from seqbench.train.learner import Learner
+from benchmarks.timing import in_new_process, once, peak_gb, run_parts, show
+from benchmarks.work import both_passes, milliseconds, training_step, use_one_thread
+from seqbench import get_mixer
 from seqbench.train.optimizer import take_step
 from seqbench_baselines.operators.modal import Modal
 from seqbench_baselines.operators.selective import Selective
 from tests.baselines import oracles
-from tests.benchmarks.timing import once, peak_gb, show
-
-LONG_SHIFT = """
-import time, seqbench
-from tests.benchmarks.layers import training_step
-step = training_step("dlr", "shift/1m", {"train.batch_size": 1}, "cpu")[0]
-started = time.perf_counter(); step(); print(time.perf_counter() - started)
-"""
-
-
-def timed(works, device, rounds=7):
-    """The least milliseconds of each. They take turns, so that a machine whose speed drifts treats them alike."""
-
-    def seconds(work):
-        return once(lambda: (work(), synchronize(torch.device(device))), time.perf_counter)
-
-    taken = np.array([[seconds(work) for work in works] for _ in range(rounds)])
-    return (1000 * taken.min(0)).tolist()
-
-
-def both_passes(function, inputs):
-    inputs = [x.detach().requires_grad_() for x in inputs]
-
-    def work():
-        grads = torch.autograd.grad(function(*inputs).square().sum(), inputs, allow_unused=True)
-        return [grad for grad in grads if grad is not None]
-
-    assert all(grad.isfinite().all() for grad in work())  # This is also the warm-up.
-    return work
 
 
 def compared(name, against, device, works, target=None):
     """The first of `works` is ours, and the fastest of the rest is theirs."""
-    ours, *theirs = timed(works, device)
+    ours, *theirs = milliseconds(works, device)
     return [name, against, ours, min(theirs), min(theirs) / ours, target]
 
 
@@ -82,14 +47,6 @@ def kernels(device):
         yield compared(f"{name.upper()} kernel, {width} channels", "the full complex table", device, works, target)
 
 
-def training_step(model, label, settings, device, **params):
-    task, device = get_task(label, **params), torch.device(device)
-    spec = resolve(model, task, settings, 0, device)
-    learner = Learner(build_model(spec.model, task), task, spec.train, device)
-    batch = make_batches(task, *task.take("train", np.arange(spec.train.batch_size)))[0].to(device)
-    return lambda: learner.train_step([batch], 1e-4), learner, batch
-
-
 def scored_head(device):
     step, learner, batch = training_step("attention", "mqar/64", {"train.precision": "fp32"}, device)
     targets = torch.full((batch.inputs.numel(),), -100, device=device).index_put((batch.scored,), batch.targets)
@@ -101,13 +58,23 @@ def scored_head(device):
     yield compared("Training step on mqar/64", "logits at every position", device, [step, everywhere], 5)
 
 
-if __name__ == "__main__":
-    torch.set_num_threads(1)
-    keep_freed_memory()
-    for device in ["cpu"] + ["cuda"] * torch.cuda.is_available():
+def fast_paths():
+    for device in ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]:
         rows = (row for group in (s6, kernels, scored_head) for row in group(device))
         show(f"Layers on {device}", ["What", "Against", "Ours, ms", "Theirs, ms", "Ratio", "Target"], rows)
-    (seconds,), peak = peak_gb(LONG_SHIFT)
+
+
+def one_dlr_step(label):
+    return once(training_step("dlr", label, {"train.batch_size": 1})[0]), peak_gb()
+
+
+def long_shift():
+    seconds, peak = in_new_process(one_dlr_step, "shift/1m")
     print(
         f"\nOne DLR training step on shift/1m at batch 1: {seconds:.0f} s on all cores and {peak:.1f} GB (target: 8)."
     )
+
+
+if __name__ == "__main__":
+    use_one_thread()
+    run_parts(fast_paths, long_shift)

@@ -1,11 +1,11 @@
-"""Rows a second on one core, against the authors' generators; and how time and memory grow."""
+"""Rows a second on one core, beside the authors' generators and NumPy's draws; and how time and memory grow."""
 
 import tracemalloc
 
 import numpy as np
 
+from benchmarks.timing import in_turns, once, show
 from seqbench import get_task
-from tests.benchmarks.timing import best, once, show
 
 # Rows a second of the authors' code, and our target as a multiple. They were timed on a machine whose NumPy drew
 # 88 million normal values a second, and are scaled by that yardstick.
@@ -32,8 +32,8 @@ def usual_rows(task):
     return 4 if task.name == "mips" else max(4, 2**21 // task.row_bytes)
 
 
-def seconds(task, rows):
-    return best(lambda: task.batch("train", 0, rows), repeats=4)
+def generating(task, rows):
+    return lambda: task.batch("train", 0, rows)
 
 
 def memory(task, rows):
@@ -53,26 +53,30 @@ def longer(task):
     return task.at_length(10 * task.length)
 
 
-def yardstick():
-    return 1e6 / best(lambda: np.random.default_rng(0).standard_normal(1_000_000))
+def draw_normals():
+    np.random.default_rng(0).standard_normal(1_000_000)
 
 
 def measure(label):
     (theirs, target), task = AUTHORS[label], get_task(label)
-    rows = usual_rows(task)
-    # The yardstick and the task take turns, as a shared machine's speed drifts.
-    normals, timings = zip(*((yardstick(), seconds(task, rows)) for _ in range(5)), strict=True)
-    scale, usual, held, long = max(normals) / YARDSTICK, min(timings), memory(task, rows), longer(task)
-    growth = [seconds(task, 10 * rows) / usual / 10, memory(task, 10 * rows) / held / 10]
+    rows, long = usual_rows(task), longer(task)
     fewer = max(1, rows // 4)
-    work = long.length * fewer / (task.length * rows)
-    growth += [seconds(long, fewer) / usual / work, memory(long, fewer) / held / work]
-    return [label, rows / usual, rows / usual / (theirs * scale), target, *(f"{value:.2f}" for value in growth)]
+    drawing, usual = in_turns([draw_normals, generating(task, rows)], 20)
+    more_rows, longer_rows = in_turns([generating(task, 10 * rows), generating(long, fewer)], 4)
+    normals, held, work = 1e6 / drawing, memory(task, rows), long.length * fewer / (task.length * rows)
+    growth = [
+        more_rows / usual / 10,
+        memory(task, 10 * rows) / held / 10,
+        longer_rows / usual / work,
+        memory(long, fewer) / held / work,
+    ]
+    over_authors = rows / usual / (theirs * normals / YARDSTICK)
+    draws_a_token = usual * normals / (rows * task.length)
+    return [label, rows / usual, draws_a_token, over_authors, target, *(f"{value:.2f}" for value in growth)]
 
 
 if __name__ == "__main__":
-    normals = yardstick()
-    print(f"NumPy draws {normals / 1e6:.0f} million normal values a second here.")
+    print(f"NumPy draws {1 / in_turns([draw_normals])[0]:.0f} million normal values a second here.")
     print(f"listops/paper sets up its table in {once(lambda: get_task('listops/paper')):.1f} s.")
-    header = ["Task", "Rows/s", "× authors", "Target", "Time, 10× rows", "Memory", "Time, 10× length", "Memory"]
-    show("Generators", header, (measure(label) for label in AUTHORS))
+    header = ["Task", "Rows/s", "A token, in NumPy's draws", "× authors", "Target"]
+    show("Generators", [*header, "Time, 10× rows", "Memory", "Time, 10× length", "Memory"], map(measure, AUTHORS))

@@ -3,17 +3,13 @@
 It follows mini-v1's protocol on four of its tasks, takes about 20 minutes on 2 cores, and resumes.
 """
 
-import subprocess
-import sys
 from pathlib import Path
 
 import torch.nn.functional as F
 from torch import nn
 
 import seqbench
-from seqbench.records.result import read_stored
-from seqbench.records.verdict import VERDICT_PATTERN, Verdict
-from seqbench.report.tables import Table
+from benchmarks.timing import show
 
 TASKS = ("mqar", "selective-copy", "reverse", "sort")
 PARTS = ("nothing", "projections", "transposed start", "rotary", "head_norm")
@@ -40,17 +36,12 @@ class Forgetful(seqbench.ProjectedMixer):
         return super().output(y if self.without == "head_norm" else seqbench.head_norm(y), x)
 
 
-def main():
-    rows = []
-    for part in PARTS:
-        out = Path("runs/parts", part)
-        command = ["eval", "--model", f"{__file__}:Forgetful", "--suite", "mini-v1", "--set", f"model.without={part}"]
-        command += ["--out", out, *(word for task in TASKS for word in ("--only", task))]
-        subprocess.run([sys.executable, "-m", "seqbench", *command], check=True, stdout=subprocess.DEVNULL)
-        verdict = read_stored(Verdict, max(out.glob(VERDICT_PATTERN), key=lambda path: path.stat().st_mtime))
-        rows.append([part, *(f"{task.mean:.2f} ± {task.spread:.2f}" for task in verdict.tasks)])
-    print(Table(["without", *TASKS], rows).markdown())
+def row(part):
+    model, out = f"{__file__}:Forgetful", Path("runs/parts", part)
+    verdict = seqbench.evaluate(model, settings={"model.without": part}, suite="mini-v1", only=TASKS, out=out)
+    cells = {task.task.partition("/")[0]: f"{task.mean:.2f} ± {task.spread:.2f}" for task in verdict.tasks}
+    return [part, *(cells[task] for task in TASKS)]
 
 
 if __name__ == "__main__":
-    main()
+    show("The baselines' parts", ["Without", *TASKS], map(row, PARTS))
