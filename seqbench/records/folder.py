@@ -5,18 +5,16 @@ from pathlib import Path
 
 from seqbench.core.errors import BadInput
 from seqbench.core.files import write_json
-from seqbench.records.result import ModelRecord, Result, read_stored
+from seqbench.records.result import ModelRecord, Result
 from seqbench.records.spec import RunSpec
+from seqbench.records.stored import read_stored
 
 SPEC_NAME, RESULT_NAME, WEIGHTS_NAME = "run.json", "result.json", "model.safetensors"
 CHECKPOINT_NAME, TENSORBOARD_NAME, WANDB_NAME = "checkpoint.json", "tensorboard-events", "wandb-logs"
 
 
 def read_spec(folder: Path) -> RunSpec:
-    spec = read_stored(RunSpec, folder / SPEC_NAME)
-    if spec.format == 1 and (result := final_result(folder)):
-        return spec.model_copy(update={"device": result.hardware.get("device")})
-    return spec
+    return read_stored(RunSpec, folder / SPEC_NAME)
 
 
 def final_result(folder: Path) -> Result | None:

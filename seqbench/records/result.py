@@ -2,25 +2,21 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar, get_args
+from typing import Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, computed_field, model_validator
+from pydantic import BaseModel, ConfigDict, computed_field, model_validator
 
-from seqbench.core.errors import BadInput, CheckFailed, Leak
-from seqbench.core.files import read_json
-from seqbench.core.names import counted, explain
-from seqbench.records.ladder import reach
+from seqbench.core.errors import CheckFailed, Leak
+from seqbench.core.names import counted
 from seqbench.records.probe import Probe
 from seqbench.records.provenance import versions
-from seqbench.records.spec import ESS_KEYS, LOGS, LadderSpec, RunSpec, TaskSpec, TrainConfig
+from seqbench.records.spec import ESS_KEYS, LOGS, LadderSpec, OnLadder, RunSpec, TaskSpec, TrainConfig
 
 Stored = TypeVar("Stored", bound=BaseModel)
 Status = Literal["ok", "diverged", "out-of-memory", "leaked"]
 
 MEASURING_FAILED = "measuring it raised an error or ran out of memory"
 NEVER_MEASURED = "it was not measured, which repeating its command does"
-_RUNG_LACKED_MEMORY = "it ran out of memory, and repeating the command tries it again"
-_ONLY_GUESSED = "it was not counted, which repeating its command does"
 NO_OPERATOR = "it applies no seqbench operator, and has neither operator(x) nor mix(x, values)"
 
 
@@ -126,16 +122,6 @@ class Memory(StateUse):
     diagnosis: str | None = None
     layers: list[LayerMemory] = []
 
-    @model_validator(mode="after")
-    def _no_guess_as_a_fact(self) -> Self:
-        """A stored result may give an estimate, or a rank that is only a lower bound, as the model's state."""
-        sources, whole = {layer.counted_from for layer in self.state.layers} if self.state else set(), self.model_state
-        if whole and "estimate" in sources:
-            self.model_state = ModelState(length=whole.length, reason=_ONLY_GUESSED)
-        elif whole and whole.numbers and not whole.lower_bound and sources & {"operators", "measurement"}:
-            whole.lower_bound, whole.reason = True, _ONLY_GUESSED
-        return self
-
     @property
     def measured_size(self) -> int | None:
         return self.state.size if self.state else None
@@ -229,7 +215,7 @@ class ModelRecord(Record):
         return cls(**fields, parameter_count=parameter_count, versions=spec.versions, probe=spec.probe)
 
 
-class Result(Record):
+class Result(Record, OnLadder):
     format: Literal[1] = 1
     id: str
     status: Status
@@ -265,16 +251,6 @@ class Result(Record):
     """Of the weights that were scored."""
 
     @model_validator(mode="after")
-    def _mend_a_stored_ladder(self) -> Self:
-        """It may have counted a rung that ran out of memory as 0, or its reach past a rung that failed."""
-        if None in (scores := [rung.score for rung in self.rungs]):
-            self.metrics = self.metrics | {"reach": reach([rung.level for rung in self.rungs], scores).level}
-        if any(rung.reason == _RUNG_LACKED_MEMORY for rung in self.rungs):
-            self.status, self.reason, self.validation = "out-of-memory", _RUNG_LACKED_MEMORY, None
-            self.metrics = self.metrics | {"area": None, "reach": None}
-        return self
-
-    @model_validator(mode="after")
     def _has_what_reports_read(self) -> Self:
         numbers = {"metrics.floor": self.metrics.get("floor"), "train.lr": self.train.get("lr")}
         numbers |= {f"metrics.{self.metric}": self.score} if self.status == "ok" else {}
@@ -302,8 +278,26 @@ class Result(Record):
         }
 
     @property
-    def label(self) -> str:
-        return (self.ladder or self.task).label
+    def by_rung(self) -> list[RungResult]:
+        """`rungs`, or the one rung of a plain task. Empty unless the status is ok."""
+        if self.ladder or self.status != "ok":
+            return self.rungs
+        length, memory = self.task.load().length, self.memory
+        scores = {"score": self.score, "floor": self.floor, "validation": self.validation, "metrics": self.metrics}
+        sizes = {"ess": memory.ess, "tss": memory.tss, "state": memory.state}
+        return [RungResult.model_validate({"level": length, "length": length, "trained": True} | scores | sizes)]
+
+    @property
+    def failure(self) -> str | None:
+        """How the layer itself failed, if it did. Running out of memory says nothing of the layer."""
+        if self.status != "ok":
+            return None if self.status == "out-of-memory" else self.status
+        levels = [f"{rung.level:g}" for rung in self.rungs if rung.score is None]
+        return f"no score at {', '.join(levels)} {self.unit}" if levels else None
+
+    @property
+    def floor(self) -> float:
+        return float(self.metrics["floor"])
 
     @property
     def task_metric(self) -> str:
@@ -377,17 +371,13 @@ def require_all_finished(results: Iterable[Result]) -> None:
         raise CheckFailed(f"{count} ran out of memory and gave no score. The first was {first}")
 
 
-def is_newer(content: Any, schema: type[BaseModel]) -> bool:
-    found = content.get("format") if isinstance(content, dict) else None
-    return isinstance(found, int) and found > max(get_args(schema.model_fields["format"].annotation))
-
-
 def read_stored(schema: type[Stored], path: Path) -> Stored:
-    """A JSON file that seqbench wrote, at any format that it has ever had."""
-    content = read_json(path)
-    if is_newer(content, schema):
-        raise BadInput(f"{path} has format {content['format']}, which is newer than this seqbench: upgrade it")
-    try:
-        return schema.model_validate(content)
-    except ValidationError as error:
-        raise BadInput(f"{path} is damaged or is not seqbench's: {explain(error, path.stem)}") from None
+    from seqbench.records import stored
+
+    return stored.read_stored(schema, path)
+
+
+def is_newer(content: Any, schema: type[BaseModel]) -> bool:
+    from seqbench.records import stored
+
+    return stored.is_newer(content, schema)

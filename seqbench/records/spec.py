@@ -1,7 +1,7 @@
 """run.json: what a run trains, whose hash is its id, and what is to be measured on it."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, PositiveFloat, model_validator
 
@@ -9,7 +9,7 @@ from seqbench.core.errors import BadInput
 from seqbench.core.files import json_hash
 from seqbench.core.settings import Settings, section
 from seqbench.records.probe import Probe
-from seqbench.tasks.ladders import Ladder
+from seqbench.tasks.ladders import Ladder, Rung, rungs_hash
 from seqbench.tasks.lookup import stored_task
 from seqbench.tasks.own import PREFIX
 from seqbench_baselines.backends import Backend
@@ -155,7 +155,38 @@ class LadderSpec(Frozen):
 
     @property
     def fingerprint(self) -> str:
-        return json_hash([[r.level, r.task.fingerprint, r.trained, r.tested, r.rows] for r in self.rungs])[:16]
+        return rungs_hash(self.rungs)
+
+
+def ladder_fields(ladder: Ladder) -> dict[str, Any]:
+    """The `task` and `ladder` of a RunSpec. A plain task is stored without a ladder."""
+    return {"task": TaskSpec.of(ladder.top), "ladder": None if ladder.single else LadderSpec.of(ladder)}
+
+
+class OnLadder:
+    """What a spec and a result say of their data, whether that is stored as a task or as a ladder."""
+
+    if TYPE_CHECKING:
+        task: TaskSpec
+        ladder: LadderSpec | None
+
+    @property
+    def label(self) -> str:
+        return (self.ladder or self.task).label
+
+    @property
+    def fingerprint(self) -> str:
+        return (self.ladder or self.task).fingerprint
+
+    @property
+    def unit(self) -> str:
+        return self.ladder.unit if self.ladder else "steps"
+
+    def load_ladder(self) -> Ladder:
+        if not self.ladder:
+            return Ladder.of(self.task.load())
+        rungs = (Rung(**dict(rung) | {"task": rung.task.load()}) for rung in self.ladder.rungs)
+        return Ladder(self.ladder.name, "", self.unit, tuple(rungs), {})
 
 
 class Part(Frozen):
@@ -248,7 +279,7 @@ def open_data(path: Path, settings: Settings) -> tuple[Task, tuple[DataSpec, Row
     return task, (DataSpec(path=str(path.resolve()), content_hash=manifest.content_hash), rows)
 
 
-class RunSpec(Frozen):
+class RunSpec(Frozen, OnLadder):
     format: Literal[1, 2, 3] = 3
     task: TaskSpec
     """Of a ladder, its longest trained rung."""
@@ -277,7 +308,7 @@ class RunSpec(Frozen):
     @property
     def settings_hash(self) -> str:
         """Of what is trained, without the user's code and how it behaves, and without the device."""
-        rungs = [(rung.task.without_code, rung.model_dump(exclude={"task"})) for rung in self.rungs]
+        rungs = self.ladder and [(rung.task.without_code, rung.model_dump(exclude={"task"})) for rung in self.rungs]
         parts = [part.model_dump(mode="json", exclude={"location", "libraries"}) for part in self.model.parts]
         model = parts, self.model.backbone and self.model.backbone.model_dump(), self.train.trained_with()
         data = self.label, self.task.without_code, rungs, self.data and self.data.content_hash
@@ -285,7 +316,15 @@ class RunSpec(Frozen):
 
     @property
     def rungs(self) -> tuple[RungSpec, ...]:
-        return self.ladder.rungs if self.ladder else ()
+        """Of a plain task, one."""
+        if self.ladder:
+            return self.ladder.rungs
+        return (RungSpec(level=self.task.load().length, task=self.task, trained=True, tested=True, rows=None),)
+
+    @property
+    def has_probe(self) -> bool:
+        """False for a run from before there were probes, whose `source_hash` is of the user's files as text."""
+        return self.format > 2
 
     @property
     def versions(self) -> dict[str, str]:
@@ -294,10 +333,6 @@ class RunSpec(Frozen):
         for part in self.model.parts:
             versions |= part.libraries if part.location else {part.name: str(part.version)}
         return versions
-
-    @property
-    def label(self) -> str:
-        return (self.ladder or self.task).label
 
     @property
     def metric(self) -> str:

@@ -8,7 +8,6 @@ from seqbench.core.limits import size_text
 from seqbench.records.folder import RESULT_NAME
 from seqbench.records.ladder import reach
 from seqbench.records.result import Memory, Result, Speed
-from seqbench.report.collect import run_failure
 from seqbench.report.tables import Cell, Table, at_least, number
 
 if TYPE_CHECKING:
@@ -69,7 +68,7 @@ def rung_table(result: Result) -> Table:
 def reach_text(result: Result) -> str:
     assert result.ladder is not None
     levels, scores = [rung.level for rung in result.rungs], [rung.score for rung in result.rungs]
-    text, failure = reach(levels, scores).text(result.ladder.unit), run_failure(result)
+    text, failure = reach(levels, scores).text(result.ladder.unit), result.failure
     return f"{text}, failed with {failure}" if failure else text
 
 

@@ -1,13 +1,14 @@
-"""Ladders: one task at several difficulties. The built-in ones are the files in ladder_files/."""
+"""Ladders: one task at several difficulties, its rungs. The built-in ones are the files in ladder_files/."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, StrictFloat, StrictInt
 
 from seqbench.core.errors import BadInput, Forbidden
+from seqbench.core.files import json_hash
 from seqbench.core.names import choose, fold, validate
 from seqbench.core.settings import Settings, flatten, read_toml
 from seqbench.core.user_code import names_code
@@ -43,6 +44,31 @@ class Ladder(NamedTuple):
     """The trained rungs come first, in the order in which training takes them."""
     settings: Settings
     """Its `model.*` and `train.*` keys."""
+    single: bool = False
+    """Whether it stands for a plain task, which keeps its own label, fingerprint and metric."""
+
+    @classmethod
+    def of(cls, what: "Task | Ladder") -> "Ladder":
+        """A task is a ladder of one rung."""
+        if isinstance(what, Ladder):
+            return what
+        return cls(what.name, what.summary(), "steps", (Rung(what.length, what),), {}, single=True)
+
+    @property
+    def label(self) -> str:
+        return self.top.label if self.single else f"{self.name} ladder"
+
+    @property
+    def fingerprint(self) -> str:
+        return self.top.fingerprint if self.single else rungs_hash(self.rungs)
+
+    @property
+    def metric(self) -> str:
+        return self.top.metric if self.single else "area"
+
+    @property
+    def floor(self) -> float:
+        return self.top.floor() if self.single else 0.0
 
     @property
     def top(self) -> Task:
@@ -52,6 +78,11 @@ class Ladder(NamedTuple):
     @property
     def tested(self) -> list[Rung]:
         return sorted((rung for rung in self.rungs if rung.tested), key=lambda rung: rung.level)
+
+
+def rungs_hash(rungs: Iterable[Any]) -> str:
+    """The same for rungs and for their stored form."""
+    return json_hash([[r.level, r.task.fingerprint, r.trained, r.tested, r.rows] for r in rungs])[:16]
 
 
 class _File(BaseModel):

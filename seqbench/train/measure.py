@@ -14,6 +14,11 @@ from seqbench.train.speed import measure_throughput
 from seqbench.train.state import measure_states
 
 
+def lacks(result: Result, config: TrainConfig, timed: bool = False) -> bool:
+    """Whether `config` asks for a measurement that `result` does not have. Speed counts only if `timed`."""
+    return result.lacks(config) or (timed and result.needs_timing(config))
+
+
 def measure(earlier: Result, course: Course, learner: Learner, timed: bool) -> Result:
     """`earlier`, with what the course's spec asks for and it lacks. Raises Leak."""
     result, (spec, task, _), asked = earlier.model_copy(deep=True), course.main, course.spec.train

@@ -1,0 +1,85 @@
+"""The one reader of what seqbench has stored. It brings old files up to date, before they are validated."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+from pydantic import BaseModel, ValidationError
+
+from seqbench.core.errors import BadInput
+from seqbench.core.files import read_json
+from seqbench.core.names import explain
+from seqbench.records.ladder import reach
+from seqbench.records.result import Result
+from seqbench.records.spec import RunSpec
+
+Stored = TypeVar("Stored", bound=BaseModel)
+Json = dict[str, Any]
+Migration = Callable[[Json, Path], None]
+"""Changes a file's content in place."""
+
+_migrations: dict[type[BaseModel], list[tuple[int, Migration]]] = defaultdict(list)
+
+
+def migration(schema: type[BaseModel], format: int) -> Callable[[Migration], Migration]:
+    """Have the function applied to each file of that format. If it raises content["format"], the next one follows."""
+
+    def register(migrate: Migration) -> Migration:
+        _migrations[schema].append((format, migrate))
+        return migrate
+
+    return register
+
+
+def is_newer(content: Any, schema: type[BaseModel]) -> bool:
+    found = content.get("format") if isinstance(content, dict) else None
+    return isinstance(found, int) and found > max(get_args(schema.model_fields["format"].annotation))
+
+
+def read_stored(schema: type[Stored], path: Path) -> Stored:
+    """A JSON file that seqbench wrote, at any format that it has ever had. `schema.format` is a Literal of numbers."""
+    content = read_json(path)
+    if is_newer(content, schema):
+        raise BadInput(f"{path} has format {content['format']}, which is newer than this seqbench: upgrade it")
+    try:
+        for format, migrate in _migrations[schema]:
+            if isinstance(content, dict) and content.get("format") == format:
+                migrate(content, path)
+        return schema.model_validate(content)
+    except ValidationError as error:
+        fault = explain(error, path.stem)
+    except (LookupError, TypeError, AttributeError) as error:
+        fault = f"reading it raised {error!r}"
+    raise BadInput(f"{path} is damaged or is not seqbench's: {fault}")
+
+
+@migration(RunSpec, format=1)
+def _device_from_the_result(spec: Json, path: Path) -> None:
+    if (path := path.with_name("result.json")).exists():
+        result = read_stored(Result, path)
+        spec["device"] = None if result.status == "out-of-memory" else result.hardware.get("device")
+
+
+@migration(Result, format=1)
+def _no_guess_as_a_fact(result: Json, _: Path) -> None:
+    """An estimate, or a rank that is only a lower bound, was once given as the model's state."""
+    memory, reason = result.get("memory", {}), "it was not counted, which repeating its command does"
+    if not (memory.get("state") and (whole := memory.get("model_state"))):
+        return
+    sources = {layer.get("counted_from") for layer in memory["state"]["layers"]}
+    if "estimate" in sources:
+        memory["model_state"] = {"length": whole["length"], "reason": reason}
+    elif sources & {"operators", "measurement"} and whole["numbers"] and not whole.get("lower_bound"):
+        whole.update(lower_bound=True, reason=reason)
+
+
+@migration(Result, format=1)
+def _no_credit_for_a_missing_rung(result: Json, _: Path) -> None:
+    """The reach once passed a rung that had failed, and a rung that ran out of memory counted as 0."""
+    rungs, reason = result.get("rungs", []), "it ran out of memory, and repeating the command tries it again"
+    if None in (scores := [rung["score"] for rung in rungs]):
+        result["metrics"]["reach"] = reach([rung["level"] for rung in rungs], scores).level
+    if any(rung["reason"] == reason for rung in rungs):
+        result.update(status="out-of-memory", reason=reason, validation=None)
+        result["metrics"].update(area=None, reach=None)
