@@ -44,7 +44,7 @@ def milliseconds(works, device="cpu", turns=7):
 def both_passes(function, inputs):
     """A work that returns the inputs' gradients."""
     inputs = [x.detach().requires_grad_() for x in inputs]
-    dy = torch.randn_like(function(*inputs))
+    dy = function(*inputs).detach()
 
     def work():
         grads = torch.autograd.grad(function(*inputs), inputs, dy, allow_unused=True)
