@@ -1,18 +1,21 @@
 """The one reader of what seqbench has stored. It brings old files up to date, before they are validated."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 
 from seqbench.core.errors import BadInput
-from seqbench.core.files import read_json
+from seqbench.core.files import json_hash, read_json
 from seqbench.core.names import explain
+from seqbench.core.sources import text_hash
+from seqbench.records.entry import Submission
 from seqbench.records.ladder import reach
 from seqbench.records.result import Result
 from seqbench.records.spec import RunSpec
+from seqbench_generators.task import Task
 
 Stored = TypeVar("Stored", bound=BaseModel)
 Json = dict[str, Any]
@@ -83,3 +86,32 @@ def _no_credit_for_a_missing_rung(result: Json, _: Path) -> None:
     if any(rung["reason"] == reason for rung in rungs):
         result.update(status="out-of-memory", reason=reason, validation=None)
         result["metrics"].update(area=None, reach=None)
+
+
+# An entry of the board cannot be migrated, as its hashes are what is checked. These say how old ones were made.
+
+
+def format1_id(spec: RunSpec) -> str:
+    """`spec.task.params` must be without the parameters that the task has gained since."""
+    model = {"name": True, "parts": {"__all__": {"location", "version", "libraries"}}}
+    unknown: dict[str, Any] = {"format": True, "device": True, "trainer": True, "data": {"path"}, "model": model}
+    return json_hash(spec.model_dump(mode="json", exclude=unknown, exclude_defaults=True))[:16]
+
+
+def entry_ids(entry: Submission, spec: RunSpec, task: Task) -> Iterator[str]:
+    """The ids that an entry may give a run. A suite that was begun in format 1 has ids of both kinds."""
+    for hardware in entry.hardware if entry.format > 1 else ():
+        yield spec.model_copy(update={"device": hardware.device}).id
+    yield format1_id(spec.model_copy(update={"task": spec.task.model_copy(update={"params": task.keyed_params})}))
+
+
+def entry_source_hash(entry: Submission, code_hash: str, texts: Iterable[bytes]) -> str:
+    """Before format 3 it was of the files' text, and in a hybrid also of baselines' text that is now gone."""
+    if entry.format > 2:
+        return code_hash
+    return text_hash(texts) if all(mixer.file for mixer in entry.model.mixers) else entry.model.source_hash
+
+
+def may_have_lacked_memory(entry: Submission) -> bool:
+    """Before format 3, a run that ran out of memory could be submitted."""
+    return entry.format < 3

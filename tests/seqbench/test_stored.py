@@ -13,9 +13,8 @@ import torch
 from safetensors.torch import load_file
 
 from seqbench.layers.build import build_model
-from seqbench.leaderboard.rules import format1_id
 from seqbench.records.folder import read_spec
-from seqbench.records.result import read_stored
+from seqbench.records.stored import format1_id, read_stored
 from seqbench.runner.distill import Distilled
 from seqbench.studies.lab import Finding
 from seqbench.train.checkpoint import restore_checkpoint
