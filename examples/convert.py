@@ -1,6 +1,6 @@
 """Turns benchmarks whose files are pictures, sounds or pairs of texts into Parquet, which `seqbench import` reads.
 
-Usage: python convert.py speech|image|pathfinder|retrieval FOLDER OUT. docs/real-benchmarks.md has the recipes.
+Usage: python convert.py speech|image|pathfinder|retrieval FOLDER OUT. docs/data.md has the recipes.
 """
 
 import ast
