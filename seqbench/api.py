@@ -1,45 +1,47 @@
-"""From Python: runs, suites and sweeps, and what they leave behind."""
+"""Runs, suites and sweeps, and what they leave behind. The command line calls these too.
+
+Each function checks what it can before it imports torch, so that bad input is refused at once.
+"""
+
+from __future__ import annotations
 
 import os
 import tempfile
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
-import pyarrow as pa
-from torch import nn
-
-from seqbench.core.devices import pick_device, same_random_numbers_after
 from seqbench.core.errors import BadInput
-from seqbench.core.settings import Settings, flatten, read_toml, section
-from seqbench.layers.classes import Loaded, ModelArgument, adopt, held, look_again, relocated
-from seqbench.layers.resolve import resolve
-from seqbench.records.flat import columns
+from seqbench.core.names import validate
+from seqbench.core.settings import Settings, flatten, section
 from seqbench.records.folder import RESULT_NAME
 from seqbench.records.result import Result, read_stored, require_none_leaked
-from seqbench.records.spec import Part, RunSpec, open_data
-from seqbench.report.collect import collect
+from seqbench.records.spec import Part, RunSpec, TrainConfig, open_data
 from seqbench.report.notebook import ShownResult, ShownResults, ShownVerdict
-from seqbench.report.results import fault_warnings
-from seqbench.runner.machines import Machines
-from seqbench.runner.protocol import plan_suite, run_suite
-from seqbench.runner.suites import load_suite
-from seqbench.runner.sweep import grid_of, plan_sweep, run_sweep
+from seqbench.runner.suites import Suite, load_suite
 from seqbench.tasks.ladders import Ladder, load_ladder
 from seqbench.tasks.lookup import get_task, with_params
 from seqbench.tasks.own import OwnTask
-from seqbench.train.logs import Callback
-from seqbench.train.run import check_and_run
-from seqbench.train.stored import checked_model, stored_run
 from seqbench_generators.task import Task
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+    from torch import nn
+
+    from seqbench.layers.classes import Loaded, ModelArgument
+    from seqbench.runner.machines import Machines
+    from seqbench.train.logs import Callback
 
 Place = str | os.PathLike[str]
 TaskArgument = str | Task | type[OwnTask]
 
 _made: dict[str, tuple[Path, tuple[Part, ...], Loaded]] = {}
 """By id, the runs that `evaluate` has stored in this process: the folder that it was given, and their code."""
+
+
+class BadArguments(BadInput):
+    """Its message names arguments as in `seed`, which the command line writes as --seed."""
 
 
 @overload
@@ -62,20 +64,24 @@ def evaluate(  # type: ignore[misc]
     suite: str | None = None,
     sweep: Place | Mapping[str, Any] | None = None,
     only: str | Sequence[str] = (),
+    seeds: int | None = None,
     seed: int = 0,
     device: str = "auto",
     workers: int | None = None,
     slurm: Place | None = None,
     out: Place | None = None,
+    within: Path | None = None,
     overwrite: bool = False,
     callback: Callback | None = None,
 ) -> ShownResult | ShownVerdict | ShownResults:
-    """Train `model` on a `task`, a `ladder`, a `data` folder, a `suite` or a `sweep`, as the command line does.
+    """Train `model` on a `task`, a `ladder`, a `data` folder, a `suite` or a `sweep`.
 
     `model` is a baseline's name, a class or function that builds a layer from a width, or a list for a hybrid.
     `settings` has the keys of `--set`, such as {"train.lr": 1e-3}. `callback` gets a dict at each validation.
-    Without `out`, nothing is kept. It returns what result.json holds, a suite's verdict, or a sweep's results.
+    Without `out` nothing is kept, unless a run or a suite may choose its own folder `within` another.
+    It returns what result.json holds, a suite's verdict, or a sweep's results.
     """
+    many, given = suite is not None or sweep is not None, flatten(settings or {})
     if sum(each is not None for each in (task, ladder, data, suite, sweep)) != 1:
         raise BadInput('give either a task, such as "mqar", or one of ladder, data, suite and sweep')
     if model is None and sweep is None:
@@ -84,24 +90,36 @@ def evaluate(  # type: ignore[misc]
         raise BadInput("callback must be a function of one dict, and cannot hear from Slurm: there, use train.wandb")
     if workers is not None and not (isinstance(workers, int) and 1 <= workers <= 1024):
         raise BadInput(f"workers={workers!r} must be a whole number from 1 to 1024")
-    many, given = suite is not None or sweep is not None, flatten(settings or {})
-    if (only and suite is None) or (not many and (workers or slurm)):
-        raise BadInput("only goes with a suite, and workers and slurm with a suite or a sweep")
-    if many and (seed or overwrite or (slurm and out is None)):
-        raise BadInput("a suite or a sweep has its own seeds, never replaces a run, and on Slurm needs out")
+    if suite is None and (only or seeds is not None):
+        raise BadArguments("`only` and `seeds` go with `suite`")
+    if not many and (workers or slurm):
+        raise BadArguments("`workers` and `slurm` go with a suite or a sweep: for one run, see train.threads")
+    if many and (seed or overwrite):
+        raise BadArguments("a suite or a sweep has its own seeds and replaces no run: leave out `seed` and `overwrite`")
+    if slurm and out is None and within is None:
+        raise BadArguments("`slurm` needs `out`, a folder that the cluster's nodes can see")
 
-    machines = Machines(str(device), workers, Path(slurm) if slurm else None, callback)
+    folder = None if out is None else Path(out)
+    if suite is not None:
+        chosen = load_suite(suite).only([only] if isinstance(only, str) else only)
+        chosen = chosen if seeds is None else chosen.with_seeds(seeds)
+    elif sweep is None:
+        what, stored = open_data(Path(data), given) if data is not None else (_task(task, ladder, given), None)
+        validate(TrainConfig, {"batch_size": 2**20} | section(given, "train"), "train")  # Whatever its recipe's batch.
+
+    from seqbench.layers.classes import look_again
+    from seqbench.layers.resolve import resolve
+    from seqbench.runner.machines import Machines
+
     look_again()
+    machines = Machines(str(device), workers, Path(slurm) if slurm else None, callback)
     if sweep is not None:
-        return _sweep(model, sweep, given, out, machines)
+        return _sweep(model, sweep, given, machines, folder)
     assert model is not None
     if suite is not None:
-        return _suite(model, suite, [only] if isinstance(only, str) else only, given, out, machines)
-    what, stored = open_data(Path(data), given) if data is not None else (_task(task, ladder, given), None)
-    spec = resolve(model, what, given, seed, chosen_device := pick_device(machines.device), stored)
-    result, folder = check_and_run(spec, None if out is None else Path(out), chosen_device, overwrite, callback)
-    _remember(result, spec, folder)
-    return ShownResult.of(result)
+        return _suite(model, chosen, given, machines, folder, within)
+    spec = resolve(model, what, given, seed, machines.local_device(), stored)
+    return _run(spec, machines, folder, within, overwrite)
 
 
 def _task(task: TaskArgument | None, ladder: Place | None, settings: Settings) -> Task | Ladder:
@@ -111,68 +129,78 @@ def _task(task: TaskArgument | None, ladder: Place | None, settings: Settings) -
     return with_params(task, changes) if isinstance(task, Task) else get_task(task, **changes)
 
 
-@contextmanager
-def _folder(out: Place | None) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory() as scratch:
-        yield Path(scratch if out is None else out)
+def _remember(result: Result, spec: RunSpec, out: Path | None) -> None:
+    from seqbench.layers.classes import held
 
-
-def _remember(result: Result, spec: RunSpec, out: Place | None) -> None:
     if out is not None:
-        _made[result.id] = Path(out).absolute(), spec.model.parts, held(spec.model.parts)
+        _made[result.id] = out.absolute(), spec.model.parts, held(spec.model.parts)
 
 
-def _shown(results: Sequence[Result], specs: Sequence[RunSpec], out: Place | None) -> ShownResults:
-    require_none_leaked(results)
-    for result, spec in zip(results, specs, strict=True):
-        _remember(result, spec, out)
-    return ShownResults(map(ShownResult.of, results))
+def _run(spec: RunSpec, machines: Machines, out: Path | None, within: Path | None, overwrite: bool) -> ShownResult:
+    from seqbench.train.identity import RunFolders
+    from seqbench.train.run import check_and_run
+
+    device = machines.local_device()
+    place = out or (within and RunFolders(within, device))
+    result, folder = check_and_run(spec, place, device, overwrite, machines.callback)
+    _remember(result, spec, folder)
+    return ShownResult.of(result, folder)
 
 
 def _suite(
-    model: ModelArgument, name: str, only: Sequence[str], options: Settings, out: Place | None, machines: Machines
+    model: ModelArgument, suite: Suite, options: Settings, machines: Machines, out: Path | None, within: Path | None
 ) -> ShownVerdict:
     from seqbench.leaderboard.verdicts import draw_verdict, verdict_sections
     from seqbench.report.page import data_url
+    from seqbench.report.results import fault_warnings
+    from seqbench.runner.protocol import plan_suite, run_suite
 
-    suite = load_suite(name).only(only)
     trials = plan_suite(suite, model, options, machines)
-    with _folder(out) as folder:
-        finished = run_suite(suite, trials, options, folder, machines)
+    out = out or (within and within / trials[0].base.model.file_name)  # A quick look shares it with its full suite.
+    with tempfile.TemporaryDirectory() as scratch:
+        finished = run_suite(suite, trials, options, out or Path(scratch), machines)
+        results = list(finished.results.values())
+        require_none_leaked(results)
         drawn = draw_verdict(finished)
-    results = list(finished.results.values())
-    shown, parts = _shown(results, [trials[0].base] * len(results), out), list(verdict_sections(finished))
-    for text in fault_warnings(results, finished.verdict):
-        warnings.warn(text, stacklevel=3)
-    picture = f'<img src="{data_url(drawn[0])}" alt="The score on each rung" style="max-width: 100%">' if drawn else ""
-    page = "".join(part.html() for part in parts) + picture
-    return ShownVerdict.of(finished.verdict, shown, "\n\n".join(part.text() for part in parts), page)
+    for result in results:
+        _remember(result, trials[0].base, out)
+    for fault in fault_warnings(results, finished.verdict):
+        warnings.warn(fault, stacklevel=3)
+    sections = list(verdict_sections(finished))
+    text, page = "\n\n".join(part.text() for part in sections), "".join(part.html() for part in sections)
+    if drawn:
+        page += f'<img src="{data_url(drawn[0])}" alt="The score on each rung" style="max-width: 100%">'
+    if out:
+        text += f"\n\ndrawn in {drawn[1]}\nsaved in {out}" if drawn else f"\n\nsaved in {out}"
+    return ShownVerdict.of(finished.verdict, results, text, page)
 
 
 def _sweep(
-    model: ModelArgument | None,
-    sweep: Place | Mapping[str, Any],
-    given: Settings,
-    out: Place | None,
-    machines: Machines,
+    model: ModelArgument | None, sweep: Place | Mapping[str, Any], given: Settings, machines: Machines, out: Path | None
 ) -> ShownResults:
-    if isinstance(sweep, Mapping):
-        grid = grid_of(sweep, given, "the sweep", Path(), model)
-    else:
-        grid = grid_of(read_toml(Path(sweep)), given, str(sweep), Path(sweep).parent, model)
-    with _folder(out) as folder:
-        machines.require_ready(folder)
+    from seqbench.report.results import fault_warnings
+    from seqbench.runner.sweep import plan_sweep, read_grid, run_sweep
+
+    grid = read_grid(sweep, given, model)
+    with tempfile.TemporaryDirectory() as scratch:
+        machines.require_ready(out or Path(scratch))
         plan = plan_sweep(grid, machines)
-        for line in plan.skipped_lines():
-            warnings.warn(line, stacklevel=3)
-        results = run_sweep(plan, folder, machines)
-    for text in fault_warnings(results):
-        warnings.warn(text, stacklevel=3)
-    return _shown(results, [spec for _, spec in plan.runs], out)
+        results = run_sweep(plan, out or Path(scratch), machines)
+    require_none_leaked(results)
+    for result, (_, spec) in zip(results, plan.runs, strict=True):
+        _remember(result, spec, out)
+    for fault in fault_warnings(results):
+        warnings.warn(fault, stacklevel=3)
+    return ShownResults(map(ShownResult.of, results))
 
 
 def load_results(*folders: Place | Sequence[Place]) -> pa.Table:
     """One row for each run under these folders, and a column for each figure, such as "memory.ess"."""
+    import pyarrow as pa
+
+    from seqbench.records.flat import columns
+    from seqbench.report.collect import collect
+
     lists = ([each] if isinstance(each, str | os.PathLike) else each for each in folders or ["runs"])
     return pa.table(columns(collect([Path(folder) for each in lists for folder in each]).rows()))
 
@@ -183,6 +211,10 @@ def load_model(run: Result | Place, model: ModelArgument | None = None) -> nn.Mo
     `run` is what `evaluate` returned, or a run's folder. For the folder of your own layer, `model` names its code.
     It is refused if that code no longer gives the outputs that the run's model gave.
     """
+    from seqbench.core.devices import same_random_numbers_after
+    from seqbench.layers.classes import adopt, look_again, relocated
+    from seqbench.train.stored import checked_model, stored_run
+
     look_again()
     if isinstance(run, Result):
         if run.id not in _made:

@@ -9,7 +9,7 @@ from typing import Any
 
 import typer
 
-from seqbench.cli import catalog, data, ess, experiments, leaderboard, report, runs
+from seqbench.cli import catalog, data, ess, leaderboard, report, runs
 from seqbench.cli.output import results_only
 from seqbench.core.errors import BadInput, CheckFailed, explain_error
 from seqbench.core.names import fold
@@ -28,7 +28,7 @@ _COMMANDS = (
     *(catalog.list_, catalog.show),
     *(data.generate, data.download, data.import_, data.verify),
     *(runs.check, runs.eval_, runs.score, ess.ess, runs.distill),
-    *(experiments.sweep, report.report, experiments.study),
+    *(runs.sweep, report.report, runs.study),
 )
 for command in _COMMANDS:
     app.command(command.__name__.rstrip("_"))(results_only()(command))
@@ -48,13 +48,14 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 def main(args: list[str] | None = None) -> None:
     """Exit with 0 on success, 1 when a check fails and 2 for bad input."""
-    warnings.showwarning = _show_warning
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # As Python does for standard error.
     # torch's threads otherwise spin while they wait, which takes the core from the one that they wait for.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     try:
-        app(args, prog_name="seqbench")
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            app(args, prog_name="seqbench")
     except (BadInput, CheckFailed) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, BadInput) else 1)

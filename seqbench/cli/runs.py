@@ -1,9 +1,10 @@
-"""The commands that check, train and score a model."""
+"""The commands that check, train and score models."""
 
 import json
 import os
+import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, cast, get_args
 
 import typer
 
@@ -21,13 +22,13 @@ from seqbench.cli.options import (
     Seed,
     Slurm,
     Workers,
+    option,
 )
 from seqbench.cli.output import emit
 from seqbench.core.errors import BadInput, CheckFailed
+from seqbench.core.names import choose
 from seqbench.core.settings import gather, section
-
-if TYPE_CHECKING:
-    from seqbench_generators.task import Task
+from seqbench.report.tables import Table
 
 
 def check(
@@ -47,7 +48,6 @@ def check(
     from seqbench.layers.build import require_fit
     from seqbench.layers.check import check_model
     from seqbench.layers.resolve import resolve
-    from seqbench.report.tables import Table
     from seqbench.train.identity import warn_of_idle_options
 
     chosen_device = devices.pick_device(device)
@@ -64,64 +64,117 @@ def check(
 
 def eval_(
     model: ModelName,
-    name: Annotated[str | None, typer.Option("--task", metavar="TASK", help="Train on this task's stream.")] = None,
-    data: Annotated[Path | None, typer.Option("--data", metavar="DIR", help="Train on a dataset folder.")] = None,
+    task: Annotated[str | None, option("--task", "TASK", "Train on this task's stream.")] = None,
+    data: Annotated[Path | None, option("--data", "DIR", "Train on a dataset folder.")] = None,
     ladder: LadderName = None,
-    suite: Annotated[str | None, typer.Option("--suite", metavar="SUITE", help="Run a whole suite.")] = None,
-    out: Annotated[Path | None, typer.Option("--out", metavar="DIR", help="By default, a folder in runs/.")] = None,
+    suite: Annotated[str | None, option("--suite", "SUITE", "Run a whole suite.")] = None,
+    out: Annotated[Path | None, option("--out", "DIR", "By default, a folder in runs/.")] = None,
     seed: Seed = 0,
     device: Device = "auto",
     assignments: Assignments = None,
     config: Config = None,
     overwrite: Overwrite = False,
     only: Only = None,
+    seeds: Annotated[int | None, option("--seeds", "N", "Run the suite on more seeds than its own, unranked.")] = None,
     workers: Workers = None,
     slurm: Slurm = None,
 ) -> None:
     """Train a model and report its score, ESS, TSS and throughput. Repeat the command to resume it."""
-    if [name, data, ladder, suite].count(None) != 3:
+    if [task, data, ladder, suite].count(None) != 3:
         raise BadInput("give exactly one of --task, --data, --ladder and --suite, such as --task mqar")
     settings = gather(config, assignments)
-    if suite is not None:
-        from seqbench.cli.experiments import run_suite_command
-        from seqbench.runner.suites import load_suite
 
-        if seed or overwrite:
-            raise BadInput("a suite fixes its seeds and never replaces a run: leave out --seed and --overwrite")
-        run_suite_command(model, load_suite(suite).only(only or ()), settings, out, device, workers, slurm)
-        return
-    if only or workers or slurm:
-        raise BadInput(
-            "--only, --workers and --slurm go with --suite; to spread one run see train.threads and torchrun"
-        )
-
-    from seqbench.core.names import validate
-    from seqbench.records.spec import TrainConfig, open_data
-    from seqbench.tasks.ladders import Ladder, load_ladder
-    from seqbench.tasks.lookup import get_task
-
-    task: Task | Ladder
-    if data:
-        task, stored = open_data(data, settings)
-    else:
-        params, stored = section(settings, "task"), None
-        task = get_task(str(name), **params) if ladder is None else load_ladder(ladder, params)
-    validate(TrainConfig, {"batch_size": 2**20} | section(settings, "train"), "train")  # Before torch loads.
-
-    from seqbench.core.devices import keep_freed_memory, pick_device, under_torchrun
-    from seqbench.layers.resolve import resolve
-    from seqbench.report.summary import run_summary
-    from seqbench.train.identity import RunFolders
-    from seqbench.train.run import check_and_run
+    from seqbench.api import BadArguments, evaluate
+    from seqbench.core.limits import keep_freed_memory
 
     keep_freed_memory()
-    chosen_device = pick_device(device)
-    spec = resolve(model, task, settings, seed, chosen_device, stored)
-    result, folder = check_and_run(spec, out or RunFolders(Path("runs"), chosen_device), chosen_device, overwrite)
-    if folder and (not under_torchrun() or os.environ["RANK"] == "0"):
-        emit(run_summary(result, folder))
-    if result.status != "ok":
-        raise CheckFailed(f"{result.status}: {result.reason}")
+    what = {"data": data, "ladder": ladder, "suite": suite, "only": only or (), "seed": seed, "seeds": seeds}
+    where = {"device": device, "workers": workers, "slurm": slurm, "out": out, "within": Path("runs")}
+    try:
+        found = evaluate(model, task, settings, **what, **where, overwrite=overwrite)
+    except BadArguments as error:
+        raise BadInput(re.sub(r"`(\w+)`", r"--\1", str(error))) from None
+
+    from seqbench.core.devices import under_torchrun
+
+    if not under_torchrun() or os.environ["RANK"] == "0":
+        emit(found)
+    if suite is None and found.status != "ok":
+        raise CheckFailed(f"{found.status}: {found.reason}")
+
+
+def sweep(
+    file: Annotated[Path, typer.Argument(metavar="FILE.toml", help="The grid.")],
+    out: Annotated[Path | None, option("--out", "DIR", "The folder to write.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the runs and a time estimate.")] = False,
+    device: Device = "auto",
+    assignments: Assignments = None,
+    workers: Workers = None,
+    slurm: Slurm = None,
+) -> None:
+    """Run every combination in a grid of models, tasks and settings. Repeat the command to resume it."""
+    if out is None and not dry_run:
+        raise BadInput("give --out DIR for the runs, or --dry-run to see them")
+    settings = gather(None, assignments)
+
+    from seqbench.api import evaluate
+    from seqbench.records.result import require_all_finished
+    from seqbench.runner.machines import Machines
+    from seqbench.runner.sweep import estimate_seconds, plan_sweep, read_grid
+
+    if not dry_run:
+        results = evaluate(sweep=file, settings=settings, device=device, workers=workers, slurm=slurm, out=out)
+        emit(results)
+        require_all_finished(results)
+        return
+    machines = Machines(device, workers, slurm)
+    runs, skipped = plan_sweep(read_grid(file, settings), machines)
+    specs = [spec for _, spec in runs]
+    seconds, slots = estimate_seconds(specs, out, machines), len(machines.slots(specs))
+    rows = []
+    for point, spec in runs:
+        estimate = _duration(seconds[spec.id]) if spec.id in seconds else "done"
+        rows.append([*(None if value is None else str(value) for value in point.values()), estimate])
+    emit(Table([*runs[0][0], "estimate"], rows).text())
+    total = _duration(max([sum(seconds.values()) / slots, *seconds.values()]))
+    emit(f"\n{len(runs)} runs, {len(seconds)} to do, {len(skipped)} skipped: about {total} on {slots} workers here")
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def study(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="See `seqbench list studies`.")],
+    out: OutFolder,
+    size: Annotated[
+        str, typer.Option("--size", help="On 2 cores, quick takes minutes and full up to 90. published is for GPUs.")
+    ] = "quick",
+    hf: Annotated[str | None, typer.Option("--hf", metavar="MODEL_ID", help="For state-modulation.")] = None,
+    text_file: Annotated[Path | None, option("--text-file", "PATH", "For language-models or state-modulation.")] = None,
+    device: Device = "auto",
+    workers: Workers = None,
+    slurm: Slurm = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Rerun a paper's experiment, and judge its claims. Repeat the command to resume it."""
+    from seqbench.studies.registry import STUDIES, Size
+
+    name, size = choose(name, STUDIES, "study"), choose(size, get_args(Size), "size")
+    if hf and name != "state-modulation":
+        raise BadInput("--hf is for the study state-modulation")
+    if text_file and name not in ("language-models", "state-modulation"):
+        raise BadInput("--text-file is for the studies language-models and state-modulation")
+
+    from seqbench.runner.machines import Machines
+    from seqbench.studies.corpus import read_texts
+    from seqbench.studies.lab import Lab, run_study
+
+    texts = read_texts(text_file, out) if text_file else []
+    lab = Lab(out, Machines(device, workers, slurm), cast(Size, size), hf, texts)
+    emit(run_study(name, lab, overwrite).text(out))
 
 
 def distill(
@@ -155,7 +208,6 @@ def score(
     from seqbench.data.folder import Folder
     from seqbench.data.predictions import score_predictions
     from seqbench.report.summary import metric_rows
-    from seqbench.report.tables import Table
 
     metrics = score_predictions(Folder(data), split, predictions)
     emit(json.dumps(metrics, indent=2) if as_json else Table(["", ""], metric_rows(metrics)).text())

@@ -1,14 +1,16 @@
 """What `evaluate` returns: the stored records, which also show themselves at a prompt and in a notebook."""
 
 import html
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, Self
 
 from pydantic import BaseModel, PrivateAttr
 
 from seqbench.records.result import Result
 from seqbench.records.verdict import Verdict
-from seqbench.report.results import run_table
 from seqbench.report.summary import run_tables, run_title
+from seqbench.report.tables import Table
 
 
 class LikeJson(BaseModel):
@@ -28,23 +30,32 @@ class LikeJson(BaseModel):
 
 
 class ShownResult(LikeJson, Result):
+    _folder: Path | None = PrivateAttr(None)
+
     @classmethod
-    def of(cls, result: Result) -> Self:
-        return cls(**dict(result))
+    def of(cls, result: Result, folder: Path | None = None) -> Self:
+        shown = cls(**dict(result))
+        shown._folder = folder
+        return shown
 
     def __str__(self) -> str:
-        return "\n".join([run_title(self), "\n\n".join(table.text() for table in run_tables(self))])
+        return f"{run_title(self)}\n" + "\n\n".join(table.text() for table in run_tables(self, self._folder))
 
     def _repr_html_(self) -> str:
         return f"<b>{html.escape(run_title(self))}</b>" + "".join(table.html() for table in run_tables(self))
 
 
 class ShownResults(list[ShownResult]):
+    def _table(self) -> Table:
+        from seqbench.report.results import run_table  # It is slow to import.
+
+        return run_table(self)
+
     def __repr__(self) -> str:
-        return run_table(self).text()
+        return self._table().text()
 
     def _repr_html_(self) -> str:
-        return run_table(self).html()
+        return self._table().html()
 
 
 class ShownVerdict(LikeJson, Verdict):
@@ -53,9 +64,9 @@ class ShownVerdict(LikeJson, Verdict):
     _results: ShownResults = PrivateAttr(default_factory=ShownResults)
 
     @classmethod
-    def of(cls, verdict: Verdict, results: ShownResults, text: str, page: str) -> Self:
+    def of(cls, verdict: Verdict, results: Iterable[Result], text: str, page: str) -> Self:
         shown = cls(**dict(verdict))
-        shown._results, shown._text, shown._html = results, text, page
+        shown._results, shown._text, shown._html = ShownResults(map(ShownResult.of, results)), text, page
         return shown
 
     @property

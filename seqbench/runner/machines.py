@@ -14,15 +14,17 @@ from seqbench.core.files import locked
 from seqbench.core.limits import machine_memory, usable_cores
 from seqbench.core.progress import progress
 from seqbench.layers.build import training_bytes
-from seqbench.records.result import Result
+from seqbench.records.result import Result, require_all_finished
 from seqbench.records.spec import RunSpec
 from seqbench.runner.parcel import pack
 from seqbench.runner.slurm.pool import SlurmPool
 from seqbench.runner.slurm.settings import asks_for_gpus, read_settings
 from seqbench.runner.slurm.submit import require_usable
+from seqbench.runner.suites import Search, Validation
 from seqbench.runner.workers import Crash, Job, LocalPool, require_no_worker
 from seqbench.train.identity import RunFolders, warn_of_idle_options
 from seqbench.train.logs import Callback
+from seqbench_generators.scoring import merit
 
 _WORKER_BYTES = 2**29
 _CARD_WORKER_BYTES, _MOST_ON_A_CARD = 2**31, 4
@@ -78,22 +80,27 @@ class Runner:
 
     def __init__(self, folders: RunFolders, pool: LocalPool | SlurmPool) -> None:
         self.folders, self.pool = folders, pool
+        self.asked: dict[str, RunSpec] = {}
         self.results: dict[str, Result] = {}
-        """By the id of the spec that was asked for, which does not yet say how the model behaves."""
+        """Both by the id of the spec that was asked for, which does not yet say how the model behaves."""
 
     def train(self, specs: Sequence[RunSpec], label: str = "runs") -> None:
         """Also add any measurement, but for speed, that a finished run lacks."""
-        for spec in specs:
+        new = {spec.id: spec for spec in specs if spec.id not in self.results}
+        self.asked |= new
+        for key, spec in new.items():
             if (result := self.folders.of(spec).result) and not result.lacks(spec.train):
-                self.results[spec.id] = result
-        self._perform([spec for spec in specs if spec.id not in self.results], label, timed=False)
-
-    def measure(self, specs: Sequence[RunSpec]) -> None:
-        """Add what `specs` ask for and their results lack. They must have been through `train`."""
-        self._perform([spec for spec in specs if self.results[spec.id].lacks(spec.train)], "state", timed=False)
+                self.results[key] = result
+        self._perform([spec for key, spec in new.items() if key not in self.results], label, timed=False)
 
     def time(self, specs: Sequence[RunSpec]) -> None:
-        self._perform([spec for spec in specs if self.results[spec.id].needs_timing(spec.train)], "timing", timed=True)
+        """Time runs that have been through `train`, and add any measurement that was not asked for then."""
+
+        def is_wanted(spec: RunSpec) -> bool:
+            result = self.results[spec.id]
+            return result.needs_timing(spec.train) or (spec != self.asked[spec.id] and result.lacks(spec.train))
+
+        self._perform(list(filter(is_wanted, specs)), "timing", timed=True)
 
     def _perform(self, specs: list[RunSpec], label: str, timed: bool) -> None:
         places, crashes = {spec.id: self.folders.of(spec) for spec in specs}, []
@@ -125,3 +132,28 @@ def running(
     with pool, locked(out):
         warn_of_idle_options(specs, machines.local_device())
         yield Runner(folders or RunFolders(out / "runs", machines.local_device()), pool)
+
+
+def search_rates(
+    runner: Runner, searches: Sequence[tuple[RunSpec, Search]]
+) -> list[tuple[list[RunSpec], list[RunSpec]]]:
+    """For each spec, return its runs on the first seed at every rate tried, and on every seed at the chosen rate."""
+
+    def at(spec: RunSpec, rates: Sequence[float], seeds: Sequence[int]) -> list[RunSpec]:
+        return [spec.at_rate(rate).model_copy(update={"seed": seed}) for rate in rates for seed in seeds]
+
+    def train(groups: list[list[RunSpec]], label: str) -> list[list[RunSpec]]:
+        runner.train([spec for group in groups for spec in group], label)
+        require_all_finished(runner.results.values())
+        return groups
+
+    def merits(grid: list[RunSpec]) -> Validation:
+        results = {spec.train.lr: runner.results[spec.id] for spec in grid}
+        return {rate: None if r.validation is None else merit(r.metric, r.validation) for rate, r in results.items()}
+
+    grids = train([at(spec, search.rates, search.seeds[:1]) for spec, search in searches], "rates")
+    stage = zip(searches, map(merits, grids), strict=True)
+    grids = train([at(spec, search.tried(found), search.seeds[:1]) for (spec, search), found in stage], "further rates")
+    stage = zip(searches, map(merits, grids), strict=True)
+    chosen = train([at(spec, [search.chosen(found)], search.seeds) for (spec, search), found in stage], "seeds")
+    return list(zip(grids, chosen, strict=True))

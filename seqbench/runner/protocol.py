@@ -1,7 +1,6 @@
 """Running a suite, in stages: every rate on one seed, the best on validation with the other seeds, then timing."""
 
 import logging
-from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -9,16 +8,15 @@ from typing import NamedTuple
 import torch
 
 from seqbench.core.errors import BadInput, Forbidden
-from seqbench.core.files import write_json
+from seqbench.core.files import json_hash, write_json
 from seqbench.core.names import choose, counted, fold, validate
 from seqbench.core.settings import Settings, section
-from seqbench.core.sources import text_hash
 from seqbench.layers.classes import ModelArgument, locate_parts
 from seqbench.layers.resolve import has_whole_model, model_keys, require_length, resolve
-from seqbench.records.result import Result, read_stored, require_all_finished
+from seqbench.records.result import Result, read_stored
 from seqbench.records.spec import LENGTH_KEYS, MEASUREMENTS, ModelSpec, RunSpec, TrainConfig
-from seqbench.records.verdict import VERDICT_PATTERN, Verdict, judge
-from seqbench.runner.machines import Machines, running
+from seqbench.records.verdict import VERDICT_PATTERN, TaskVerdict, Verdict, judge
+from seqbench.runner.machines import Machines, Runner, running, search_rates
 from seqbench.runner.suites import Suite, SuiteTask
 from seqbench.tasks.ladders import Ladder
 from seqbench.train.course import why_no_rung
@@ -39,18 +37,6 @@ class Trial(NamedTuple):
     base: RunSpec
     grid: dict[float, RunSpec]
     """The first seed's runs, by rate."""
-
-    def validation(self, results: Mapping[str, Result]) -> dict[float, float | None]:
-        return {rate: results[spec.id].validation for rate, spec in self.grid.items()}
-
-    def widened(self, suite: Suite, results: Mapping[str, Result]) -> "Trial":
-        rates = suite.rates_tried(self.entry, self.validation(results))
-        return self._replace(grid={rate: self.base.at_rate(rate) for rate in rates})
-
-    def chosen(self, suite: Suite, results: Mapping[str, Result]) -> list[RunSpec]:
-        """Every seed's run at the best rate."""
-        rate = suite.chosen_rate(self.entry, self.validation(results))
-        return [self.grid[rate].model_copy(update={"seed": seed}) for seed in suite.seeds]
 
 
 class Finished(NamedTuple):
@@ -108,30 +94,14 @@ def _resolved(model: ModelSpec, key: str) -> tuple[str, object]:
     return (key := choose(key, values, "model key")), values[key]
 
 
-def _earlier_file(out: Path, verdict: Verdict) -> Path | None:
-    """An existing file of the same verdict. It has another name if its runs began with other ids."""
-    for path in out.glob(f"{verdict.suite}-{VERDICT_PATTERN}"):
-        with suppress(BadInput):
-            earlier = read_stored(Verdict, path).tasks
-            if [task.task for task in earlier] == [task.task for task in verdict.tasks]:
-                pairs = zip(earlier, verdict.tasks, strict=True)
-                if all(set(old.runs) & set(new.runs) for old, new in pairs):
-                    return path
-    return None
-
-
-def _without_state(specs: Iterable[RunSpec]) -> list[RunSpec]:
-    """Skip measuring a ladder's state, which would add a tenth to the time of each run."""
-    return [spec.with_train(state_budget=0) if spec.ladder else spec for spec in specs]
-
-
 def _trainable(trials: list[Trial], machines: Machines) -> tuple[list[Trial], dict[str, str]]:
     """The trials that the model can train on, and why not the others. With none, all stay, so that the first fails."""
     reasons = {t.entry.label: reason for t in trials if (reason := why_no_rung(t.base, machines.local_device()))}
-    kept = [trial for trial in trials if trial.entry.label not in reasons]
-    for label, reason in reasons.items() if kept else ():
+    if len(reasons) == len(trials):
+        return trials, {}
+    for label, reason in reasons.items():
         log.warning("warning: %s is left out, as %s", label, reason)
-    return (kept, reasons) if kept else (trials, {})
+    return [trial for trial in trials if trial.entry.label not in reasons], reasons
 
 
 def _is_as_deep_as_the_baselines(suite: Suite, trial: Trial) -> bool:
@@ -145,39 +115,61 @@ def _is_as_deep_as_the_baselines(suite: Suite, trial: Trial) -> bool:
     return bool(backbone.layers == usual["layers"])
 
 
+def _run_trials(runner: Runner, suite: Suite, trials: list[Trial]) -> list[TaskVerdict]:
+    """Neither the rate nor the seed changes the speed or the size of the state, so one run a task is measured."""
+    searches, results = [], runner.results
+    for trial in trials:
+        # A ladder's state would add a tenth to the time of each run. Where there are several, it waits for the timing.
+        waits = trial.base.ladder and len(trial.grid) * len(suite.seeds) > 1
+        searches.append((trial.base.with_train(state_budget=0) if waits else trial.base, suite.search(trial.entry)))
+    found = search_rates(runner, searches)
+
+    measured = []
+    for trial, (_, chosen) in zip(trials, found, strict=True):
+        scored = [spec for spec in chosen if results[spec.id].status == "ok"]
+        measured += [spec.with_train(state_budget=trial.base.train.state_budget) for spec in scored[:1]]
+    runner.time(measured)
+
+    tasks = []
+    for trial, (grid, chosen) in zip(trials, found, strict=True):
+        validation = {spec.train.lr: results[spec.id].validation for spec in grid}
+        seeds = [results[spec.id] for spec in chosen]
+        folders = [runner.folders.of(spec).folder.name for spec in (*grid, *chosen[1:])]
+        tasks.append(judge(trial.entry.label, trial.entry.group, validation, seeds, folders))
+    return tasks
+
+
+def _verdict_file(out: Path, verdict: Verdict, model: ModelSpec) -> Path:
+    """The file that an earlier command wrote for the same runs, or else a new one. A folder can hold many."""
+
+    def shape(tasks: list[TaskVerdict]) -> list[tuple[str, int]]:
+        return [(task.task, len(task.scores)) for task in tasks]
+
+    for path in out.glob(f"{verdict.suite}-{VERDICT_PATTERN}"):
+        with suppress(BadInput):
+            earlier = read_stored(Verdict, path).tasks
+            shares_runs = all(set(old.runs) & set(new.runs) for old, new in zip(earlier, verdict.tasks, strict=False))
+            if shares_runs and shape(earlier) == shape(verdict.tasks):
+                return path
+    content = json_hash([task.runs for task in verdict.tasks])[:10]
+    return out / f"{verdict.suite}-{model.file_name}-{content}.verdict.json"
+
+
 def run_suite(suite: Suite, trials: list[Trial], options: Settings, out: Path, machines: Machines) -> Finished:
-    """The verdict's file is named by a hash of its runs' ids, so one folder can hold many models."""
     machines.require_ready(out)
+    if suite.superseded_by:
+        log.warning("warning: %s is superseded by %s, which new work should use", suite.name, suite.superseded_by)
     left_out = {entry.label: _BOTTLENECK for entry in suite.tasks if entry not in [trial.entry for trial in trials]}
     trials, refused = _trainable(trials, machines)
-    first, model = [spec for trial in trials for spec in trial.grid.values()], trials[0].base.model
-    as_deep = _is_as_deep_as_the_baselines(suite, trials[0])
-    stored = RunFolders(out / "runs", machines.local_device())
+    model, as_deep = trials[0].base.model, _is_as_deep_as_the_baselines(suite, trials[0])
+    folders = RunFolders(out / "runs", machines.local_device())
     for trial in trials:
-        if not all(stored.of(spec).result for spec in trial.grid.values()):
+        if not all(folders.of(spec).result for spec in trial.grid.values()):
             preflight(trial.base, machines.local_device(), here=not machines.slurm)
-    with running(out, machines, first, stored) as runner:
-        results = runner.results
 
-        def train(specs: Iterable[RunSpec], label: str) -> None:
-            runner.train(_without_state(specs), label)
-            require_all_finished(results.values())
-
-        train(first, "rates")
-        trials = [trial.widened(suite, results) for trial in trials]
-        train((spec for trial in trials for spec in trial.grid.values()), "further rates")
-        chosen = [trial.chosen(suite, results) for trial in trials]
-        train((spec for specs in chosen for spec in specs[1:]), "seeds")
-        # Neither the rate nor the seed changes the speed or the size of the state, so one run a task will do.
-        scored = [[spec for spec in specs if results[spec.id].status == "ok"][:1] for specs in chosen]
-        runner.measure([spec for specs in scored for spec in specs if spec.ladder])
-        runner.time([spec for specs in scored for spec in specs])
-
-        tasks = []
-        for trial, specs in zip(trials, chosen, strict=True):
-            folders = [stored.of(spec).folder.name for spec in (*trial.grid.values(), *specs[1:])]
-            seeds = [results[spec.id] for spec in specs]
-            tasks.append(judge(trial.entry.label, trial.entry.group, trial.validation(results), seeds, folders))
+    with running(out, machines, [trial.base for trial in trials], folders) as runner:
+        tasks = _run_trials(runner, suite, trials)
+        results = {result.id: result for result in runner.results.values()}
         leaked = any(result.status == "leaked" for result in results.values())
         verdict = Verdict(
             suite=suite.name,
@@ -188,7 +180,6 @@ def run_suite(suite: Suite, trials: list[Trial], options: Settings, out: Path, m
             tasks=tasks,
             left_out=left_out | refused,
         )
-        content = text_hash(stored.of(spec).spec.id.encode() for spec in first)[:10]
-        path = _earlier_file(out, verdict) or out / f"{suite.name}-{model.file_name}-{content}.verdict.json"
+        path = _verdict_file(out, verdict, model)
         write_json(path, verdict.stored())
-    return Finished(verdict, {result.id: result for result in results.values()}, path)
+    return Finished(verdict, results, path)

@@ -3,10 +3,11 @@
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import PositiveFloat
 
+from seqbench.core.errors import BadInput
 from seqbench.core.names import choose
 from seqbench.core.settings import Settings, flatten, read_toml
 from seqbench.records.spec import Frozen
@@ -16,10 +17,38 @@ from seqbench.tasks.lookup import get_task
 from seqbench_generators.task import Task
 
 _FOLDER = Path(__file__).with_name("suite_files")
-_QUICK = {"quick": "mini-v1", "ladder-quick": "ladder-v1"}
-"""Each quick look, and the suite that it is a part of."""
-
 _WIDER = 3
+_MOST_SEEDS = 64
+
+Validation = Mapping[float, float | None]
+"""The first seed's validation score at each rate. Higher is better, and None is a failed run."""
+
+
+class Search(NamedTuple):
+    """Every rate runs on the first seed. The best on validation then runs on the other seeds."""
+
+    rates: tuple[float, ...]
+    seeds: Sequence[int]
+    margin: float = 0.0
+    """By how much a rate must do better on validation to be chosen over one nearer the middle."""
+    widen: bool = False
+    """Whether a choice at the grid's edge adds one rate beyond it."""
+
+    def tried(self, validation: Validation) -> tuple[float, ...]:
+        """The grid, and the rate beyond it if the scores on the grid call for one."""
+        rate = self._best_of_grid(validation)
+        if not self.widen or min(self.rates) < rate < max(self.rates):
+            return self.rates
+        beyond = rate * _WIDER if rate == max(self.rates) else rate / _WIDER
+        return (*self.rates, float(f"{beyond:.3g}"))
+
+    def chosen(self, validation: Validation) -> float:
+        scores = {rate: -math.inf if score is None else score for rate, score in validation.items()}
+        best, last = self._best_of_grid(validation), self.tried(validation)[-1]
+        return last if last not in self.rates and scores[last] > scores[best] + self.margin else best
+
+    def _best_of_grid(self, validation: Validation) -> float:
+        return best_rate({rate: validation[rate] for rate in self.rates}, self.margin)
 
 
 class SuiteTask(Frozen):
@@ -54,19 +83,20 @@ class SuiteTask(Frozen):
 
 
 class Suite(Frozen):
-    """Every rate runs on the first seed. The best on validation then runs on the other seeds."""
-
     name: str
     summary: str
     ranked: bool
-    rates: tuple[PositiveFloat, ...]
-    margin: float = 0.0
-    """By how much a rate must do better on validation to be chosen over one nearer the middle."""
-    widen: bool = False
-    """Whether a choice at the grid's edge adds one rate beyond it."""
-    seeds: tuple[int, ...]
+    superseded_by: str | None = None
+    look_at: str | None = None
+    """Of a quick look, the full suite. It has that suite's middle rate on its first seed, and so shares its runs."""
+    frontier: bool = False
+    """Whether it is one ladder at several sizes, and so is drawn against state."""
     published: str | None = None
     """A metric whose mean in each group is the score that the suite's paper gives."""
+    rates: tuple[PositiveFloat, ...]
+    seeds: tuple[int, ...]
+    margin: float = 0.0
+    widen: bool = False
     model: dict[str, Any] = {}
     train: dict[str, Any] = {}
     tasks: tuple[SuiteTask, ...]
@@ -84,19 +114,14 @@ class Suite(Frozen):
     def middle_rate(self, entry: SuiteTask) -> float:
         return self.rates_of(entry)[len(self.rates_of(entry)) // 2]
 
-    def rates_tried(self, entry: SuiteTask, validation: Mapping[float, float | None]) -> tuple[float, ...]:
-        """The grid, and the rate beyond it if the first seed's scores on the grid call for one."""
-        grid = self.rates_of(entry)
-        rate = best_rate({rate: validation[rate] for rate in grid}, self.margin)
-        if not self.widen or min(grid) < rate < max(grid):
-            return grid
-        return (*grid, float(f"{rate * _WIDER if rate == max(grid) else rate / _WIDER:.3g}"))
+    def search(self, entry: SuiteTask) -> Search:
+        return Search(self.rates_of(entry), self.seeds, self.margin, self.widen)
 
-    def chosen_rate(self, entry: SuiteTask, validation: Mapping[float, float | None]) -> float:
-        grid, tried = self.rates_of(entry), self.rates_tried(entry, validation)
-        rate = best_rate({rate: validation[rate] for rate in grid}, self.margin)
-        edge, beyond = (-math.inf if (score := validation[each]) is None else score for each in (rate, tried[-1]))
-        return tried[-1] if tried != grid and beyond > edge + self.margin else rate
+    def rates_tried(self, entry: SuiteTask, validation: Validation) -> tuple[float, ...]:
+        return self.search(entry).tried(validation)
+
+    def chosen_rate(self, entry: SuiteTask, validation: Validation) -> float:
+        return self.search(entry).chosen(validation)
 
     def only(self, names: Sequence[str], owner: str = "") -> "Suite":
         """The suite with only these tasks and their variants, or all if none is named. A partial suite is unranked."""
@@ -105,32 +130,36 @@ class Suite(Frozen):
         tasks = tuple(task for task in self.tasks if chosen & {task.stem, task.key} or not names)
         return self.model_copy(update={"tasks": tasks, "ranked": self.ranked and tasks == self.tasks})
 
-    def quick(self, name: str) -> "Suite":
-        """One run a task: the middle rate on the first seed. The full suite can reuse each of them."""
-        tasks = tuple(task.model_copy(update={"rates": (self.middle_rate(task),)}) for task in self.tasks)
-        summary = f"A look at {self.name} with one run a {'ladder' if self.has_ladders else 'task'}; unranked"
-        changes = {"name": name, "summary": summary, "ranked": False, "widen": False, "seeds": self.seeds[:1]}
-        return self.model_copy(update=changes | {"tasks": tasks})
+    def with_seeds(self, count: int) -> "Suite":
+        """With more seeds than its own, a suite is unranked."""
+        if self.look_at:
+            raise BadInput(f"{self.name} has one seed: for more, run {self.look_at}, which reuses its runs")
+        if not (isinstance(count, int) and len(self.seeds) <= count <= _MOST_SEEDS):
+            raise BadInput(f"{self.name} takes from {len(self.seeds)} to {_MOST_SEEDS} seeds, not {count!r}")
+        seeds = tuple(range(count))
+        return self.model_copy(update={"seeds": seeds, "ranked": self.ranked and seeds == self.seeds})
 
 
 def suite_names() -> list[str]:
-    return [*_QUICK, *sorted(path.stem for path in _FOLDER.glob("*.toml"))]
+    return sorted(path.stem for path in _FOLDER.glob("*.toml"))
 
 
 def full_suite(name: str) -> str:
-    """The suite whose baselines `name` is compared with: a quick suite's full one, or else itself."""
-    return _QUICK.get(name, name)
+    """The suite whose baselines `name` is compared with: a quick look's full suite, or else itself."""
+    return (name in suite_names() and load_suite(name).look_at) or name
 
 
 def is_frontier(name: str) -> bool:
-    """Whether it is one ladder at several sizes, and so is drawn against state."""
-    return name.startswith("frontier")
+    return name in suite_names() and load_suite(name).frontier
 
 
 def load_suite(name: str) -> Suite:
     name = choose(name, suite_names(), "suite")
-    if name in _QUICK:
-        return load_suite(_QUICK[name]).quick(name)
     table = read_toml(_FOLDER / f"{name}.toml")
-    ladders = [entry | {"ladder": True} for entry in table.pop("ladders", [])]
-    return Suite(name=name, **{"tasks": ladders} | table)
+    if "look_at" in table:
+        full = load_suite(table["look_at"])
+        tasks = [task.model_copy(update={"rates": (full.middle_rate(task),)}) for task in full.tasks]
+        table = dict(full) | {"ranked": False, "widen": False, "seeds": full.seeds[:1], "tasks": tasks} | table
+    if "ladders" in table:
+        table["tasks"] = [entry | {"ladder": True} for entry in table.pop("ladders")]
+    return Suite.model_validate(table | {"name": name})

@@ -2,9 +2,10 @@
 
 import itertools
 import math
+import os
 import time
+import warnings
 from collections.abc import Mapping
-from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,88 +26,92 @@ from seqbench.train.batches import any_rows, training_batches
 from seqbench.train.conditions import conditions
 from seqbench.train.course import open_course
 from seqbench.train.fitting import fit
+from seqbench.train.identity import RunFolders
 from seqbench.train.learner import Learner
 from seqbench.train.run import preflight
 from seqbench_generators.task import Rows, Task
 
 MAX_RUNS = 10_000
-_NAMES = ("models", "tasks", "ladders", "data")
-_AXES = (*_NAMES, "seeds")
+_EXAMPLES = {"models": "gla", "tasks": "mqar", "ladders": "recall", "data": "data/digits"}
+_AXES = (*_EXAMPLES, "seeds")
+
+Grid = dict[str, list[Any]]
+"""The values of each axis: models, tasks (each a Subject), any settings, and seeds."""
 
 
-class LadderName(str):
-    """A ladder among a grid's tasks."""
+class Subject(NamedTuple):
+    """What a run trains on. A task and a ladder may have the same name."""
 
+    axis: str
+    """tasks, ladders or data."""
+    name: Any
 
-class FolderName(str):
-    """A dataset folder among a grid's tasks."""
+    def __str__(self) -> str:
+        return str(self.name)
 
-    @cached_property
-    def opened(self) -> tuple[Task, tuple[DataSpec, Rows]]:
-        return open_data(Path(self), {})
+    def settable(self) -> set[str]:
+        if self.axis == "data":
+            return set()
+        task = load_ladder(self.name).top if self.axis == "ladders" else get_task(self.name)
+        return {f"task.{key}" for key in task.settable}
 
-
-def _load(name: str, params: Settings) -> tuple[Task | Ladder, tuple[DataSpec, Rows] | None]:
-    if isinstance(name, FolderName):
-        return open_data(Path(name), flatten({"task": params})) if params else name.opened
-    return load_ladder(name, params) if isinstance(name, LadderName) else get_task(name, **params), None
-
-
-def _axis(name: str) -> str:
-    """The grid's axis that `name` came from, as a task and a ladder may have the same name."""
-    return "ladders" if isinstance(name, LadderName) else "data" if isinstance(name, FolderName) else "tasks"
-
-
-def _settable(name: str) -> dict[str, Any]:
-    if isinstance(name, FolderName):
-        return {}
-    return (load_ladder(name).top if isinstance(name, LadderName) else get_task(name)).settable
+    def load(self, settings: Settings) -> tuple[Task | Ladder, tuple[DataSpec, Rows] | None]:
+        if self.axis == "data":
+            return open_data(self.name, settings)
+        params = section(settings, "task")
+        return load_ladder(self.name, params) if self.axis == "ladders" else get_task(self.name, **params), None
 
 
 class Sweep(NamedTuple):
     runs: list[tuple[Settings, RunSpec]]
     """Each run, with the values of the axes that vary."""
-    skipped: list[tuple[Settings, str]]
+    skipped: list[str]
+    """The combinations that were left out."""
 
     def skipped_lines(self) -> list[str]:
-        lines = (
-            f"skipped {' '.join(f'{k}={v}' for k, v in point.items() if v is not None)}: {reason}"
-            for point, reason in self.skipped
-        )
-        return list(dict.fromkeys(lines))
+        return []
 
 
-def read_grid(path: Path, overrides: Settings) -> dict[str, list[Any]]:
-    return grid_of(read_toml(path), overrides, str(path), path.parent)
+def read_grid(sweep: str | os.PathLike[str] | Mapping[str, Any], overrides: Settings, model: Any = None) -> Grid:
+    if isinstance(sweep, Mapping):
+        return grid_of(sweep, overrides, "the sweep", Path(), model)
+    return grid_of(read_toml(Path(sweep)), overrides, str(sweep), Path(sweep).parent, model)
 
 
 def grid_of(
     given: Mapping[str, Any], overrides: Settings, where: str, folder: Path, model: ModelArgument | None = None
-) -> dict[str, list[Any]]:
-    """The values of each axis, with `model` before the others. Files are found relative to `folder`."""
-    table, axes = dict(given), dict[str, Any](seeds=[0])
-    for key in list(table):
+) -> Grid:
+    """`model` goes before the other models. Files are found relative to `folder`."""
+    table, axes = {}, dict[str, Any](seeds=[0])
+    for key, value in given.items():
         name = choose(key.partition(".")[0], _AXES + SECTIONS, f"key in {where}:")
         if name in _AXES:
-            axes[name] = list(value) if isinstance(value := table.pop(key), tuple | range) else value
-        elif key.lower() == name and not isinstance(table[key], Mapping):
+            axes[name] = list(value) if isinstance(value, tuple | range) else value
+        elif key.lower() == name and not isinstance(value, Mapping):
             raise BadInput(f"{where}: [{name}] is a table of settings. To name what to run, write {name}s = [...]")
-    grid = as_grid(axes | flatten(table) | overrides)
+        else:
+            table[key] = value
+    grid = {key: _as_axis(key, value) for key, value in (axes | flatten(table) | overrides).items()}
     if model is not None:
         grid["models"] = [tuple(model) if isinstance(model, list) else model, *grid.get("models", [])]
-    for key, example in zip(_NAMES, ("gla", "mqar", "recall", "data/digits"), strict=True):
+    for key, example in _EXAMPLES.items():
         needed = key == "models" or (key == "tasks" and not {"ladders", "data"} & set(grid))
-        if not all(_is_name(key, name) for name in grid.get(key, [None] if needed else [])):
+        if (needed and key not in grid) or not all(_is_name(key, name) for name in grid.get(key, [])):
             raise BadInput(f'{where} needs {key} as a list of names, such as {key} = ["{example}"]')
     if empty := [key for key, values in grid.items() if not values]:
         raise BadInput(f"{where}: {empty[0]} is an empty list, so there would be no runs")
-    ladders = [LadderName(folder / n if is_ladder_file(str(n)) else n) for n in grid.pop("ladders", [])]
-    for key in ("models", "tasks"):
-        grid[key] = [",".join(split_models(n, folder)) if isinstance(n, str) else n for n in grid.get(key, [])]
-    grid["tasks"] += [*ladders, *(FolderName(folder / name) for name in grid.pop("data", []))]
+
+    def located(name: Any) -> Any:
+        return ",".join(split_models(name, folder)) if isinstance(name, str) else name
+
+    subjects = [Subject("tasks", located(name)) for name in grid.pop("tasks", [])]
+    subjects += [Subject("ladders", str(folder / n) if is_ladder_file(str(n)) else n) for n in grid.pop("ladders", [])]
+    subjects += [Subject("data", folder / name) for name in grid.pop("data", [])]
+    models, seeds = list(map(located, grid.pop("models"))), grid.pop("seeds")
+    grid = {"models": models, "tasks": subjects, **grid, "seeds": seeds}
     if (count := math.prod(map(len, grid.values()))) > MAX_RUNS:
         raise BadInput(f"{where} has {count:,} combinations, and the limit is {MAX_RUNS:,}: split it")
-    return {key: grid[key] for key in ("models", "tasks", *grid) if key != "seeds"} | {"seeds": grid["seeds"]}
+    return grid
 
 
 def _is_name(axis: str, value: Any) -> bool:
@@ -116,49 +121,54 @@ def _is_name(axis: str, value: Any) -> bool:
     return isinstance(value, str) or callable(value) or (axis == "models" and isinstance(value, tuple))
 
 
-def as_grid(axes: Settings) -> dict[str, list[Any]]:
+def _as_axis(key: str, value: Any) -> list[Any]:
     """A list is an axis, except for a key whose one value is a list. That takes a list of lists."""
-
-    def is_axis(key: str, value: Any) -> bool:
-        return isinstance(value, list) and (key not in LIST_KEYS or any(isinstance(item, list) for item in value))
-
-    return {key: value if is_axis(key, value) else [value] for key, value in axes.items()}
+    if isinstance(value, list) and (key not in LIST_KEYS or any(isinstance(item, list) for item in value)):
+        return value
+    return [value]
 
 
-def plan_sweep(grid: Mapping[str, list[Any]], machines: Machines) -> Sweep:
-    """A combination that is forbidden is skipped. Any other fault, such as a misspelt key, stops the sweep.
+def _keys_to_pass_over(grid: Grid) -> dict[object, set[str]]:
+    """For each model and each subject, the grid's keys that it lacks and another has."""
+    of_subjects = {subject: subject.settable() & grid.keys() for subject in grid["tasks"]}
+    of_models = {}
+    for model in grid["models"]:
+        parts = locate_parts(model)
+        of_models[model] = {f"model.{key}" for key in section(grid, "model") if takes(parts, key)}
+    return {name: set().union(*keys.values()) - keys[name] for keys in (of_subjects, of_models) for name in keys}
 
-    A key that only some of the tasks or models have is passed over for the others.
-    """
+
+def plan_sweep(grid: Grid, machines: Machines) -> Sweep:
+    """A combination that is forbidden is skipped with a warning. Any other fault, such as a misspelt key, raises."""
     runs: dict[str, tuple[Settings, RunSpec]] = {}
-    skipped: list[tuple[Settings, str]] = []
-    keys = _keys_by_name(grid)
-    checked: set[object] = set()
+    skipped: dict[str, str] = {}
+    loaded, checked, passed_over = {}, set(), _keys_to_pass_over(grid)
     for values in itertools.product(*grid.values()):
         point = dict(zip(grid, values, strict=True))
-        model, name = point["models"], point["tasks"]
-        unused = keys["models", model] | keys[_axis(name), name]
-        settings = {"train.threads": 1} | {k: v for k, v in point.items() if k not in _AXES and k not in unused}
-        shown = {
-            key.removesuffix("s") if key in _AXES else key: None if key in unused else value
-            for key, value in point.items()
-            if len(grid[key]) > 1 or key in _AXES
-        }
+        model, subject, seed = point.pop("models"), point.pop("tasks"), point.pop("seeds")
+        used = {key: value for key, value in point.items() if key not in passed_over[model] | passed_over[subject]}
+        varied = {key: used.get(key) for key in point if len(grid[key]) > 1}
+        shown = {"model": model, "task": subject, **varied, "seed": seed}
         try:
-            what, stored = _load(name, section(settings, "task"))
-            spec = resolve(model, what, settings, point["seeds"], machines.training_device(), stored)
+            if (key := (subject, repr(section(used, "task")))) not in loaded:  # A folder's bytes are checked once.
+                loaded[key] = subject.load(used)
+            what, stored = loaded[key]
+            spec = resolve(model, what, {"train.threads": 1} | used, seed, machines.training_device(), stored)
             if (shape := (_shape(spec), spec.train.eval_lengths)) not in checked:
                 preflight(spec, machines.local_device(), here=not machines.slurm)
                 checked.add(shape)
-            if spec.id in runs:  # It differs only in what is measured.
-                shown, first = runs[spec.id]
-                spec = spec.model_copy(update={"train": spec.train.with_lengths_of(first.train)})
-            runs[spec.id] = shown | {"model": spec.model.name} | ({"task": spec.label} if spec.ladder else {}), spec
         except Forbidden as error:
-            skipped.append((shown, str(error)))
+            skipped[" ".join(f"{key}={value}" for key, value in shown.items() if value is not None)] = str(error)
+            continue
+        if spec.id in runs:  # It differs only in what is measured.
+            shown, first = runs[spec.id]
+            spec = spec.model_copy(update={"train": spec.train.with_lengths_of(first.train)})
+        runs[spec.id] = shown | {"model": spec.model.name, "task": spec.label}, spec
     if not runs:
-        raise BadInput(f"every combination is forbidden. The first: {skipped[0][1]}")
-    return Sweep(list(runs.values()), skipped)
+        raise BadInput(f"every combination is forbidden. The first: {next(iter(skipped.values()))}")
+    for combination, reason in skipped.items():
+        warnings.warn(f"skipped {combination}: {reason}", stacklevel=4)
+    return Sweep(list(runs.values()), list(skipped))
 
 
 def run_sweep(plan: Sweep, out: Path, machines: Machines) -> list[Result]:
@@ -169,27 +179,17 @@ def run_sweep(plan: Sweep, out: Path, machines: Machines) -> list[Result]:
     return [runner.results[spec.id] for spec in specs]
 
 
-def _keys_by_name(grid: Mapping[str, list[Any]]) -> dict[tuple[str, str], set[str]]:
-    """For each model and task, the grid's keys that it lacks and another has."""
-    known = {(_axis(name), name): {f"task.{key}" for key in _settable(name)} for name in grid["tasks"]}
-    for name in grid["models"]:
-        parts = locate_parts(name)
-        known["models", name] = {f"model.{key}" for key in section(grid, "model") if takes(parts, key)}
-    anywhere = set(grid) & set().union(*known.values())
-    return {
-        (axis, name): {k for k in anywhere - own if k.startswith("model." if axis == "models" else "task.")}
-        for (axis, name), own in known.items()
-    }
-
-
 def _shape(spec: RunSpec) -> str:
     """A key that is equal for runs that differ only in seed, rate and weight decay, and so cost the same."""
     return spec.with_train(lr=1.0, weight_decay=0.0).model_copy(update={"seed": 0}).id
 
 
-def estimate_seconds(specs: list[RunSpec], machines: Machines) -> list[float]:
-    """Each run's time on this machine, from a few timed steps on a few rows of each different shape."""
+def estimate_seconds(specs: list[RunSpec], out: Path | None, machines: Machines) -> dict[str, float]:
+    """By id, the time here of each run that `out` lacks, from a few timed steps on a few rows of each shape."""
     device, per_row = machines.local_device(), {}
+    if out:
+        folders = RunFolders(out / "runs", device)
+        specs = [spec for spec in specs if not folders.of(spec).result]
     for shape, spec in {_shape(spec): spec for spec in specs}.items():
         task, tokens = open_course(spec, device).main.task, 2**13 if device.type == "cpu" else 2**20
         rows = max(1, min(spec.train.batch_size // spec.train.accumulation, tokens // task.length))
@@ -211,4 +211,4 @@ def estimate_seconds(specs: list[RunSpec], machines: Machines) -> list[float]:
         scored = (train.evaluations + 1) * (train.validation_rows or 0) + (train.test_rows or 0)
         return train.steps * train.batch_size + scored * (len(spec.ladder.rungs) if spec.ladder else 1) / 3
 
-    return [per_row[_shape(spec)] * rows_seen(spec) for spec in specs]
+    return {spec.id: per_row[_shape(spec)] * rows_seen(spec) for spec in specs}

@@ -199,7 +199,10 @@ if len(depth) < 4:  # Should the guard fail.
     [
         ({"task": "mqar", "suite": "quick"}, "give either a task"),
         ({"task": "mqar", "workers": 2}, "with a suite or a sweep"),
-        ({"suite": "quick", "seed": 1}, "its own seeds"),
+        ({"suite": "quick", "seed": 1}, "leave out `seed` and `overwrite`"),
+        ({"suite": "quick", "seeds": 3}, "for more, run mini-v1"),
+        ({"task": "mqar", "seeds": 3}, "go with `suite`"),
+        ({"suite": "quick", "slurm": "a.toml"}, "needs `out`"),
         ({"suite": "quick", "workers": 0}, "from 1 to 1024"),
         ({"suite": "quick", "slurm": "a.toml", "callback": print}, "cannot hear from Slurm"),
         ({"sweep": {"task": ["mqar"]}}, "write tasks = "),

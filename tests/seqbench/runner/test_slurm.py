@@ -21,7 +21,7 @@ from seqbench.runner.slurm.pool import SlurmPool
 from seqbench.runner.slurm.queue import Queue
 from seqbench.runner.slurm.settings import read_settings
 from seqbench.runner.slurm.submit import submit
-from seqbench.runner.sweep import as_grid, plan_sweep
+from seqbench.runner.sweep import plan_sweep, read_grid
 from seqbench.runner.workers import Crash, Job, perform
 from tests.cluster.mock import MockSlurm
 from tests.seqbench.conftest import TINY, repeatable, sets
@@ -62,7 +62,7 @@ def slurm(tmp_path_factory, tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def one_run(tmp_path_factory):
-    grid = as_grid({"models": "none", "tasks": "cumsum", "seeds": 0} | gather(None, TINY))
+    grid = read_grid({"models": "none", "tasks": "cumsum"}, gather(None, TINY))
     ((_, spec),) = plan_sweep(grid, Machines("cpu")).runs
     return spec, perform(Job(spec, tmp_path_factory.mktemp("run"), False), "cpu")
 

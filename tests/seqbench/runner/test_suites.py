@@ -21,6 +21,7 @@ from seqbench.runner.suites import load_suite
 from seqbench.train.learner import Learner
 from seqbench_baselines.config import BackboneConfig
 from tests.seqbench.conftest import repeatable
+from tests.seqbench.tiny_suite import TINY_SUITE
 
 FIRST_BACKBONE_KEYS = {
     "backbone",
@@ -33,6 +34,7 @@ FIRST_BACKBONE_KEYS = {
     "glu",
     "prenorm",
 }
+ONE_TASK = re.sub(".*selective-copy.*", "", TINY_SUITE).replace("1e-3, 1e-2, 3e-2", "1e-2").replace("0, 1, 2", "0, 1")
 ROOT = Path(__file__).parents[3]
 CUMULATIVE = "def forward(self, x):\n    return x.cumsum(1) / {}"
 
@@ -93,6 +95,26 @@ def test_the_rate_is_chosen_on_validation_and_then_repeated(cli, tiny_suite, inl
     assert "grid's edge" in err
 
 
+def test_more_seeds_reuse_the_runs_and_leave_the_ranked_verdict(cli, tiny_suite, inline):
+    (tiny_suite / "one-v1.toml").write_text(ONE_TASK)
+    for flags in ([], ["--seeds", 3], ["--seeds", 2], ["--seeds", 3]):
+        assert cli("eval", "--model", "none", "--suite", "one-v1", *flags).code == 0
+    verdicts = [json.loads(path.read_text()) for path in Path("runs/none").glob("*.verdict.json")]
+    assert {len(verdict["tasks"][0]["scores"]): verdict["ranked"] for verdict in verdicts} == {2: True, 3: False}
+    assert (len(verdicts), sorted(result["seed"] for result in results_in("runs/none").values())) == (2, [0, 1, 2])
+
+
+def test_a_superseded_suite_runs_and_says_so(cli, tiny_suite, inline, caplog):
+    (tiny_suite / "one-v1.toml").write_text(f'superseded_by = "tiny-v1"{ONE_TASK}')
+    assert cli("eval", "--model", "none", "--suite", "one-v1").code == 0
+    assert "one-v1 is superseded by tiny-v1" in caplog.text
+    assert [load_suite(name).superseded_by for name in ("mad-v1", "paper-v1", "mini-v1")] == [
+        "mad-v2",
+        "paper-v2",
+        None,
+    ]
+
+
 @pytest.mark.parametrize(
     ("validations", "chosen"),
     [((0.5, 0.5, 0.5), 2), ((0.9, 0.5, 0.9), 1), ((None, -3.0, None), 2), ((-2.0, None, -1.0), 3), ((None,) * 3, 2)],
@@ -141,7 +163,9 @@ def test_a_failed_run_is_recorded_and_the_rest_go_on(cli, tiny_suite, inline, mo
         (["--set", "model.Short-Conv=0"], "model.Short_Conv is frozen"),
         (["--set", "task.seq_len=8"], "is frozen"),
         (["--set", "model.stat=8"], "Did you mean 'state'"),
-        (["--seed", "1"], "a suite fixes its seeds"),
+        (["--seed", "1"], "leave out --seed and --overwrite"),
+        (["--seeds", "2"], "takes from 3 to 64 seeds"),
+        (["--seeds", "65"], "takes from 3 to 64 seeds"),
     ],
 )
 def test_a_suite_cannot_be_bent(cli, flags, message):
