@@ -16,12 +16,12 @@ from seqbench.core.errors import BadInput
 from seqbench.core.names import validate
 from seqbench.core.settings import Settings, flatten, section
 from seqbench.records.folder import RESULT_NAME
-from seqbench.records.result import Result, read_stored, require_none_leaked
-from seqbench.records.spec import Part, RunSpec, TrainConfig, open_data
+from seqbench.records.result import Result, require_none_leaked
+from seqbench.records.spec import Part, RunSpec, TrainConfig
+from seqbench.records.stored import read_stored
 from seqbench.report.notebook import ShownResult, ShownResults, ShownVerdict
+from seqbench.runner.subjects import Subject
 from seqbench.runner.suites import Suite, load_suite
-from seqbench.tasks.ladders import Ladder, load_ladder
-from seqbench.tasks.lookup import get_task, with_params
 from seqbench.tasks.own import OwnTask
 from seqbench_generators.task import Task
 
@@ -104,7 +104,8 @@ def evaluate(  # type: ignore[misc]
         chosen = load_suite(suite).only([only] if isinstance(only, str) else only)
         chosen = chosen if seeds is None else chosen.with_seeds(seeds)
     elif sweep is None:
-        what, stored = open_data(Path(data), given) if data is not None else (_task(task, ladder, given), None)
+        subjects = [Subject("task", task), Subject("ladder", ladder), Subject("data", data)]
+        what, stored = next(subject for subject in subjects if subject.name is not None).open(given)
         validate(TrainConfig, {"batch_size": 2**20} | section(given, "train"), "train")  # Whatever its recipe's batch.
 
     from seqbench.layers.classes import look_again
@@ -120,13 +121,6 @@ def evaluate(  # type: ignore[misc]
         return _suite(model, chosen, given, machines, folder, within)
     spec = resolve(model, what, given, seed, machines.local_device(), stored)
     return _run(spec, machines, folder, within, overwrite)
-
-
-def _task(task: TaskArgument | None, ladder: Place | None, settings: Settings) -> Task | Ladder:
-    changes = section(settings, "task")
-    if task is None:
-        return load_ladder(os.fspath(ladder or ""), changes)
-    return with_params(task, changes) if isinstance(task, Task) else get_task(task, **changes)
 
 
 def _remember(result: Result, spec: RunSpec, out: Path | None) -> None:

@@ -85,7 +85,7 @@ def eval_(
     settings = gather(config, assignments)
 
     from seqbench.api import BadArguments, evaluate
-    from seqbench.core.limits import keep_freed_memory
+    from seqbench.core.devices import keep_freed_memory
 
     keep_freed_memory()
     what = {"data": data, "ladder": ladder, "suite": suite, "only": only or (), "seed": seed, "seeds": seeds}

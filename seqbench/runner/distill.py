@@ -21,8 +21,9 @@ from seqbench.layers.arguments import checked_options
 from seqbench.layers.build import build_mixer
 from seqbench.layers.classes import load, relocated
 from seqbench.layers.weights import snapshot
-from seqbench.records.result import Record, read_stored
+from seqbench.records.result import Record
 from seqbench.records.spec import Frozen, RunSpec, TrainConfig
+from seqbench.records.stored import read_stored
 from seqbench.train.batches import model_inputs, training_rows
 from seqbench.train.checkpoint import save_weights
 from seqbench.train.conditions import conditions

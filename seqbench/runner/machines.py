@@ -24,6 +24,7 @@ from seqbench.runner.suites import Search, Validation
 from seqbench.runner.workers import Crash, Job, LocalPool, require_no_worker
 from seqbench.train.identity import RunFolders, warn_of_idle_options
 from seqbench.train.logs import Callback
+from seqbench.train.measure import lacks
 from seqbench_generators.scoring import merit
 
 _WORKER_BYTES = 2**29
@@ -89,7 +90,7 @@ class Runner:
         new = {spec.id: spec for spec in specs if spec.id not in self.results}
         self.asked |= new
         for key, spec in new.items():
-            if (result := self.folders.of(spec).result) and not result.lacks(spec.train):
+            if (result := self.folders.of(spec).result) and not lacks(result, spec.train):
                 self.results[key] = result
         self._perform([spec for key, spec in new.items() if key not in self.results], label, timed=False)
 
@@ -98,7 +99,7 @@ class Runner:
 
         def is_wanted(spec: RunSpec) -> bool:
             result = self.results[spec.id]
-            return result.needs_timing(spec.train) or (spec != self.asked[spec.id] and result.lacks(spec.train))
+            return result.needs_timing(spec.train) or (spec != self.asked[spec.id] and lacks(result, spec.train))
 
         self._perform(list(filter(is_wanted, specs)), "timing", timed=True)
 

@@ -13,8 +13,9 @@ from seqbench.core.names import choose, counted, fold, validate
 from seqbench.core.settings import Settings, section
 from seqbench.layers.classes import ModelArgument, locate_parts
 from seqbench.layers.resolve import has_whole_model, model_keys, require_length, resolve
-from seqbench.records.result import Result, read_stored
+from seqbench.records.result import Result
 from seqbench.records.spec import LENGTH_KEYS, MEASUREMENTS, ModelSpec, RunSpec, TrainConfig
+from seqbench.records.stored import read_stored
 from seqbench.records.verdict import VERDICT_PATTERN, TaskVerdict, Verdict, judge
 from seqbench.runner.machines import Machines, Runner, running, search_rates
 from seqbench.runner.suites import Suite, SuiteTask
@@ -61,7 +62,7 @@ def plan_suite(suite: Suite, model: ModelArgument, options: Settings, machines: 
     whole = has_whole_model(locate_parts(model))
     for entry in suite.tasks:
         what = entry.load()
-        task = what.top if isinstance(what, Ladder) else what
+        task = Ladder.of(what).top
         if whole and task.bottleneck and len(suite.tasks) > 1:
             log.warning("warning: %s is left out, as %s", entry.label, _BOTTLENECK)
             continue

@@ -159,7 +159,8 @@ def load_suite(name: str) -> Suite:
     if "look_at" in table:
         full = load_suite(table["look_at"])
         tasks = [task.model_copy(update={"rates": (full.middle_rate(task),)}) for task in full.tasks]
-        table = dict(full) | {"ranked": False, "widen": False, "seeds": full.seeds[:1], "tasks": tasks} | table
+        changes = {"name": name, "ranked": False, "widen": False, "seeds": full.seeds[:1], "tasks": tuple(tasks)}
+        return full.model_copy(update=table | changes)
     if "ladders" in table:
         table["tasks"] = [entry | {"ladder": True} for entry in table.pop("ladders")]
     return Suite.model_validate(table | {"name": name})

@@ -18,10 +18,10 @@ from seqbench.layers.build import build_model
 from seqbench.layers.classes import ModelArgument, locate_parts, split_models
 from seqbench.layers.resolve import resolve, takes
 from seqbench.records.result import Result
-from seqbench.records.spec import LIST_KEYS, DataSpec, RunSpec, open_data
+from seqbench.records.spec import LIST_KEYS, RunSpec
 from seqbench.runner.machines import Machines, running
-from seqbench.tasks.ladders import Ladder, is_ladder_file, load_ladder
-from seqbench.tasks.lookup import get_task
+from seqbench.runner.subjects import Subject
+from seqbench.tasks.ladders import is_ladder_file
 from seqbench.train.batches import any_rows, training_batches
 from seqbench.train.conditions import conditions
 from seqbench.train.course import open_course
@@ -29,7 +29,6 @@ from seqbench.train.fitting import fit
 from seqbench.train.identity import RunFolders
 from seqbench.train.learner import Learner
 from seqbench.train.run import preflight
-from seqbench_generators.task import Rows, Task
 
 MAX_RUNS = 10_000
 _EXAMPLES = {"models": "gla", "tasks": "mqar", "ladders": "recall", "data": "data/digits"}
@@ -37,29 +36,6 @@ _AXES = (*_EXAMPLES, "seeds")
 
 Grid = dict[str, list[Any]]
 """The values of each axis: models, tasks (each a Subject), any settings, and seeds."""
-
-
-class Subject(NamedTuple):
-    """What a run trains on. A task and a ladder may have the same name."""
-
-    axis: str
-    """tasks, ladders or data."""
-    name: Any
-
-    def __str__(self) -> str:
-        return str(self.name)
-
-    def settable(self) -> set[str]:
-        if self.axis == "data":
-            return set()
-        task = load_ladder(self.name).top if self.axis == "ladders" else get_task(self.name)
-        return {f"task.{key}" for key in task.settable}
-
-    def load(self, settings: Settings) -> tuple[Task | Ladder, tuple[DataSpec, Rows] | None]:
-        if self.axis == "data":
-            return open_data(self.name, settings)
-        params = section(settings, "task")
-        return load_ladder(self.name, params) if self.axis == "ladders" else get_task(self.name, **params), None
 
 
 class Sweep(NamedTuple):
@@ -104,8 +80,8 @@ def grid_of(
     def located(name: Any) -> Any:
         return ",".join(split_models(name, folder)) if isinstance(name, str) else name
 
-    subjects = [Subject("tasks", located(name)) for name in grid.pop("tasks", [])]
-    subjects += [Subject("ladders", str(folder / n) if is_ladder_file(str(n)) else n) for n in grid.pop("ladders", [])]
+    subjects = [Subject("task", located(name)) for name in grid.pop("tasks", [])]
+    subjects += [Subject("ladder", str(folder / n) if is_ladder_file(str(n)) else n) for n in grid.pop("ladders", [])]
     subjects += [Subject("data", folder / name) for name in grid.pop("data", [])]
     models, seeds = list(map(located, grid.pop("models"))), grid.pop("seeds")
     grid = {"models": models, "tasks": subjects, **grid, "seeds": seeds}
@@ -151,7 +127,7 @@ def plan_sweep(grid: Grid, machines: Machines) -> Sweep:
         shown = {"model": model, "task": subject, **varied, "seed": seed}
         try:
             if (key := (subject, repr(section(used, "task")))) not in loaded:  # A folder's bytes are checked once.
-                loaded[key] = subject.load(used)
+                loaded[key] = subject.open(used)
             what, stored = loaded[key]
             spec = resolve(model, what, {"train.threads": 1} | used, seed, machines.training_device(), stored)
             if (shape := (_shape(spec), spec.train.eval_lengths)) not in checked:
@@ -163,7 +139,7 @@ def plan_sweep(grid: Grid, machines: Machines) -> Sweep:
         if spec.id in runs:  # It differs only in what is measured.
             shown, first = runs[spec.id]
             spec = spec.model_copy(update={"train": spec.train.with_lengths_of(first.train)})
-        runs[spec.id] = shown | {"model": spec.model.name, "task": spec.label}, spec
+        runs[spec.id] = shown | {"model": spec.model.name}, spec
     if not runs:
         raise BadInput(f"every combination is forbidden. The first: {next(iter(skipped.values()))}")
     for combination, reason in skipped.items():

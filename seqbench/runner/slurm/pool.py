@@ -15,7 +15,8 @@ from seqbench.core.errors import BadInput, CheckFailed
 from seqbench.core.files import json_hash, read_json
 from seqbench.core.names import counted
 from seqbench.records.folder import RESULT_NAME, write_spec
-from seqbench.records.result import Result, read_stored
+from seqbench.records.result import Result
+from seqbench.records.stored import read_stored
 from seqbench.runner.slurm.queue import Listing, NoAnswer, Queue, Status
 from seqbench.runner.slurm.record import Ticket, read_receipt, read_tickets, request_of, write_tickets
 from seqbench.runner.slurm.settings import read_settings

@@ -6,8 +6,8 @@ from typing import Literal
 from pydantic import Field
 
 from seqbench.core.files import json_hash, write_json
-from seqbench.records.result import read_stored
 from seqbench.records.spec import Frozen
+from seqbench.records.stored import read_stored
 from seqbench.runner.workers import Job
 
 _NAME = "jobs.json"
