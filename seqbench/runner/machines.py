@@ -17,9 +17,9 @@ from seqbench.layers.build import training_bytes
 from seqbench.records.result import Result, require_all_finished
 from seqbench.records.spec import RunSpec
 from seqbench.runner.parcel import pack
+from seqbench.runner.slurm.jobs import require_usable
 from seqbench.runner.slurm.pool import SlurmPool
-from seqbench.runner.slurm.settings import asks_for_gpus, read_settings
-from seqbench.runner.slurm.submit import require_usable
+from seqbench.runner.slurm.settings import read_settings
 from seqbench.runner.suites import Search, Validation
 from seqbench.runner.workers import Crash, Job, LocalPool, require_no_worker
 from seqbench.train.identity import RunFolders, warn_of_idle_options
@@ -56,7 +56,7 @@ class Machines(NamedTuple):
         """On a cluster, `auto` is CUDA if the jobs ask for GPUs."""
         name = self.device.strip().lower()
         if self.slurm and name == "auto":
-            name = "cuda" if asks_for_gpus(self.slurm) else "cpu"
+            name = "cuda" if read_settings(self.slurm).asks_for_gpus else "cpu"
         return torch.device(name) if self.slurm and re.fullmatch(r"cuda(:\d+)?", name) else pick_device(name)
 
     def slots(self, specs: Sequence[RunSpec]) -> list[str]:

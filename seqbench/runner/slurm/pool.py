@@ -1,5 +1,6 @@
 """Runs on a Slurm cluster, as job arrays that outlive the command that submitted them."""
 
+import re
 import secrets
 import sys
 import time
@@ -11,16 +12,14 @@ from typing import Any
 
 from tqdm import tqdm
 
-from seqbench.core.errors import BadInput, CheckFailed
-from seqbench.core.files import json_hash, read_json
+from seqbench.core.files import json_hash, read_json, write_json
 from seqbench.core.names import counted
 from seqbench.records.folder import RESULT_NAME, write_spec
 from seqbench.records.result import Result
 from seqbench.records.stored import read_stored
+from seqbench.runner.slurm.jobs import Receipt, Ticket, Tickets, receipt_path, request_of, submit
 from seqbench.runner.slurm.queue import Listing, NoAnswer, Queue, Status
-from seqbench.runner.slurm.record import Ticket, read_receipt, read_tickets, request_of, write_tickets
 from seqbench.runner.slurm.settings import read_settings
-from seqbench.runner.slurm.submit import Refused, find_log, submit, tells_of_memory_kill
 from seqbench.runner.workers import Crash, Job, Outcome
 
 _PAUSE_SECONDS = {"slurm": 10.0, "local": 0.1}
@@ -28,16 +27,16 @@ _POLLS_FOR_REQUEUE = 2
 """A job may show as PREEMPTED or NODE_FAIL on its way back into the queue."""
 _POLLS_FOR_FILES = 7
 """NFS may hide a new file from other machines for a minute."""
+_MEMORY_KILL = re.compile(rb"oom[-_]kill|task \d+: Out Of Memory|exceeded (job |step )?memory limit", re.IGNORECASE)
 
 
 class SlurmPool(AbstractContextManager["SlurmPool"]):
     """Like LocalPool. The file holds submitit's parameters, and `cluster = "local"` to try it without Slurm."""
 
     def __init__(self, file: Path, out: Path, device: str) -> None:
-        self.file, self.folder, self.device = file, out.resolve() / "slurm", device
-        self.settings = read_settings(file)
+        self.settings, self.folder, self.device = read_settings(file), out.resolve() / "slurm", device
         self.local = self.settings.cluster == "local"
-        self.settings_hash = json_hash(self.settings.values)[:16]
+        self.settings_hash = json_hash(self.settings.given)[:16]
         self.queue = Queue(self.settings.other_clusters)
         self.tickets: dict[str, Ticket] = {}
         self.waiting: dict[str, Job] = {}
@@ -47,8 +46,8 @@ class SlurmPool(AbstractContextManager["SlurmPool"]):
         self.warned_of: set[str] = set()
 
     def perform(self, jobs: list[Job]) -> Iterator[tuple[Job, Outcome]]:
-        if not self.local:
-            self.tickets = read_tickets(self.folder)
+        if not self.local and (self.folder / "jobs.json").exists():
+            self.tickets = read_stored(Tickets, self.folder / "jobs.json").runs
         jobs = [job._replace(folder=job.folder.resolve()) for job in jobs]
         while jobs:
             self._submit(self._take_up(jobs))
@@ -76,15 +75,10 @@ class SlurmPool(AbstractContextManager["SlurmPool"]):
                 alive.append(job)
             elif status and status.alive:  # The command was killed before it gave this job its input.
                 doomed.append(status.job_id)
-            elif ticket.job_id and not read_receipt(ticket.receipt_path(self.folder)).result:
+            elif ticket.job_id and not self._receipt(ticket).result:
                 failed.append((ticket, status))
         if doomed:
-            try:
-                self.queue.cancel(_arrays(doomed))
-            except NoAnswer as error:
-                raise CheckFailed(
-                    f"cannot cancel jobs that were half submitted ({error}): repeat the command"
-                ) from None
+            self.queue.cancel(_arrays(doomed))
         if failed:
             first = self._crash(*failed[0]).text
             _say(f"warning: submitting {counted(len(failed), 'run')} again. The first had no result because {first}")
@@ -98,17 +92,13 @@ class SlurmPool(AbstractContextManager["SlurmPool"]):
             return
         size = len(jobs) if self.local else self.queue.array_limit()
         earlier = [job for name, job in self.waiting.items() if not self._result(job, self.tickets[name])]
-        take_turns = not self.local and len(earlier) + len(jobs) > self.settings.parallelism
-        side_by_side = max(1, self.settings.parallelism // size)
+        take_turns = not self.local and len(earlier) + len(jobs) > self.settings.array_parallelism
+        side_by_side = max(1, self.settings.array_parallelism // size)
         arrays: list[str] = []
         for start in range(0, len(jobs), size):
             after = [arrays[-side_by_side]] if len(arrays) >= side_by_side else self._ids(earlier)
             array = jobs[start : start + size]
-            try:
-                self._submit_array(array, after if take_turns else [])
-            except Refused as reason:
-                advice = f"Change {self.file}, or wait if the cluster is full or down, and repeat the command"
-                raise BadInput(f"sbatch refused {counted(len(array), 'job')}: {reason}.\n{advice}") from None
+            self._submit_array(array, after if take_turns else [])
             arrays += self._ids(array)
         if not self.local:
             _say(f"submitted {counted(len(jobs), 'run')} as {', '.join(arrays)}. {self._how_to_leave(jobs)}")
@@ -123,9 +113,7 @@ class SlurmPool(AbstractContextManager["SlurmPool"]):
         for job in (job for job in jobs if not job.folder.exists()):
             write_spec(job.folder, job.spec)  # A later command, on any processor, then knows the run by its probe.
         self._save()  # Before sbatch, so that no kill leaves a job that nobody knows of.
-        receipts = [ticket.receipt_path(self.folder) for ticket in tickets.values()]
-        parameters = self.settings.parameters(after)
-        handles = submit(self.settings.cluster, parameters, self.folder / batch, jobs, self.device, receipts)
+        handles = submit(self.settings, after, self.folder / batch, jobs, self.device)
         for job, (name, ticket), handle in zip(jobs, tickets.items(), handles, strict=True):
             self.tickets[name], self.waiting[name] = ticket.model_copy(update={"job_id": handle.job_id}), job
             if self.local:
@@ -147,7 +135,9 @@ class SlurmPool(AbstractContextManager["SlurmPool"]):
                 if result or polls_since_end[name] >= patience:
                     ended.append((job, result or self._crash(ticket, status)))
                 elif status and status.stuck:
-                    advice = f"If that is not meant, cancel the jobs, change {self.file} and repeat the command"
+                    advice = (
+                        f"If that is not meant, cancel the jobs, change {self.settings.file} and repeat the command"
+                    )
                     self._warn_once(status.reason, f"job {status.job_id} may never start ({status.reason}). {advice}")
             if ended:
                 for job, _ in ended:
@@ -176,18 +166,22 @@ class SlurmPool(AbstractContextManager["SlurmPool"]):
             self.warned_of.add(subject)
             _say(f"warning: {text}")
 
+    def _receipt(self, ticket: Ticket) -> Receipt:
+        path = receipt_path(self.folder / ticket.batch, ticket.index)
+        return read_stored(Receipt, path) if path.exists() else Receipt()
+
     def _result(self, job: Job, ticket: Ticket) -> Result | None:
-        path, left = job.folder / RESULT_NAME, read_receipt(ticket.receipt_path(self.folder)).result
+        path, left = job.folder / RESULT_NAME, self._receipt(ticket).result
         return read_stored(Result, path) if left and path.exists() and json_hash(read_json(path)) == left else None
 
     def _crash(self, ticket: Ticket, status: Status | None) -> Crash:
         assert ticket.job_id
-        if error := read_receipt(ticket.receipt_path(self.folder)).error:
+        if error := self._receipt(ticket).error:
             return Crash(f"job {ticket.job_id} failed: {error}")
         state = status.state if status else self.queue.last_state(ticket.job_id)
-        log = find_log(self.folder / ticket.batch, ticket.job_id)
-        if state == "OUT_OF_MEMORY" or (log and tells_of_memory_kill(log)):
-            advice = f"raise {self.settings.memory_key} in {self.file}"
+        log = min((self.folder / ticket.batch).glob(f"{ticket.job_id}_0_log.*"), default=None)  # .err, or else .out
+        if state == "OUT_OF_MEMORY" or (log and _tells_of_memory_kill(log)):
+            advice = f"raise {self.settings.memory_key} in {self.settings.file}"
             return Crash(f"job {ticket.job_id} was killed for using too much memory: {advice}")
         ending = f"ended as {state}" if state and state != "COMPLETED" else "ended without a result"
         advice = (
@@ -197,7 +191,7 @@ class SlurmPool(AbstractContextManager["SlurmPool"]):
 
     def _save(self) -> None:
         if not self.local:
-            write_tickets(self.folder, self.tickets)
+            write_json(self.folder / "jobs.json", Tickets(runs=self.tickets).model_dump())
 
     def _ids(self, jobs: Iterable[Job]) -> list[str]:
         return _arrays(str(self.tickets[job.folder.name].job_id) for job in jobs)
@@ -212,6 +206,13 @@ class SlurmPool(AbstractContextManager["SlurmPool"]):
                 self.processes[self.tickets[name].key].cancel(check=False)
         elif self.waiting:
             _say(f"{counted(len(self.waiting), 'run')} left with Slurm. {self._how_to_leave(self.waiting.values())}")
+
+
+def _tells_of_memory_kill(log: Path) -> bool:
+    """The job's own state is often only FAILED, as it is the step inside that was killed."""
+    with log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - 4096))
+        return bool(_MEMORY_KILL.search(file.read()))
 
 
 def _arrays(job_ids: Iterable[str]) -> list[str]:

@@ -6,6 +6,8 @@ import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
+from seqbench.core.errors import CheckFailed
+
 _ENDED = {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED"}
 _ENDED |= {"TIMEOUT"}
 """Every other state is alive, also one that a later Slurm adds."""
@@ -70,7 +72,10 @@ class Queue(NamedTuple):
         return max(1, min(map(int, limits), default=_DEFAULT_ARRAY_LIMIT))
 
     def cancel(self, job_ids: list[str]) -> None:
-        self._ask("scancel", *job_ids)
+        try:
+            self._ask("scancel", *job_ids)
+        except NoAnswer as error:
+            raise CheckFailed(f"cannot cancel half-submitted jobs ({error}): repeat the command") from None
 
     def cancel_line(self, job_ids: list[str]) -> str:
         return " ".join(self._command("scancel", *job_ids))

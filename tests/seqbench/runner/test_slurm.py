@@ -17,10 +17,10 @@ from seqbench.core.files import write_json
 from seqbench.core.settings import gather
 from seqbench.records.result import Result
 from seqbench.runner.machines import Machines, Runner
+from seqbench.runner.slurm.jobs import submit
 from seqbench.runner.slurm.pool import SlurmPool
 from seqbench.runner.slurm.queue import Queue
 from seqbench.runner.slurm.settings import read_settings
-from seqbench.runner.slurm.submit import submit
 from seqbench.runner.sweep import plan_sweep, read_grid
 from seqbench.runner.workers import Crash, Job, perform
 from tests.cluster.mock import MockSlurm
@@ -70,7 +70,7 @@ def one_run(tmp_path_factory):
 @pytest.fixture
 def node(monkeypatch):
     """Replace what a job does, by a function of the job."""
-    return lambda work: monkeypatch.setattr("seqbench.runner.slurm.node.perform", lambda job, _: work(job))
+    return lambda work: monkeypatch.setattr("seqbench.runner.slurm.jobs.perform", lambda job, _: work(job))
 
 
 @pytest.fixture
@@ -483,10 +483,16 @@ def test_setup_is_a_command_or_a_list(slurm, command, text):
 
 
 def test_every_parameter_of_submitit_s_is_known(tmp_path):
-    values = {"additional_parameters": "{}", "setup": "[]", "teardown": "[]"}
+    values = {
+        "additional_parameters": "{}",
+        "setup": "[]",
+        "teardown": "[]",
+        "use_srun": "true",
+        "stderr_to_stdout": "true",
+    }
     names = submitit.SlurmExecutor._valid_parameters() | submitit.AutoExecutor._valid_parameters()
     (tmp_path / "slurm.toml").write_text("\n".join(f"slurm_{name} = {values.get(name, 1)}" for name in names))
-    assert set(read_settings(tmp_path / "slurm.toml").values) == names
+    assert read_settings(tmp_path / "slurm.toml").model_fields_set - {"file", "cluster"} == names
 
 
 @pytest.mark.parametrize(
@@ -498,7 +504,7 @@ def test_every_parameter_of_submitit_s_is_known(tmp_path):
         ('name = "a\\nb"', "must be one line"),
         ('slurm_comment = "a\\rb"', "must be one line"),
         ('slurm_srun_args = ["a\\nb"]', "must be one line"),
-        ('slurm_additional_parameters = { comment = "a\\nb" }', "comment must be one line"),
+        ('slurm_additional_parameters = { comment = "a\\nb" }', "one-line options"),
         ('slurm_additional_parameters = { "a\\nb" = 1 }', "cannot submit with the option"),
         ('slurm_additional_parameters = { array = "0-9" }', "cannot submit with the option 'array'"),
         ('slurm_additional_parameters = "--exclusive"', "must be a table"),
@@ -512,7 +518,7 @@ def test_every_parameter_of_submitit_s_is_known(tmp_path):
         ("mem_gb = nan", "number of gigabytes"),
         ("gpus_per_node = true", "whole number"),
         ("slurm_array_parallelism = 0", "at least 1"),
-        ('slurm_partition = ["a", "b"]', "must be text"),
+        ('slurm_partition = ["a", "b"]', "must be one line of text"),
         ("slurm_setup = [1]", "list of commands"),
         ('slurm_use_srun = "no"', "true or false"),
     ],
