@@ -1,1 +1,1 @@
-"""The papers' experiments. Each module has `collect(lab)`, `judge(rows)` and `draw(rows)`, and some `notes(rows)`."""
+"""The papers' experiments. Each module has `collect(lab)`, `judge(rows)` and `draw(rows)`, and some `tables(rows)`."""

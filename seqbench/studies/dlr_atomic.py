@@ -1,20 +1,19 @@
 """DLR, DSS and attention on the atomic tasks (Gupta, Mehta and Berant, 2022)."""
 
-import statistics
-
 import numpy as np
 from matplotlib.figure import Figure
 
 from seqbench.core.settings import Settings
-from seqbench.report.figures import new_figure
-from seqbench.studies.evidence import Claim, Interval, Row, both, column, gap, grouped, having, listed, over_seeds
+from seqbench.report.claims import Claim, Comparison
+from seqbench.report.stats import difference
 from seqbench.studies.lab import Lab
-from seqbench.studies.sizes import seeds
+from seqbench.studies.panels import panels
+from seqbench.studies.rows import Row, Rows
 
 FEW_KERNELS = ["shift", "cumsum", "select-fixed", "solve-fixed"]
 CONTEXT = ["sort", "select", "mips", "context-shift", "solve"]
 TASKS = [*FEW_KERNELS, "cummax", "reverse", *CONTEXT]
-SOLVED, SLACK, _LEARNT, _LEAD = 0.9, 0.02, 0.5, 0.1
+_SOLVED, _SLACK, _LEARNT, _LEAD = 0.9, 0.02, 0.5, 0.1
 
 # The published recipe, scaled down.
 _QUICK: Settings = {
@@ -44,71 +43,42 @@ def collect(lab: Lab) -> list[Row]:
     sweeps = []
     for model, layers, tasks, preset in shallow + deep:
         names = [f"{task}/{'paper-v2' if (task, preset) == ('mips', 'paper') else preset}" for task in tasks]
-        axes = {"models": model, "tasks": names, "model.layers": layers, "seeds": seeds(lab, quick=1, full=4)}
+        axes = {"models": model, "tasks": names, "model.layers": layers} | lab.seeds(quick=1, full=4)
         if lab.size != "published":
             axes |= (_QUICK if lab.size == "quick" else _FULL) | _MIXERS[model]
         sweeps.append(({"layers": layers}, axes))
     return [run.row() for run in lab.run(sweeps)]
 
 
-def judge(rows: list[Row]) -> list[Claim]:
-    shallow, deep = having(rows, layers=1), [row for row in rows if row["layers"] > 1]
-
-    def by_task(own: list[Row], model: str, tasks: list[str]) -> dict[str, Interval]:
-        return {task: over_seeds(column(own, "normalized", model=model, task=task)) for task in tasks}
-
-    def by_seed(model: str) -> list[float]:
-        return [
-            statistics.fmean(column(own, "normalized"))
-            for own in grouped(having(shallow, model=model), "seed").values()
-        ]
-
-    lead = gap(by_seed("dlr"), by_seed("dss"))
-    claims = [
-        Claim(
-            "One layer of DLR is at least as good as one of DSS.",
-            lead.above(-SLACK),
-            f"DLR minus DSS in the mean over the tasks, which must be above {-SLACK}: {lead}.",
-        )
-    ]
+def judge(rows: Rows) -> list[Claim]:
+    shallow, deep = rows.where(layers=1).by("model"), rows.where(lambda row: row["layers"] > 1).by("model")
+    dlr, dss = ([own.mean("normalized").value for own in shallow[name].by("seed").values()] for name in ("dlr", "dss"))
+    lead = Comparison("DLR minus DSS, in the mean over the tasks", difference(dlr, dss), bar=-_SLACK)
+    claims = [Claim("One layer of DLR is at least as good as one of DSS.", [lead])]
     for model in ("dlr", "dss"):
-        easy, hard = (by_task(shallow, model, tasks) for tasks in (FEW_KERNELS, CONTEXT))
+        scores = {task: shallow[model].where(task=task).mean("normalized") for task in TASKS}
+        easy = [Comparison(f"score on {task}", scores[task], "ahead", _SOLVED) for task in FEW_KERNELS]
+        hard = [Comparison(f"score on {task}", scores[task], "behind", _SOLVED) for task in CONTEXT]
         claims += [
-            Claim(
-                f"One layer of {model.upper()} solves the tasks that need few kernels.",
-                both(*(score.above(SOLVED) for score in easy.values())),
-                f"Each must pass {SOLVED}: {listed(easy)}.",
-            ),
-            Claim(
-                f"One layer of {model.upper()} fails where the manipulation depends on the context.",
-                both(*(score.below(SOLVED) for score in hard.values())),
-                f"None may pass {SOLVED}: {listed(hard)}.",
-            ),
+            Claim(f"One layer of {model.upper()} solves the tasks that need few kernels.", easy),
+            Claim(f"One layer of {model.upper()} fails where the manipulation depends on the context.", hard),
         ]
-    leads = {
-        task: gap(*(column(deep, "normalized", model=model, task=task) for model in ("attention", "dlr")))
-        for task, score in by_task(deep, "attention", CONTEXT).items()
-        if score.value >= _LEARNT
-    }
-    return [
-        *claims,
-        Claim(
-            "Depth does not make up for attention on those tasks.",
-            both(*(each.above(_LEAD) for each in leads.values())),
-            f"Two layers of attention minus deep DLR, which must pass {_LEAD} on each task where attention reaches "
-            f"{_LEARNT}: {listed(leads) or 'none'}.",
-        ),
-    ]
+    leads = []
+    for task, attention in deep["attention"].by("task").items():
+        if task in CONTEXT and attention.mean("normalized").value >= _LEARNT:
+            found = attention.minus(deep["dlr"].where(task=task), "normalized")
+            leads.append(Comparison(f"two layers of attention minus deep DLR, on {task}", found, bar=_LEAD))
+    note = f"A task counts if attention reaches {_LEARNT} on it."
+    return [*claims, Claim("Depth does not make up for attention on those tasks.", leads, note=note)]
 
 
-def draw(rows: list[Row]) -> Figure:
-    models = grouped(rows, "model", "layers")
-    table = np.array([[over_seeds(column(own, "score", task=task)).value for task in TASKS] for own in models.values()])
-    figure = new_figure(9.5, 1.5 + 0.4 * len(models))
-    axes = figure.subplots()
+def draw(rows: Rows) -> Figure:
+    models = rows.by("model", "layers")
+    table = np.array([[own.where(task=task).mean("score").value for task in TASKS] for own in models.values()])
+    figure, (axes,) = panels(1, 1, width=9.5, height=1.5 + 0.4 * len(models))
     axes.imshow(table, cmap="Blues", vmin=0, vmax=1.1, aspect="auto")
     for (row, place), score in np.ndenumerate(table):
-        text = "not run" if np.isnan(score) else f"{round(score, 2) + 0:.2f}"
+        text = "not run" if np.isnan(score) else f"{score:z.2f}"
         axes.text(place, row, text, ha="center", va="center", color="w" if score > 0.6 else "k", fontsize=9)
     axes.set_xticks(range(len(TASKS)), TASKS, rotation=25, ha="right")
     axes.set_yticks(range(len(models)), [f"{model} × {layers}" for model, layers in models])

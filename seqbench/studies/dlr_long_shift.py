@@ -3,11 +3,11 @@
 from matplotlib.figure import Figure
 
 from seqbench.core.settings import Settings
+from seqbench.report.claims import Claim, Comparison
 from seqbench.report.figures import log_axis
-from seqbench.studies.evidence import Claim, Row, both, column, gap, having, levels, listed
 from seqbench.studies.lab import Lab
-from seqbench.studies.panels import lines, panels
-from seqbench.studies.sizes import seeds
+from seqbench.studies.panels import lines, panels, with_legend
+from seqbench.studies.rows import Row, Rows
 
 _FALL, _LEAD = 0.3, 0.1
 _SMALL: Settings = {
@@ -28,38 +28,28 @@ def collect(lab: Lab) -> list[Row]:
         for ratio in (1, 4, 16, 64, 256) if published else (1, 2, 4, 8, 16):
             length = ratio * state
             axes = {"models": ["dlr", "dlr-prod"], "tasks": "shift/16k", "task.seq_len": length, "model.state": state}
-            axes["seeds"] = seeds(lab, quick=2, full=4)
+            axes |= lab.seeds(quick=2, full=4)
             small = _SMALL | {"train.batch_size": max(1, 512 // length)}
             sweeps.append(({"state": state, "length": length, "ratio": ratio}, axes if published else axes | small))
     return [run.row() for run in lab.run(sweeps)]
 
 
-def judge(rows: list[Row]) -> list[Claim]:
-    far, falls, leads = max(levels(rows, "ratio")), {}, {}
-    for state in levels(rows, "state"):
-        dlr, product = (having(rows, model=model, state=state) for model in ("dlr", "dlr-prod"))
-        falls[f"N={state}:"] = gap(column(dlr, "score", ratio=1), column(dlr, "score", ratio=far))
-        leads[f"N={state}:"] = gap(column(product, "score", ratio=far), column(dlr, "score", ratio=far))
-    return [
-        Claim(
-            "DLR's R² falls once the length is well past N.",
-            both(*(fall.above(_FALL) for fall in falls.values())),
-            f"R² at L=N minus R² at L={far}N, which must be above {_FALL}. {listed(falls)}.",
-        ),
-        Claim(
-            "DLR-prod holds far longer.",
-            both(*(lead.above(_LEAD) for lead in leads.values())),
-            f"DLR-prod minus DLR at L={far}N, which must be above {_LEAD}. {listed(leads)}.",
-        ),
-    ]
+def judge(rows: Rows) -> list[Claim]:
+    far, falls, leads = max(rows.column("ratio")), [], []
+    for state, own in rows.by("state").items():
+        dlr = own.where(model="dlr", ratio=far)
+        fall = own.where(model="dlr", ratio=1).minus(dlr, "score")
+        lead = own.where(model="dlr-prod", ratio=far).minus(dlr, "score")
+        falls.append(Comparison(f"R² at L=N minus R² at L={far}N, for N={state}", fall, bar=_FALL))
+        leads.append(Comparison(f"DLR-prod minus DLR at L={far}N, for N={state}", lead, bar=_LEAD))
+    return [Claim("DLR's R² falls once the length is well past N.", falls), Claim("DLR-prod holds far longer.", leads)]
 
 
-def draw(rows: list[Row]) -> Figure:
-    states = levels(rows, "state")
-    figure, found = panels(len(states))
-    for axes, state in zip(found, states, strict=True):
-        lines(axes, having(rows, state=state), "length", "score", by="model")
+def draw(rows: Rows) -> Figure:
+    states = rows.by("state")
+    figure, found = panels(1, len(states))
+    for axes, (state, own) in zip(found, states.items(), strict=True):
+        lines(axes, own.by("model"), "length", "score")
         log_axis(axes)
         axes.set(title=f"N = {state}", xlabel="length", ylabel="test R²", ylim=(-0.05, 1.05))
-    found[0].legend(frameon=False)
-    return figure
+    return with_legend(figure)

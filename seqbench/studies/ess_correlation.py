@@ -7,23 +7,13 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from seqbench.core.settings import Settings
+from seqbench.report.claims import Claim, Comparison
 from seqbench.report.figures import log_axis
-from seqbench.studies.evidence import (
-    Claim,
-    Row,
-    advantage,
-    bootstrap,
-    both,
-    column,
-    correlation,
-    grouped,
-    having,
-    levels,
-    listed,
-    spearman,
-)
+from seqbench.report.stats import bootstrap, spearman
+from seqbench.report.tables import Table
 from seqbench.studies.lab import Lab, LabelledRun
-from seqbench.studies.panels import dots, panels
+from seqbench.studies.panels import dots, panels, with_legend
+from seqbench.studies.rows import Row, Rows
 from seqbench.studies.sizes import FULL, PUBLISHED, QUICK, doubling, mqar
 from seqbench.train.memory import SATURATED, SOLVED
 
@@ -74,7 +64,7 @@ def _published(lab: Lab) -> tuple[Tasks, list[Settings]]:
 
 
 def collect(lab: Lab) -> list[Row]:
-    tasks, models = {"quick": _quick, "full": _full, "published": _published}[lab.size](lab)
+    tasks, models = lab.pick(_quick, _full, _published)(lab)
     return [_row(run) for run in lab.run([({"demand": n}, task | model) for n, task in tasks for model in models])]
 
 
@@ -94,69 +84,65 @@ def _row(run: LabelledRun) -> Row:
     }
 
 
-def judge(rows: list[Row]) -> list[Claim]:
+def _advantage(rows: Rows, label: str) -> Comparison:
+    found = rows.advantage("adjusted_ess", "adjusted_tss", "normalized")
+    return Comparison(f"ESS's rank correlation minus TSS's: {label}", found)
+
+
+def judge(rows: Rows) -> list[Claim]:
     """Nothing is pooled over tasks or over mixers."""
     across, within = [], []
-    for (task,), own in grouped(rows, "task").items():
-        leads = {m: advantage(having(own, model=m), "adjusted_ess", "adjusted_tss", "normalized") for m in RECURRENT}
+    for task, own in rows.by("task").items():
+        leads = [_advantage(own.where(model=model), model) for model in RECURRENT]
         across.append(
-            Claim(
-                f"On {task}, ESS over the demand tracks a recurrence's accuracy better than TSS does.",
-                both(*(lead.above(0) for lead in leads.values())),
-                f"ESS's rank correlation minus TSS's: {listed(leads)}.",
-            )
+            Claim(f"On {task}, ESS over the demand tracks a recurrence's accuracy better than TSS does.", leads)
         )
-        rises = {model: bootstrap(column(own, "within_training", model=model)) for model in RECURRENT}
-        within.append(
-            Claim(
-                f"On {task}, a recurrence's ESS rises with its accuracy as it trains.",
-                both(*(rise.above(0) for rise in rises.values())),
-                f"The rank correlation over a run's validations, averaged over runs: {listed(rises)}.",
-            )
-        )
-    return [*across, _attention(having(rows, model="attention")), *within, _saturation(having(rows, task="mqar"))]
+        rises = _for_recurrences(own, "within_training", "mean rank correlation over a run's validations")
+        within.append(Claim(f"On {task}, a recurrence's ESS rises with its accuracy as it trains.", rises))
+    unsolved = rows.where(lambda row: row["normalized"] < SOLVED)
+    return [*across, _attention(unsolved.where(model="attention")), *within, _saturation(unsolved.where(task="mqar"))]
 
 
-def _attention(rows: list[Row]) -> Claim:
-    """Among runs that solve a task there is nothing to rank, so a task counts only if enough are left."""
-    unsolved = grouped([row for row in rows if row["normalized"] < SOLVED], "task")
-    leads = {task: advantage(own, "adjusted_ess", "adjusted_tss", "normalized") for (task,), own in unsolved.items()}
+def _for_recurrences(rows: Rows, key: str, words: str, bar: float = 0.0) -> list[Comparison]:
+    return [
+        Comparison(f"{words}: {name}", bootstrap(rows.where(model=name).column(key)), bar=bar) for name in RECURRENT
+    ]
+
+
+def _attention(unsolved: Rows) -> Claim:
+    leads = [_advantage(own, task) for task, own in unsolved.by("task").items()]
     return Claim(
         "The same holds of attention's totals, where it does not solve the task.",
-        both(*(lead.above(0) for lead in leads.values() if not math.isnan(lead.low))),
-        f"ESS's rank correlation minus TSS's: {listed(leads) or 'too few data'}.",
+        [lead for lead in leads if not math.isnan(lead.found.low)],
+        note="A task counts only if enough runs fail it to be ranked.",
     )
 
 
-def _saturation(rows: list[Row]) -> Claim:
+def _saturation(unsolved: Rows) -> Claim:
     """A state of 2 or 3 says nothing here, as any layer fills it."""
-    small = [row for row in rows if row["normalized"] < SOLVED and 4 <= (row["tss"] or 0) <= row["demand"]]
-    filled = {model: bootstrap(column(small, "filled", model=model)) for model in RECURRENT}
+    small = unsolved.where(lambda row: 4 <= (row["tss"] or 0) <= row["demand"])
     return Claim(
         "On mqar, a state that is too small for the task saturates.",
-        both(*(share.above(SATURATED) for share in filled.values())),
-        f"Tolerance-ESS over TSS in unsolved runs with a TSS from 4 up to the pairs, which must pass {SATURATED}: "
-        f"{listed(filled)}.",
+        _for_recurrences(small, "filled", "tolerance-ESS over TSS", SATURATED),
+        note="It is judged on the unsolved runs with a TSS from 4 up to the pairs.",
     )
 
 
-def notes(rows: list[Row]) -> list[str]:
+def tables(rows: Rows) -> dict[str, Table]:
     """The demand alone is a rival that the paper does not try."""
-    keys, found = {"ESS": "adjusted_ess", "TSS": "adjusted_tss", "1/demand alone": "ease"}, []
-    for task, model in itertools.product(levels(rows, "task"), RECURRENT):
-        own = [row | {"ease": 1 / row["demand"]} for row in having(rows, task=task, model=model)]
-        values = {name: correlation(own, key, "normalized") for name, key in keys.items()}
-        found.append(f"Rank correlations with accuracy on {task}, for {model}: {listed(values)}.")
-    return found
+    recurrent = Rows(row | {"ease": 1 / row["demand"]} for row in rows if row["model"] in RECURRENT)
+    columns = {"adjusted_ess": "ESS / demand", "adjusted_tss": "TSS / demand", "ease": "1 / demand"}
+    table = recurrent.summary(["task", "model"], columns, lambda own, key: own.correlation(key, "normalized"))
+    return {"Rank correlations with accuracy:": table}
 
 
-def draw(rows: list[Row]) -> Figure:
-    tasks, models = levels(rows, "task"), levels(rows, "model")
-    figure, found = panels(2 * len(tasks), rows=2)
+def draw(rows: Rows) -> Figure:
+    tasks = rows.by("task")
+    figure, found = panels(2, len(tasks))
     for axes, (key, task) in zip(found, itertools.product(("ess", "tss"), tasks), strict=True):
-        dots(axes, having(rows, task=task), f"adjusted_{key}", "score", "model", models)
+        models = tasks[task].by("model")
+        groups = {name: models[name] for name in RECURRENT} | {"attention (totals)": models["attention"]}
+        dots(axes, groups, f"adjusted_{key}", "score")
         log_axis(axes, 10)
         axes.set(title=task, xlabel=f"{key.upper()} / demand", ylabel="test accuracy", ylim=(0, 1.05))
-    labels = [f"{model} (totals)" if model == "attention" else model for model in models]
-    figure.legend(found[0].get_lines(), labels, loc="outside upper center", ncols=len(models), frameon=False)
-    return figure
+    return with_legend(figure)

@@ -6,10 +6,11 @@ import statistics
 from matplotlib.figure import Figure
 
 from seqbench.core.settings import Settings
-from seqbench.studies.evidence import Claim, Row, advantage, both, correlation, grouped, having, levels, listed
+from seqbench.report.claims import Claim, Comparison
 from seqbench.studies.lab import Lab, LabelledRun
-from seqbench.studies.panels import dots, panels
-from seqbench.studies.sizes import mqar, seeds
+from seqbench.studies.panels import dots, panels, with_legend
+from seqbench.studies.rows import Row, Rows
+from seqbench.studies.sizes import mqar
 from seqbench.train.memory import SOLVED
 
 TOLERANCE = 0.1
@@ -25,7 +26,7 @@ EIGHT = [
 
 
 def collect(lab: Lab) -> list[Row]:
-    task: Settings = {"train.ess_tolerances": TOLERANCE, "seeds": seeds(lab, quick=2, full=4)}
+    task: Settings = {"train.ess_tolerances": TOLERANCE} | lab.seeds(quick=2, full=4)
     if lab.size == "quick":
         task |= mqar(lab, 16) | {"train.steps": 300, "train.batch_size": 16}
     elif lab.size == "full":
@@ -47,29 +48,23 @@ def _row(run: LabelledRun) -> Row:
     }
 
 
-def judge(rows: list[Row]) -> list[Claim]:
+def judge(rows: Rows) -> list[Claim]:
     claims = []
-    for (layers,), own in grouped(rows, "layers").items():
-        found = {key: correlation(own, key, "score") for key in (LARGEST, MEAN)}
-        lead, solved = advantage(own, LARGEST, MEAN, "score"), sum(row["normalized"] >= SOLVED for row in own)
-        claims.append(
-            Claim(
-                f"In {layers} layers, the attention layers' largest ESS tracks accuracy, and better than their mean.",
-                both(found[LARGEST].above(0), lead.above(0)),
-                f"Rank correlations over {len(own)} runs, of which {solved} solve the task: "
-                f"{listed(found | {'difference': lead})}.",
-            )
-        )
+    for layers, own in rows.by("layers").items():
+        text = f"In {layers} layers, the attention layers' largest ESS tracks accuracy, and better than their mean."
+        tracks = Comparison("the largest ESS's rank correlation", own.correlation(LARGEST, "score"))
+        leads = Comparison("that minus the mean ESS's", own.advantage(LARGEST, MEAN, "score"))
+        solved = sum(score >= SOLVED for score in own.column("normalized"))
+        claims.append(Claim(text, [tracks, leads], note=f"Of {len(own)} runs, {solved} solve the task."))
     return claims
 
 
-def draw(rows: list[Row]) -> Figure:
-    depths = levels(rows, "layers")
-    figure, found = panels(2 * len(depths), rows=len(depths), width=4, height=2.9)
+def draw(rows: Rows) -> Figure:
+    depths = rows.by("layers")
+    figure, found = panels(len(depths), 2)
     for axes, (layers, key) in zip(found, itertools.product(depths, (LARGEST, MEAN)), strict=True):
-        dots(axes, having(rows, layers=layers), key, "score", "attention layers", range(1, 5))
+        counts = depths[layers].by("attention layers")
+        dots(axes, {f"{count} attention": counts[count] for count in range(1, 5)}, key, "score")
         axes.set(title=f"{layers} layers", xlabel=f"{key} of the attention layers, at {TOLERANCE:g}")
         axes.set(ylabel="test accuracy", ylim=(0, 1.05))
-    marks = dict(sorted({f"{line.get_label()} attention": line for axes in found for line in axes.get_lines()}.items()))
-    figure.legend(marks.values(), marks.keys(), loc="outside upper center", ncols=4, frameon=False)
-    return figure
+    return with_legend(figure)

@@ -4,9 +4,9 @@ import itertools
 import math
 import statistics
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from seqbench.core.files import json_hash
@@ -14,29 +14,18 @@ from seqbench.core.settings import Settings, flatten
 from seqbench.data.folder import Folder
 from seqbench.layers.recipes import recipe_settings
 from seqbench.records.shipped import shipped_entries
+from seqbench.report.claims import Claim, Comparison
 from seqbench.report.comparison import CONTROL
+from seqbench.report.stats import bootstrap, spearman
+from seqbench.report.tables import Table
 from seqbench.runner.suites import load_suite
-from seqbench.studies import separators
 from seqbench.studies.corpus import standard_library, write_corpus
-from seqbench.studies.evidence import (
-    Claim,
-    Interval,
-    Row,
-    both,
-    column,
-    correlation,
-    gap,
-    grouped,
-    having,
-    levels,
-    listed,
-    over_seeds,
-    partial_correlation,
-)
 from seqbench.studies.lab import Lab, LabelledRun
-from seqbench.studies.panels import name_points, panels
-from seqbench.studies.sizes import seeds
+from seqbench.studies.panels import lines, name_points, panels
+from seqbench.studies.rows import Row, Rows
+from seqbench.studies.separators import FAR, OFFSETS, TOLERANCE, ess_by_offset, lone_separators
 from seqbench.tasks.ladders import load_ladder
+from seqbench_generators.rng import Array
 
 LADDERS, MINI = "ladder-v1", "mini-v1"
 ORDER = ["attention", "gla", "wla", "la"]
@@ -87,7 +76,7 @@ def _data(lab: Lab, length: int) -> Settings:
     write_corpus(texts, length, path)
     folder = Folder(path)
     validation, test = min(folder.rows.validation, _VALIDATION_ROWS), min(folder.rows.test, _TEST_ROWS)
-    separators.lone_separators(folder.take("test", np.arange(test))[1].ravel())  # Refuse now, not after training.
+    lone_separators(folder.take("test", np.arange(test))[1].ravel())  # Refuse now, not after training.
     return {"data": path, "train.validation_rows": validation, "train.test_rows": test}
 
 
@@ -96,11 +85,9 @@ def collect(lab: Lab) -> list[Row]:
     size = size | _data(lab, length) | {"train.evaluations": 4, "train.ess_budget": 0}
     layers, sweeps = board_layers(), []
     for name, (model, scores) in layers.items():
-        sweeps.append(
-            ({"part": "board", "layer": name} | scores, model | size | {"seeds": seeds(lab, quick=1, full=1)})
-        )
+        sweeps.append(({"part": "board", "layer": name} | scores, model | size | lab.seeds(quick=1, full=1)))
     for name in ORDER:
-        own = {"model.short_conv": 0, "seeds": seeds(lab, quick=2, full=4)}
+        own = {"model.short_conv": 0} | lab.seeds(quick=2, full=4)
         sweeps.append(({"part": "no convolution", "layer": name}, layers[name][0] | size | own))
     return [_row(run) for run in lab.run(sweeps)]
 
@@ -111,121 +98,92 @@ def _row(run: LabelledRun) -> Row:
     row = {key: run.row()[key] for key in ("seed", "lr", "status")} | {"parameters": result.model.parameter_count}
     row |= {key: result.metrics.get(key) or result.metrics["floor"] for key in MEASURES}
     if run.labels["part"] == "no convolution" and result.status == "ok":
-        row |= {f"ess at {offset}": ess for offset, ess in separators.ess_by_offset(run.folder).items()}
+        row |= {f"ess at {offset}": ess for offset, ess in ess_by_offset(run.folder).items()}
     return {"part": None, "layer": None} | row | run.labels
 
 
-def _layers(rows: list[Row], suite: str) -> list[Row]:
+def _layers(rows: Rows, suite: str) -> Rows:
     """One row for each mixer on that suite's board, with minus its mean log-perplexities, so that higher is better.
 
     The control is left out, as any score would rank it last, and so look the better for it.
     """
-    found = []
-    for (name,), own in grouped(having(rows, part="board"), "layer").items():
-        if name != CONTROL and own[0].get(suite) is not None:
-            found.append(own[0] | {key: -statistics.fmean(map(math.log, column(own, key))) for key in MEASURES})
+    found = Rows()
+    for name, own in rows.where(part="board").by("layer").items():
+        if name != CONTROL and own.column(suite):
+            found.append(own[0] | {key: -np.log(own.column(key)).mean() for key in MEASURES})
     return found
 
 
-def _far(row: Row) -> float:
-    return max(1e-9, statistics.fmean(row[f"ess at {offset}"] for offset in (-separators.FAR, separators.FAR)))
+def _by_offset(rows: Rows) -> dict[str, Rows]:
+    """For each of the paper's layers, a row for each seed and offset, with ESS as a share of that far away."""
+    found = Rows()
+    for row in rows.where(part="no convolution", status="ok"):
+        far = max(1e-9, (row[f"ess at {-FAR}"] + row[f"ess at {FAR}"]) / 2)
+        found += [row | {"offset": offset, "percent": 100 * row[f"ess at {offset}"] / far} for offset in OFFSETS]
+    return found.by("layer")
 
 
-def judge(rows: list[Row]) -> list[Claim]:
-    return [*_rankings(rows), *_modulation(having(rows, part="no convolution", status="ok"))]
+def partial_correlation(data: Array) -> Any:
+    """Of the ranks of two figures, once what the ranks of a third explain is taken out of both."""
+    xy, xz, yz = (spearman(data[a], data[b]) for a, b in ((0, 1), (0, 2), (1, 2)))
+    left = (1 - xz**2) * (1 - yz**2)
+    return (xy - xz * yz) / np.sqrt(np.where(left > 1e-12, left, np.nan))
 
 
-def _rankings(rows: list[Row]) -> list[Claim]:
-    climbed, small = _layers(rows, LADDERS), _layers(rows, MINI)
+def judge(rows: Rows) -> list[Claim]:
+    return [*_rankings(_layers(rows, LADDERS), _layers(rows, MINI)), *_modulation(_by_offset(rows))]
 
-    def claim(text: str, found: Interval, layers: list[Row], kind: str = "rank") -> Claim:
-        return Claim(text, found.above(0), f"The {kind} correlation over {len(layers)} layers: {found}.")
 
+def _rankings(climbed: Rows, small: Rows) -> list[Claim]:
+    def ranks(layers: Rows, score: str, measure: str = "perplexity") -> list[Comparison]:
+        return [Comparison(f"rank correlation over {len(layers)} layers", layers.correlation(score, measure))]
+
+    partial = bootstrap([(row[LADDERS], row["perplexity"], row["parameters"]) for row in climbed], partial_correlation)
+    on_repeats = ranks(climbed, "recall", "repeat_perplexity")
     return [
-        claim(
-            f"A higher score on {LADDERS} means a lower perplexity.",
-            correlation(climbed, LADDERS, "perplexity"),
-            climbed,
-        ),
-        claim(
-            "It does so beyond what the number of parameters tells.",
-            partial_correlation(climbed, LADDERS, "perplexity", held="parameters"),
-            climbed,
-            "partial rank",
-        ),
-        claim(
-            "A higher area on recall means a lower perplexity on repeated bigrams.",
-            correlation(climbed, "recall", "repeat_perplexity"),
-            climbed,
-        ),
-        claim(f"A higher score on {MINI} means a lower perplexity.", correlation(small, MINI, "perplexity"), small),
+        Claim(f"A higher score on {LADDERS} means a lower perplexity.", ranks(climbed, LADDERS)),
+        Claim("It does so beyond what the number of parameters tells.", [Comparison("partial correlation", partial)]),
+        Claim("A higher area on recall means a lower perplexity on repeated bigrams.", on_repeats),
+        Claim(f"A higher score on {MINI} means a lower perplexity.", ranks(small, MINI)),
     ]
 
 
-def _modulation(rows: list[Row]) -> list[Claim]:
-    falls = {name: [100 * (1 - row["ess at 0"] / _far(row)) for row in having(rows, layer=name)] for name in ORDER}
-    repeats = {name: column(rows, "repeat_perplexity", layer=name) for name in ORDER}
-    pairs = list(itertools.pairwise(ORDER))
+def _modulation(layers: dict[str, Rows]) -> list[Claim]:
+    falls, rises = [], []
+    for first, second in itertools.pairwise(ORDER):
+        a, b = layers[first].where(offset=0), layers[second].where(offset=0)
+        falls.append(Comparison(f"fall in percent: {first}'s minus {second}'s", b.minus(a, "percent")))
+        rises.append(Comparison(f"perplexity: {second}'s minus {first}'s", b.minus(a, "repeat_perplexity")))
+    note = f"The fall is against {FAR} tokens before and after."
     return [
-        Claim(
-            "ESS falls at a separator most in attention, then in GLA, WLA and LA.",
-            both(*(gap(falls[first], falls[second]).above(0) for first, second in pairs)),
-            f"Its fall in percent, against {separators.FAR} tokens before and after: "
-            f"{listed({name: over_seeds(values) for name, values in falls.items()})}.",
-        ),
-        Claim(
-            "Their perplexities on repeated bigrams rise in that order.",
-            both(*(gap(repeats[first], repeats[second]).below(0) for first, second in pairs)),
-            f"Perplexity: {listed({name: over_seeds(values) for name, values in repeats.items()})}.",
-        ),
+        Claim("ESS falls at a separator most in attention, then in GLA, WLA and LA.", falls, note=note),
+        Claim("Their perplexities on repeated bigrams rise in that order.", rises),
     ]
 
 
-def _predictors(rows: list[Row], measure: str) -> dict[str, Interval]:
-    climbed = _layers(rows, LADDERS)
-    found = {key: correlation(climbed, key, measure) for key in (LADDERS, *abilities(), "parameters")}
-    return found | {MINI: correlation(_layers(rows, MINI), MINI, measure)}
-
-
-def notes(rows: list[Row]) -> list[str]:
-    found = [
-        f"Rank correlations with a low {words}: {listed(_predictors(rows, key))}." for key, words in MEASURES.items()
-    ]
-    means = {
-        name: [statistics.geometric_mean(column(own, key)) for key in MEASURES]
-        for (name,), own in grouped(having(rows, part="board"), "layer").items()
+def tables(rows: Rows) -> dict[str, Table]:
+    predictors = dict.fromkeys((LADDERS, *abilities(), "parameters"), _layers(rows, LADDERS)) | {
+        MINI: _layers(rows, MINI)
     }
-    each = (f"{name} {means[name][0]:.1f} ({means[name][1]:.1f})" for name in sorted(means, key=means.__getitem__))
-    return [*found, f"Test perplexity, and in brackets on repeated bigrams: {'; '.join(each)}."]
+    ranks = [[key, *(str(own.correlation(key, measure)) for measure in MEASURES)] for key, own in predictors.items()]
+    means = [
+        [name, *(statistics.geometric_mean(own.column(key)) for key in MEASURES)]
+        for name, own in rows.where(part="board").by("layer").items()
+    ]
+    return {
+        "Rank correlations with a low perplexity:": Table(["of", *MEASURES.values()], ranks),
+        "On the test text:": Table(["layer", *MEASURES.values()], sorted(means, key=lambda line: line[1])),
+    }
 
 
-def draw(rows: list[Row]) -> Figure:
-    figure, (overall, repeats, ranks, dips) = panels(4, rows=2, width=6.4, height=5.4)
-    for shift, (key, words) in zip((-0.15, 0.15), MEASURES.items(), strict=True):
-        found = _predictors(rows, key)
-        values, lows, highs = zip(*found.values(), strict=True)
-        places = [place + shift for place in range(len(found))]
-        ranks.hlines(places, lows, highs, ranks.plot(values, places, "o", label=words)[0].get_color())
-    ranks.set_yticks(range(len(found)), list(found))
-    ranks.axvline(0, color="0.6", linewidth=0.8)
-    ranks.set(xlabel="rank correlation with a low perplexity", xlim=(-1, 1), ylim=(len(found) - 0.5, -1.5))
-    ranks.legend(frameon=False, fontsize=8, ncols=2, loc="upper center")
-    measured = having(rows, part="no convolution", status="ok")
-    for name in levels(measured, "layer"):
-        own = having(measured, layer=name)
-        shares = [statistics.fmean(row[f"ess at {at}"] / _far(row) for row in own) for at in separators.OFFSETS]
-        dips.plot(separators.OFFSETS, shares, ".-", label=name)
-    dips.set(
-        xlabel="tokens after the separator", ylabel=f"total ESS at {separators.TOLERANCE:g}, over that far from it"
-    )
+def draw(rows: Rows) -> Figure:
+    figure, (overall, repeats, dips) = panels(1, 3, width=5.4, height=5.4)
+    lines(dips, _by_offset(rows), "offset", "percent")
+    dips.set(xlabel="tokens after the separator", ylabel=f"total ESS at {TOLERANCE:g}, in percent of that far from it")
     dips.legend(frameon=False, fontsize=8)
-    _draw_layers(figure, overall, rows, LADDERS, "perplexity")
-    _draw_layers(figure, repeats, rows, "recall", "repeat_perplexity")
+    for axes, score, measure in ((overall, LADDERS, "perplexity"), (repeats, "recall", "repeat_perplexity")):
+        points = {row["layer"]: (row[score], math.exp(-row[measure])) for row in _layers(rows, LADDERS)}
+        axes.plot(*zip(*points.values(), strict=True), "o", markersize=4)
+        axes.set(xlabel=f"score on {score}", ylabel=f"test {MEASURES[measure]}", xmargin=0.25)
+        name_points(figure, axes, points)
     return figure
-
-
-def _draw_layers(figure: Figure, axes: Axes, rows: list[Row], score: str, measure: str) -> None:
-    points = {row["layer"]: (row[score], math.exp(-row[measure])) for row in _layers(rows, LADDERS)}
-    axes.plot(*zip(*points.values(), strict=True), "o", markersize=4)
-    axes.set(xlabel=f"score on {score}", ylabel=f"test {MEASURES[measure]}", xmargin=0.25)
-    name_points(figure, axes, points)

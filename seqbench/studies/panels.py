@@ -1,7 +1,6 @@
 """What the studies' figures share."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -9,42 +8,43 @@ from matplotlib.figure import Figure
 from matplotlib.transforms import Bbox
 
 from seqbench.report.figures import new_figure
-from seqbench.studies.evidence import Row, column, grouped, levels
+from seqbench.studies.rows import Rows
 
 
-def panels(count: int, rows: int = 1, width: float = 3.6, height: float = 3.1) -> tuple[Figure, list[Axes]]:
-    figure = new_figure(width * count / rows, height * rows)
-    found = list(figure.subplots(rows, count // rows, squeeze=False).flat)
+def panels(rows: int, columns: int, width: float = 4.0, height: float = 3.2) -> tuple[Figure, list[Axes]]:
+    figure = new_figure(width * columns, height * rows)
+    found = list(figure.subplots(rows, columns, squeeze=False).flat)
     for axes in found:
         axes.spines[["top", "right"]].set_visible(False)
     return figure, found
 
 
-def dots(
-    axes: Axes, rows: Sequence[Row], x: str, y: str, by: str, order: Sequence[Any] = (), marker: str = "o"
-) -> None:
-    """One colour for each value of `by`, in `order` where several panels must agree."""
-    for place, level in enumerate(order or levels(rows, by)):
-        if own := [row for row in rows if row[by] == level and None not in (row[x], row[y])]:
-            axes.plot(
-                column(own, x), column(own, y), marker, markersize=4, alpha=0.75, color=f"C{place}", label=str(level)
-            )
+def with_legend(figure: Figure) -> Figure:
+    """One for all the panels."""
+    marks = {line.get_label(): line for axes in figure.axes for line in axes.get_legend_handles_labels()[0]}
+    figure.legend(handles=list(marks.values()), loc="outside upper center", ncols=4, frameon=False, fontsize=8)
+    return figure
 
 
-def lines(axes: Axes, rows: Sequence[Row], x: str, y: str, by: str) -> None:
-    for (level,), own in grouped(rows, by).items():
-        steps = sorted(levels(own, x))
-        axes.plot(steps, [np.mean(column(own, y, **{x: at})) for at in steps], "o-", markersize=4, label=str(level))
+def dots(axes: Axes, groups: Mapping[str, Rows], x: str, y: str, marker: str = "o") -> None:
+    """A colour for each group. An empty group takes one too, so that panels agree."""
+    for place, (label, own) in enumerate(groups.items()):
+        points = own.where(lambda row: None not in (row[x], row[y]))
+        axes.plot(points.column(x), points.column(y), f"C{place}{marker}", markersize=4, alpha=0.75, label=label)
 
 
-def bars(axes: Axes, rows: Sequence[Row], y: str, by: str, colour_by: str) -> None:
-    """A horizontal bar for the mean of each value of `by`, and a dot for each seed."""
-    colours = levels(rows, colour_by)
-    for place, own in enumerate(grouped(rows, by).values()):
-        values, colour = column(own, y), f"C{colours.index(own[0][colour_by])}"
-        axes.barh(place, np.mean(values or [0]), color=colour, alpha=0.35)
-        axes.plot(values, [place] * len(values), "o", markersize=4, color=colour)
-    axes.set_yticks(range(len(levels(rows, by))), levels(rows, by), fontsize=8)
+def lines(axes: Axes, groups: Mapping[str, Rows], x: str, y: str) -> None:
+    for label, own in groups.items():
+        means = {at: seeds.mean(y).value for at, seeds in own.by(x).items()}
+        axes.plot(list(means), list(means.values()), "o-", markersize=4, label=label)
+
+
+def bars(axes: Axes, groups: Mapping[str, Rows], y: str) -> None:
+    """A horizontal bar for the mean of each group, and a dot for each seed."""
+    for place, own in enumerate(groups.values()):
+        axes.barh(place, own.mean(y).value, color=f"C{place}", alpha=0.35)
+        axes.plot(own.column(y), [place] * len(own.column(y)), f"C{place}o", markersize=4)
+    axes.set_yticks(range(len(groups)), list(groups), fontsize=8)
     axes.invert_yaxis()
 
 

@@ -3,8 +3,6 @@
 from typing import Literal
 
 Size = Literal["quick", "full", "published"]
-FIRST_NAME = "small"
-"""The first release's name for the quick size. `--size` takes either, and verdict.json holds this one."""
 
 STUDIES = {
     "dlr-atomic": "DLR, DSS and attention on the eleven atomic tasks, shallow and deep",

@@ -1,4 +1,4 @@
-"""Settings that the ESS studies share. docs/studies.md gives the reasons."""
+"""Settings that the ESS studies share. docs/evidence.md gives the reasons."""
 
 from seqbench.core.settings import Settings
 from seqbench.studies.lab import Lab
@@ -47,7 +47,3 @@ def mqar(lab: Lab, pairs: int, length: int | None = None) -> Settings:
 
 def doubling(first: int, last: int) -> list[int]:
     return [first * 2**k for k in range((last // first).bit_length())]
-
-
-def seeds(lab: Lab, quick: int, full: int) -> list[int]:
-    return list(range({"quick": quick, "full": full, "published": 3}[lab.size]))

@@ -11,10 +11,13 @@ from matplotlib.figure import Figure
 from seqbench.core.errors import BadInput
 from seqbench.ess.measure import measure_ess
 from seqbench.ess.pretrained import load_model, load_tokenizer, read_pretrained
+from seqbench.report.claims import Claim, Comparison
 from seqbench.report.figures import literal
-from seqbench.studies.evidence import Claim, Interval, Row, bootstrap, column, having
+from seqbench.report.stats import bootstrap
+from seqbench.report.tables import Table
 from seqbench.studies.lab import Lab
 from seqbench.studies.panels import panels
+from seqbench.studies.rows import Row, Rows
 from seqbench.studies.separators import TOLERANCE
 
 _NEAR = 3
@@ -109,43 +112,35 @@ def _losses(model: Any, text: list[int], window: int) -> list[Row]:
     return rows
 
 
-def _dip(rows: list[Row]) -> Interval:
-    """By how many percent ESS at a separator is above the mean of its neighbours on both sides."""
-    ess = np.array(column(rows, "total_ess"))
-    places = [k for k, row in enumerate(rows) if row["separator"] and _NEAR <= k < len(rows) - _NEAR]
-    around = [max(1e-9, np.delete(ess[k - _NEAR : k + _NEAR + 1], _NEAR).mean()) for k in places]
-    return bootstrap(100 * (ess[places] / around - 1))
-
-
-def judge(rows: list[Row]) -> list[Claim]:
+def judge(rows: Rows) -> list[Claim]:
     claims = []
     for part in PARTS:
-        dip = _dip(having(rows, part=part))
-        evidence = f"In {rows[0]['model']}, its change in percent against the {_NEAR} tokens on either side: {dip}."
-        claims.append(Claim(f"ESS dips at the separator: {part}.", dip.below(0), evidence))
+        own = rows.where(part=part)
+        ess = np.array(own.column("total_ess"))
+        places = [k for k in range(_NEAR, len(own) - _NEAR) if own[k]["separator"]]
+        around = [max(1e-9, np.delete(ess[k - _NEAR : k + _NEAR + 1], _NEAR).mean()) for k in places]
+        text = f"its change in percent, against the {_NEAR} tokens on either side, in {own[0]['model']}"
+        dip = Comparison(text, bootstrap(100 * (ess[places] / around - 1)), "behind")
+        claims.append(Claim(f"ESS dips at the separator: {part}.", [dip]))
     return claims
 
 
-def notes(rows: list[Row]) -> list[str]:
-    text = having(rows, part="text")
-    everywhere, repeated = column(text, "loss"), column(text, "loss", repeated=True)
-    overall = float(np.mean(everywhere))
-    on_repeats = f"{math.exp(np.mean(repeated)):.1f}" if repeated else "undefined"
-    return [
-        f"Perplexity is {math.exp(overall):.1f} over {len(everywhere):,} tokens, and {on_repeats} over the "
-        f"{len(repeated):,} that complete a repeated bigram."
-    ]
+def tables(rows: Rows) -> dict[str, Table]:
+    kinds = {"all": rows.where(part="text"), "those that complete a repeated bigram": rows.where(repeated=True)}
+    found = [(kind, len(own), math.exp(own.mean("loss").value)) for kind, own in kinds.items() if own]
+    return {"On the text:": Table(["tokens", "count", "perplexity"], found)}
 
 
-def draw(rows: list[Row]) -> Figure:
-    figure, found = panels(len(PARTS), rows=len(PARTS), width=17, height=2.8)
+def draw(rows: Rows) -> Figure:
+    figure, found = panels(len(PARTS), 1, width=17, height=2.8)
     figure.suptitle(literal(f"{rows[0]['model']}: total ESS at {TOLERANCE:g} by token"))
     for axes, part in zip(found, PARTS, strict=True):
-        own = having(rows, part=part)
-        axes.plot(column(own, "position"), column(own, "total_ess"), ".-")
-        for position in column(own, "position", separator=True):
+        own = rows.where(part=part)
+        axes.plot(own.column("position"), own.column("total_ess"), ".-")
+        for position in own.where(separator=True).column("position"):
             axes.axvline(position, color="C1", alpha=0.4)
-        words = ["<end>" if row["separator"] and part == "end of text" else row["token"].strip() for row in own]
-        axes.set_xticks(column(own, "position"), list(map(literal, words)), rotation=90, fontsize=7)
+        # A token such as "=" has a quote before it, if the rows were read from a CSV file.
+        words = ["<end>" if row["separator"] and part == "end of text" else row["token"].strip("' \n") for row in own]
+        axes.set_xticks(own.column("position"), list(map(literal, words)), rotation=90, fontsize=7)
         axes.set(title=f"separated by: {part}", ylim=(0, None), xlim=(0, len(own) + 1))
     return figure

@@ -93,7 +93,7 @@ def test_ess_falls_to_nothing_where_a_layer_wipes_its_state(tmp_path, inline, mo
 def test_the_study_runs_on_a_user_s_files(cli, inline, monkeypatch):
     few = {name: own for name, own in language_models.board_layers().items() if name in language_models.ORDER}
     monkeypatch.setattr(language_models, "board_layers", lambda: few)
-    monkeypatch.setattr(language_models, "seeds", lambda *_, **__: [0])
+    monkeypatch.setattr(Lab, "seeds", lambda *_, **__: {"seeds": [0]})
     monkeypatch.setattr(separators, "_MOST_SEPARATORS", 1)
     monkeypatch.setitem(language_models._SIZES, "quick", (128, TINY))
     Path("mine").mkdir()
@@ -102,8 +102,8 @@ def test_the_study_runs_on_a_user_s_files(cli, inline, monkeypatch):
     code, out, err = cli("study", "language-models", "--out", "s", "--text-file", "mine")
     assert code == 0, err
     assert Folder(next(Path("s").glob("text-*"))).task.params["ngram"] == 2
-    assert {claim["outcome"] for claim in json.loads(Path("s/verdict.json").read_text())["claims"]} == {
-        "cannot be told"
-    }
-    assert "on repeated bigrams: " in out
+    claims = json.loads(Path("s/verdict.json").read_text())["claims"]
+    assert {claim["outcome"] for claim in claims} == {"undecided"}
+    assert "seqbench study language-models --size full" in claims[0]["command"]
+    assert claims[0]["command"] in out
     assert "for another model or text" in cli("study", "language-models", "--out", "s").err
