@@ -169,11 +169,10 @@ def study(
         raise BadInput("--text-file is for the studies language-models and state-modulation")
 
     from seqbench.runner.machines import Machines
-    from seqbench.studies.corpus import read_texts
-    from seqbench.studies.lab import Lab, run_study
+    from seqbench.studies.finding import run_study
+    from seqbench.studies.lab import Lab
 
-    texts = read_texts(text_file, out) if text_file else []
-    lab = Lab(out, Machines(device, workers, slurm), cast(Size, size), hf, texts)
+    lab = Lab(out, Machines(device, workers, slurm), cast(Size, size), hf, text_file)
     emit(run_study(name, lab, overwrite).text(out))
 
 

@@ -1,7 +1,5 @@
 """What a study works with: a folder, machines, a size, and the user's own model or text."""
 
-import sys
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,15 +8,14 @@ from typing import NamedTuple, TypeVar
 
 from seqbench.core.files import json_hash, write_text
 from seqbench.core.settings import Settings
-from seqbench.records.result import Result, require_all_finished
-from seqbench.records.spec import RunSpec
-from seqbench.records.verdict import best_rate
-from seqbench.runner.machines import Machines, running
-from seqbench.runner.sweep import grid_of, plan_sweep
+from seqbench.records.result import Result
+from seqbench.runner.machines import Machines, running, search_rates
+from seqbench.runner.suites import Search
+from seqbench.runner.sweep import plan_sweep, read_grid
 from seqbench.studies.corpus import read_texts
 from seqbench.studies.registry import Size
 from seqbench.studies.rows import Row
-from seqbench_generators.scoring import merit, normalized
+from seqbench_generators.scoring import normalized
 
 T = TypeVar("T")
 
@@ -74,29 +71,20 @@ class Lab:
         Of several rates, each runs on the first seed, and the best on validation then runs on the others.
         """
         self.machines.require_ready(self.out)
-        settings: dict[tuple[str, str], dict[float, list[tuple[Row, RunSpec]]]] = defaultdict(lambda: defaultdict(list))
-        for labels, axes in sweeps:
-            plan = plan_sweep(grid_of({}, {"train.state_budget": 0} | axes, "the study", Path()), self.machines)
-            for _, spec in plan.runs:
-                key = str(labels), spec.at_rate(1.0).model_copy(update={"seed": 0}).id
-                settings[key][spec.train.lr].append((labels, spec))
-            for line in plan.skipped_lines():
-                print(line, file=sys.stderr)
-        first = [seeds[0][1] for rates in settings.values() for seeds in rates.values()]
-        with running(self.out, self.machines, first) as runner:
-            runner.train(first, "first seeds")
-            require_all_finished(runner.results.values())
-            chosen = []
-            for rates in settings.values():
-                merits = {rate: validation_merit(runner.results[seeds[0][1].id]) for rate, seeds in rates.items()}
-                chosen += rates[best_rate(merits)]
-            runner.train([spec for _, spec in chosen], "other seeds")
-            require_all_finished(runner.results.values())
-        return [LabelledRun(labels, runner.results[spec.id], runner.folders.of(spec).folder) for labels, spec in chosen]
-
-
-def validation_merit(result: Result) -> float | None:
-    return None if result.validation is None else merit(result.metric, result.validation)
+        searches, labels = [], []
+        for own, axes in sweeps:
+            grid = read_grid({}, {"train.state_budget": 0} | axes)
+            first = {key: values[:1] if key in ("seeds", "train.lr") else values for key, values in grid.items()}
+            for _, spec in plan_sweep(first, self.machines).runs:
+                searches.append((spec, Search(tuple(grid.get("train.lr", [spec.train.lr])), grid["seeds"])))
+                labels.append(own)
+        with running(self.out, self.machines, [spec for spec, _ in searches]) as runner:
+            found = search_rates(runner, searches)
+        return [
+            LabelledRun(own, runner.results[spec.id], runner.folders.of(spec).folder)
+            for own, (_, chosen) in zip(labels, found, strict=True)
+            for spec in chosen
+        ]
 
 
 def _inline_table(values: Settings) -> str:

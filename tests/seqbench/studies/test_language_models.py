@@ -104,6 +104,6 @@ def test_the_study_runs_on_a_user_s_files(cli, inline, monkeypatch):
     assert Folder(next(Path("s").glob("text-*"))).task.params["ngram"] == 2
     claims = json.loads(Path("s/verdict.json").read_text())["claims"]
     assert {claim["outcome"] for claim in claims} == {"undecided"}
-    assert "seqbench study language-models --size full" in claims[0]["command"]
+    assert claims[0]["command"] == "seqbench study language-models --size full --text-file mine --out s-full"
     assert claims[0]["command"] in out
     assert "for another model or text" in cli("study", "language-models", "--out", "s").err

@@ -10,7 +10,7 @@ import torch
 from seqbench.core.settings import parse_value
 from seqbench.records.stored import read_stored
 from seqbench.runner.machines import Machines
-from seqbench.runner.sweep import grid_of, plan_sweep
+from seqbench.runner.sweep import plan_sweep, read_grid
 from seqbench.studies import state_modulation
 from seqbench.studies.__main__ import readme
 from seqbench.studies.corpus import write_corpus
@@ -54,7 +54,7 @@ def test_every_run_of_every_size_resolves(name, size, monkeypatch, tmp_path):
     with pytest.raises(Asked) as asked:
         load_study(name).collect(Lab(tmp_path, Machines("cpu"), size))
     for _, axes in asked.value.args[0]:
-        plan = plan_sweep(grid_of({}, axes | {"seeds": 0, "train.lr": 1e-3}, name, Path()), Machines("cpu"))
+        plan = plan_sweep(read_grid({}, axes | {"seeds": 0, "train.lr": 1e-3}), Machines("cpu"))
         assert plan.skipped == []
         for _, spec in plan.runs:
             assert spec.train.steps >= (10_000 if size == "published" else 100)
