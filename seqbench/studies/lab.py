@@ -89,3 +89,9 @@ class Lab:
 
 def _inline_table(values: Settings) -> str:
     return "{ " + ", ".join(f"{key} = {value}" for key, value in values.items()) + " }"
+
+
+def __getattr__(name: str) -> object:
+    if name != "Finding":
+        raise AttributeError(name)
+    return getattr(__import__("seqbench.studies.finding", fromlist=[name]), name)
