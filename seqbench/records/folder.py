@@ -27,15 +27,21 @@ def write_spec(folder: Path, spec: RunSpec) -> None:
     write_json(folder / SPEC_NAME, spec.model_dump(mode="json"))
 
 
-def take_over(folder: Path, spec: RunSpec, result: Result | None) -> Result | None:
+def write_result(folder: Path, result: Result) -> None:
+    write_json(folder / RESULT_NAME, result.model_dump(mode="json"))
+    if result.status != "out-of-memory":
+        remove_checkpoint(folder)
+
+
+def take_over(folder: Path, spec: RunSpec) -> Result | None:
     """Have the folder describe its run as `spec` does, which has been found to be the same. The result keeps its id."""
-    stored = read_spec(folder)
-    if result and (stored.format < spec.format or stored.declared != spec.declared):
-        update = {"task": spec.task, "ladder": spec.ladder, "model": ModelRecord.of(spec, result.model.parameter_count)}
-        # A budget of 0 has it measured again. Before format 3, some operators that a user's layer may apply were wrong.
-        doubtful = ["state_budget", *(["ess_budget"] if stored.format < 3 else [])] if spec.model.is_users else []
-        result = result.model_copy(update=update | {"train": result.train | dict.fromkeys(doubtful, 0)})
-        write_json(folder / RESULT_NAME, result.model_dump(mode="json"))
+    stored, result = read_spec(folder), final_result(folder)
+    if result and (not stored.has_probe or stored.declared != spec.declared):
+        result.task, result.ladder = spec.task, spec.ladder
+        result.model = ModelRecord.of(spec, result.model.parameter_count)
+        if spec.model.is_users:  # A budget of 0 has it measured again. Before probes, some operators' ESS was wrong.
+            result.train |= {"state_budget": 0} if stored.has_probe else {"state_budget": 0, "ess_budget": 0}
+        write_result(folder, result)
     if stored != spec:
         write_spec(folder, spec)
     return result

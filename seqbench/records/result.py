@@ -8,9 +8,10 @@ from pydantic import BaseModel, ConfigDict, computed_field, model_validator
 
 from seqbench.core.errors import CheckFailed, Leak
 from seqbench.core.names import counted
+from seqbench.records.ladder import area, reach
 from seqbench.records.probe import Probe
 from seqbench.records.provenance import versions
-from seqbench.records.spec import ESS_KEYS, LOGS, LadderSpec, OnLadder, RunSpec, TaskSpec, TrainConfig
+from seqbench.records.spec import LadderSpec, OnLadder, RunSpec, TaskSpec
 
 Stored = TypeVar("Stored", bound=BaseModel)
 Status = Literal["ok", "diverged", "out-of-memory", "leaked"]
@@ -250,6 +251,35 @@ class Result(Record, OnLadder):
     probe: Probe = {}
     """Of the weights that were scored."""
 
+    @classmethod
+    def of(
+        cls,
+        spec: RunSpec,
+        hardware: dict[str, Any],
+        parameters: int | None = None,
+        rungs: Sequence[RungResult] = (),
+        status: Status = "ok",
+        reason: str | None = None,
+    ) -> Self:
+        """With these test scores, which a failed run lacks, and nothing measured yet."""
+        return cls(
+            id=spec.id,
+            status=status,
+            reason=reason,
+            task=spec.task,
+            ladder=spec.ladder,
+            model=ModelRecord.of(spec, parameters),
+            seed=spec.seed,
+            data=spec.data.content_hash if spec.data else None,
+            train=spec.train.model_dump(mode="json"),
+            metric=spec.metric,
+            metrics=_metrics(spec, rungs),
+            rungs=list(rungs) if spec.ladder else [],
+            memory=Memory(reason=None if status == "ok" else f"the run ended as {status}"),
+            hardware=hardware,
+            versions=versions(),
+        )
+
     @model_validator(mode="after")
     def _has_what_reports_read(self) -> Self:
         numbers = {"metrics.floor": self.metrics.get("floor"), "train.lr": self.train.get("lr")}
@@ -312,48 +342,21 @@ class Result(Record, OnLadder):
     def score_at_length(self) -> dict[str, float | None]:
         return {str(length): at[self.task_metric] if at else None for length, at in self.lengths.items()}
 
-    def untested_lengths(self, config: TrainConfig) -> list[int]:
-        """A length that failed is tried again, as its fault may have passed."""
-        return [length for length in dict.fromkeys(config.eval_lengths) if not self.lengths.get(length)]
+    def lacks(self, config: Any) -> Any:
+        return __import__("seqbench.train.measure", fromlist=["lacks"]).lacks(self, config)
 
-    def needs_ess(self, config: TrainConfig) -> bool:
-        """Whether to measure ESS for `config`. A budget of 0 keeps an earlier measurement."""
-        asked = config.model_dump(mode="json", include=set(ESS_KEYS))
-        redo = self.memory.reason == MEASURING_FAILED or any(
-            self.train.get(key) != value for key, value in asked.items()
-        )
-        return self.memory == Memory() or (redo and config.ess_budget > 0)
+    def needs_timing(self, config: Any) -> Any:
+        return __import__("seqbench.train.measure", fromlist=["lacks"]).lacks(self, config, True)
 
-    def needs_state(self, config: TrainConfig) -> bool:
-        """Whether to measure the state for `config`. A budget of 0, or the default, keeps an earlier measurement."""
-        if (state := self.memory.state) is None or config.state_budget == 0:
-            return state is None
-        failed = any(layer.reason == MEASURING_FAILED for layer in state.layers)
-        had = self.train.get("state_budget")
-        return failed or had == 0 or config.state_budget not in (None, had)
 
-    def lacking_logs(self, config: TrainConfig) -> list[str]:
-        return [name for name in LOGS if getattr(config, name) and not self.train.get(name)]
-
-    def lacks(self, config: TrainConfig) -> bool:
-        """Whether `config` asks for something, other than speed, that this does not have."""
-        logs = self.lacking_logs(config)
-        unchecked = not (self.tested_for_leaks and self.probe)
-        wanted = logs or unchecked or self.untested_lengths(config) or self.needs_ess(config)
-        return self.status == "ok" and bool(wanted or self.needs_state(config))
-
-    def needs_timing(self, config: TrainConfig) -> bool:
-        speed = self.throughput
-        if self.status != "ok" or not speed:
-            return self.status == "ok"
-        lengths = {self.task.load().at_length(length).length for length in config.speed_lengths}
-        never_decoded = speed.decode_tokens_per_s is None and speed.decode_reason is None
-        return (
-            not speed.alone
-            or speed.out_of_date
-            or never_decoded
-            or not lengths <= {at.length for at in speed.by_length}
-        )
+def _metrics(spec: RunSpec, rungs: Sequence[RungResult]) -> dict[str, Any]:
+    """A plain task's one rung is stored as the run's metrics."""
+    if not spec.ladder:
+        return (rungs[0].metrics if rungs else {spec.metric: None}) | {"floor": spec.task.load().floor()}
+    if not rungs:
+        return {"area": None, "reach": None, "floor": 0.0}
+    levels, scores, floors = ([getattr(rung, key) for rung in rungs] for key in ("level", "score", "floor"))
+    return {"area": area(scores, floors), "reach": reach(levels, scores).level, "floor": 0.0}
 
 
 def require_none_leaked(results: Sequence[Result]) -> None:

@@ -150,10 +150,6 @@ class LadderSpec(Frozen):
         return sorted((rung for rung in self.rungs if rung.tested), key=lambda rung: rung.level)
 
     @property
-    def has_rows(self) -> bool:
-        return self.rungs[0].rows is not None
-
-    @property
     def fingerprint(self) -> str:
         return rungs_hash(self.rungs)
 
@@ -248,15 +244,6 @@ class ModelSpec(Frozen):
     def file_name(self) -> str:
         return "+".join(dict.fromkeys(part.name for part in self.parts))[:80]
 
-    def at_length(self, length: int) -> Self:
-        """The same model, for those of its parts that are told the sequence length."""
-        lengths = told_lengths(length, length)
-        told = [
-            part.model_copy(update={"options": {key: lengths.get(key, value) for key, value in part.options.items()}})
-            for part in self.parts
-        ]
-        return self.model_copy(update={"parts": tuple(told)})
-
 
 class DataSpec(Frozen):
     path: str
@@ -344,13 +331,21 @@ class RunSpec(Frozen, OnLadder):
     def with_model(self, **changes: Any) -> Self:
         return self.model_copy(update={"model": self.model.model_copy(update=changes)})
 
+    def at_length(self, length: int) -> Self:
+        """With another length for those of the model's parts that are told it."""
+        lengths = told_lengths(length, length)
+        told = [
+            part.model_copy(update={"options": {key: lengths.get(key, value) for key, value in part.options.items()}})
+            for part in self.model.parts
+        ]
+        return self.with_model(parts=tuple(told))
+
     def at_rate(self, rate: float) -> Self:
         return self.with_train(lr=rate)
 
     def at_rung(self, rung: RungSpec) -> Self:
         """A spec for that rung alone. Unless the ladder fixes its rows, row counts scale to the top rung's tokens."""
-        assert self.ladder is not None
-        ratio = 1 if self.ladder.has_rows else self.task.load().length / rung.task.load().length
+        ratio = 1 if self.rungs[0].rows else self.task.load().length / rung.task.load().length
         counts = {key: getattr(self.train, key) for key in ("batch_size", "validation_rows", "test_rows")}
         counts = {key: max(min(count, _FEWEST_ROWS), round(count * ratio)) for key, count in counts.items()}
         return self.with_train(**counts).model_copy(update={"task": rung.task, "ladder": None})

@@ -1,7 +1,9 @@
 """From rows to tensors. What step s trains on depends on s alone, so a run resumes exactly."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -11,6 +13,7 @@ from torch import Tensor
 
 from seqbench.core.errors import BadInput
 from seqbench.core.settings import Settings, section
+from seqbench.data.manifest import read_manifest
 from seqbench.records.spec import DataSpec, RunSpec
 from seqbench.tasks.imported import PRESET
 from seqbench_generators.rng import Array, shuffled
@@ -21,6 +24,7 @@ Source = Callable[[str, Array], tuple[Array, Array]]
 """(split, row indices) to (inputs, targets)."""
 
 Item = TypeVar("Item")
+_MEASURED_TOKENS = 2**16
 
 
 class Batch(NamedTuple):
@@ -70,6 +74,14 @@ def open_source(spec: RunSpec, task: Task) -> Source:
     if (folder := Folder(spec.data.path)).content_hash != spec.data.content_hash:
         raise BadInput(f"{folder.path} holds other rows than it did when this run began")
     return folder.take
+
+
+def with_its_rows(spec: RunSpec) -> RunSpec:
+    """The spec, changed to draw its rows from the stream if its dataset folder no longer has them."""
+    with suppress(BadInput):
+        if not spec.data or read_manifest(Path(spec.data.path)).content_hash == spec.data.content_hash:
+            return spec
+    return spec.model_copy(update={"data": None})
 
 
 def any_rows(spec: RunSpec, task: Task) -> Source:
@@ -124,14 +136,18 @@ def training_batches(task: Task, inputs: Array, targets: Array, pieces: int = 1)
     return make_batches(task, inputs, targets, pieces)
 
 
+def ess_inputs(spec: RunSpec, task: Task, source: Source, samples: int) -> Tensor:
+    """The first validation rows, and fewer of them if they are long."""
+    count = min(samples, spec.train.validation_rows or samples, max(1, _MEASURED_TOKENS // task.length))
+    return model_inputs(task, source("validation", np.arange(count))[0])
+
+
 def prefetched(make: Callable[[int], Item], steps: Iterable[int]) -> Iterator[Item]:
     """make(step) for each step, with the next one made on a thread while this one is in use."""
     with ThreadPoolExecutor(1) as pool:
-        ready = None
+        coming: deque[Future[Item]] = deque()
         for step in steps:
-            coming = pool.submit(make, step)
-            if ready:
-                yield ready.result()
-            ready = coming
-        if ready:
-            yield ready.result()
+            coming.append(pool.submit(make, step))
+            if len(coming) > 1:
+                yield coming.popleft().result()
+        yield from (last.result() for last in coming)

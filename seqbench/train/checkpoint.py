@@ -1,21 +1,27 @@
-"""Checkpoints: tensors in safetensors, and the rest in JSON. Nothing is ever unpickled."""
+"""What training leaves in a folder: tensors in safetensors, and the rest in JSON. Nothing is unpickled."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pydantic import BaseModel
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor
 
+from seqbench.core.devices import seed_all
 from seqbench.core.errors import BadInput
 from seqbench.core.files import atomic, write_json
 from seqbench.core.settings import section
+from seqbench.layers.build import build_model
+from seqbench.layers.probing import Model
 from seqbench.layers.weights import Weights, restore, snapshot
-from seqbench.records.folder import CHECKPOINT_NAME, checkpoint_tensors
+from seqbench.records.folder import CHECKPOINT_NAME, WEIGHTS_NAME, checkpoint_tensors, final_result
 from seqbench.records.probe import Probe
-from seqbench.records.result import Point, read_stored
+from seqbench.records.result import Point
+from seqbench.records.spec import RunSpec
+from seqbench.records.stored import read_stored
 from seqbench.train.learner import Learner
 
 _MOMENTS = {"exp_avg": "mean", "exp_avg_sq": "square", "step": "count"}
@@ -36,6 +42,34 @@ class Progress(BaseModel):
     first_step_seconds: float = 0.0
     probe: Probe = {}
     """Of the latest weights."""
+
+
+class Training(NamedTuple):
+    """What a run's training has left so far, in its result or its checkpoint."""
+
+    curves: Sequence[Point] = ()
+    weights: Weights | None = None
+    validation: float | None = None
+    probe: Probe = {}
+    """Both of those weights."""
+
+
+class Damaged(BadInput):
+    """A result, a checkpoint or weights that cannot be read."""
+
+
+def new_model(spec: RunSpec) -> Model:
+    seed_all(spec.seed)  # What a layer draws and does not save comes out as it did in training.
+    return build_model(spec.model, spec.task.load())
+
+
+def model_with(spec: RunSpec, weights: Weights) -> Model | None:
+    """None if they are another model's."""
+    model = new_model(spec)
+    with suppress(RuntimeError, AttributeError):
+        restore(model, weights)
+        return model
+    return None
 
 
 def save_weights(path: Path, tensors: Mapping[str, Tensor]) -> None:
@@ -83,3 +117,17 @@ def restore_checkpoint(folder: Path | None, learner: Learner) -> tuple[Progress,
     }
     learner.optimizer.load_state_dict(learner.optimizer.state_dict() | {"state": states})
     return progress, {name: tensor.clone() for name, tensor in section(tensors, "best").items()}
+
+
+def stored_training(folder: Path) -> Training:
+    try:
+        if result := final_result(folder):
+            kept = result.status == "ok" and (folder / WEIGHTS_NAME).exists()
+            weights = load_weights(folder / WEIGHTS_NAME) if kept else None
+            return Training(result.curves, weights, result.validation, result.probe)
+        if not (folder / CHECKPOINT_NAME).exists():
+            return Training()
+        progress, tensors = read_checkpoint(folder)
+    except BadInput as fault:
+        raise Damaged(str(fault)) from None
+    return Training(progress.curves, section(tensors, "model"), progress.curves[-1].validation, progress.probe)

@@ -15,7 +15,6 @@ from seqbench.core.files import is_locked, json_hash
 from seqbench.core.sources import OTHER_FILES, text_hash
 from seqbench.ess.declared import declared_size
 from seqbench.layers.build import require_fit
-from seqbench.layers.check import require_whole
 from seqbench.layers.classes import held
 from seqbench.layers.probing import built_probe, mixers_of, steady_model
 from seqbench.layers.resolve import chosen_options
@@ -24,10 +23,12 @@ from seqbench.records.probe import same_model
 from seqbench.records.result import Result
 from seqbench.records.spec import RunSpec
 from seqbench.tasks.own import is_same_task
-from seqbench.train.stored import Damaged, begins_as_it_did, gives_its_outputs, scores_as_it_did, stored_training
+from seqbench.train.checkpoint import Damaged, stored_training
+from seqbench.train.stored import gives_its_outputs
+from seqbench.train.unprobed import behaves_as_it_did, ignored_its_marks
 from seqbench_baselines.mixers.bidirectional import Bidirectional
 
-BEHAVES = "the model gave other outputs, so something that it reads has changed"
+_BEHAVES = "the model gave other outputs, so something that it reads has changed"
 _EDITED = "the source has changed"
 
 
@@ -69,17 +70,11 @@ def _settings_that_differ(stored: RunSpec, spec: RunSpec) -> str | None:
 
 
 def _has_its_source(stored: RunSpec, spec: RunSpec) -> bool:
-    """Formats 1 and 2 hashed the user's files as text. Of a hybrid or a notebook's class, that cannot be told again."""
+    """A run without a probe hashed the user's files as text. A hybrid's or a notebook's hash cannot be made again."""
     texts = {file: text for _, code in held(spec.model.parts).values() for file, text in code.texts.items()}
-    hashes = [spec.model.source_hash, *([text_hash(texts.values())] if stored.format < 3 else [])]
+    hashes = [spec.model.source_hash, None if stored.has_probe else text_hash(texts.values())]
     same_code = not spec.model.is_users or (stored.model.source_hash in hashes and stored.versions == spec.versions)
     return same_code and is_same_task(stored.task.load(), spec.task.load())
-
-
-def _ignored_its_marks(stored: RunSpec, spec: RunSpec) -> bool:
-    """Format 2 was trained without regard to `_optim`, and format 1 also to `_no_weight_decay`."""
-    weights, decayed = list(steady_model(spec).parameters()), stored.format == 1 and spec.train.weight_decay > 0
-    return any(hasattr(p, "_optim") or (decayed and p.ndim > 1 and hasattr(p, "_no_weight_decay")) for p in weights)
 
 
 def difference(folder: Path, spec: RunSpec, device: torch.device) -> str | None:
@@ -88,30 +83,21 @@ def difference(folder: Path, spec: RunSpec, device: torch.device) -> str | None:
     if reason := _settings_that_differ(stored, spec):
         return reason
     has_source = _has_its_source(stored, spec)
-    if stored.format > 2 and not (has_source and same_model(stored.probe or spec.probe, spec.probe)):
-        return BEHAVES if has_source else _EDITED
-    training = stored_training(folder)
-    if stored.format > 2:
-        return None if gives_its_outputs(training, spec, [device]) is not False else BEHAVES
-    if spec.model.is_users:
-        require_whole(spec, device)
-        with devices.same_random_numbers_after():
-            if _ignored_its_marks(stored, spec):
-                return "it was trained without regard to the layer's optimizer marks"
-    # Scores cannot show an edit that acts only in training, so where the source is in doubt, some is done again.
-    has_trace = bool(training.curves) or (has_source and not final_result(folder))
-    if (
-        has_trace
-        and scores_as_it_did(training, spec, device)
-        and begins_as_it_did(training, spec, device, not has_source)
-    ):
+    if stored.has_probe:
+        alike = has_source and same_model(stored.probe or spec.probe, spec.probe)
+        same = alike and gives_its_outputs(stored_training(folder), spec, device) is not False
+    elif spec.model.is_users and ignored_its_marks(stored, spec, device):
+        return "it was trained without regard to the layer's optimizer marks"
+    else:
+        same = behaves_as_it_did(folder, spec, device, has_source)
+    if same:
         return None
-    return BEHAVES if has_source else _EDITED
+    return _BEHAVES if has_source else _EDITED
 
 
-def as_stored(folder: Path, spec: RunSpec) -> RunSpec:
+def _as_stored(stored: RunSpec, spec: RunSpec) -> RunSpec:
     """The same run keeps its first id and probe, which another processor would round otherwise."""
-    if (stored := read_spec(folder)).format < 3:
+    if not stored.has_probe:
         return spec
     return spec.with_model(behaviour=stored.model.behaviour).model_copy(update={"probe": stored.probe or spec.probe})
 
@@ -119,7 +105,7 @@ def as_stored(folder: Path, spec: RunSpec) -> RunSpec:
 def require_same_run(folder: Path, spec: RunSpec, device: torch.device) -> RunSpec:
     if reason := difference(folder, spec, device):
         raise BadInput(f"{folder} holds another run ({reason}): choose another --out, or pass --overwrite")
-    return as_stored(folder, spec)
+    return _as_stored(read_spec(folder), spec)
 
 
 def warn_of_idle_options(specs: Iterable[RunSpec], device: torch.device) -> None:
@@ -191,18 +177,17 @@ class RunFolders:
             stored = read_spec(folder)
         except BadInput:
             return None
-        if spec.probe and (stored.format > 2 or spec.device == self.device.type) and not is_locked(folder):
+        if spec.probe and (stored.has_probe or spec.device == self.device.type) and not is_locked(folder):
             try:
                 if difference(folder, spec, self.device):
                     return None
-                spec = as_stored(folder, spec)
-                if stored.format < 3 or stored.declared != spec.declared:
-                    take_over(folder, spec, final_result(folder))
-                return Place(spec, folder, checked=True)
+                if not stored.has_probe or stored.declared != spec.declared:
+                    take_over(folder, _as_stored(stored, spec))
+                return Place(_as_stored(stored, spec), folder, checked=True)
             except Exception as error:
                 if isinstance(error, Damaged):
                     return None
         alike = not (spec.probe and stored.probe) or same_model(stored.probe, spec.probe)
         if alike and not _settings_that_differ(stored, spec) and _has_its_source(stored, spec):
-            return Place(as_stored(folder, spec), folder)
+            return Place(_as_stored(stored, spec), folder)
         return None

@@ -1,58 +1,45 @@
 """How much of its state a run's model uses, and what that says about the run."""
 
-import numpy as np
-from torch import Tensor
-
 from seqbench.core.errors import optional
 from seqbench.ess.model import measure_model, summarize
 from seqbench.records.result import MEASURING_FAILED, Memory
-from seqbench.records.spec import RunSpec
-from seqbench.train.batches import Source, model_inputs
+from seqbench.train.batches import ess_inputs as ess_inputs
+from seqbench.train.course import Stage
 from seqbench.train.learner import Learner
 from seqbench_generators.scoring import normalized
-from seqbench_generators.task import Task
 
-_MAX_TOKENS = 2**16  # Long sequences get fewer samples.
 _CURVE_SHARE, _CURVE_POINTS, _CURVE_TOKENS = 0.4, 11, 2**17
 SOLVED, SATURATED, COLLAPSED = 0.95, 0.75, 0.1
 
 
-def ess_inputs(spec: RunSpec, task: Task, source: Source, samples: int) -> Tensor:
-    """The first validation rows."""
-    count = min(samples, spec.train.validation_rows or samples, max(1, _MAX_TOKENS // task.length))
-    return model_inputs(task, source("validation", np.arange(count))[0])
-
-
-def _measure(spec: RunSpec, task: Task, source: Source, learner: Learner, samples: int, budget: float) -> Memory:
-    if not budget:
+def _measure(stage: Stage, learner: Learner, samples: int, share: float) -> Memory:
+    config = stage.spec.train
+    if not config.ess_budget:
         return Memory(reason="train.ess_budget is 0")
-    inputs = ess_inputs(spec, task, source, samples).to(learner.device)
-    with optional(f"{spec.model.name} has no ESS"):
-        return summarize(measure_model(learner.model, inputs, spec.train.ess_tolerances, budget), task.demand)
+    inputs = stage.inputs(samples, learner.device)
+    with optional(f"{stage.spec.model.name} has no ESS"):
+        layers = measure_model(learner.model, inputs, config.ess_tolerances, config.ess_budget * share)
+        return summarize(layers, stage.task.demand)
     return Memory(reason=MEASURING_FAILED)
 
 
-def curve_points(spec: RunSpec, task: Task) -> int:
-    """How many validations measure ESS. Each needs a forward pass, which long sequences make dear."""
-    return min(spec.train.evaluations + 1, _CURVE_POINTS, _CURVE_TOKENS // task.length)
+def curve_memory(stage: Stage, learner: Learner, index: int) -> Memory:
+    """A rougher measurement at that validation, if it is one of a few that are evenly spaced and include the last.
+
+    Each needs a forward pass, which long sequences make dear. Together they take _CURVE_SHARE of the budget.
+    """
+    config, length = stage.spec.train, stage.task.length
+    count = min(config.evaluations + 1, _CURVE_POINTS, _CURVE_TOKENS // length)
+    last = min(config.evaluations, config.steps)
+    if index not in (last - round(k * last / max(1, count - 1)) for k in range(count)):
+        return Memory()
+    return _measure(stage, learner, 1 if length > 512 else min(2, config.ess_samples), _CURVE_SHARE / count)
 
 
-def on_curve(spec: RunSpec, task: Task, index: int) -> bool:
-    """Whether this validation measures ESS. Those that do are evenly spaced, and include the last."""
-    count, last = curve_points(spec, task), min(spec.train.evaluations, spec.train.steps)
-    return index in (last - round(k * last / max(1, count - 1)) for k in range(count))
-
-
-def curve_memory(spec: RunSpec, task: Task, source: Source, learner: Learner) -> Memory:
-    """A rougher measurement, for one point of the curve. All the points together take _CURVE_SHARE of the budget."""
-    budget = spec.train.ess_budget * _CURVE_SHARE / max(1, curve_points(spec, task))
-    return _measure(spec, task, source, learner, 1 if task.length > 512 else min(2, spec.train.ess_samples), budget)
-
-
-def final_memory(spec: RunSpec, task: Task, source: Source, learner: Learner, validation: float) -> Memory:
-    memory = _measure(spec, task, source, learner, spec.train.ess_samples, spec.train.ess_budget * (1 - _CURVE_SHARE))
-    memory.short_conv_state = spec.model.short_conv_state
-    memory.diagnosis = diagnose(memory, validation, task.floor())
+def final_memory(stage: Stage, learner: Learner, validation: float, shares: int) -> Memory:
+    memory = _measure(stage, learner, stage.spec.train.ess_samples, (1 - _CURVE_SHARE) / shares)
+    memory.short_conv_state = stage.spec.model.short_conv_state
+    memory.diagnosis = diagnose(memory, validation, stage.task.floor())
     return memory
 
 

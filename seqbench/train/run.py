@@ -3,49 +3,37 @@
 import logging
 import time
 import warnings
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from seqbench.core import devices
 from seqbench.core.errors import BadInput, Leak, optional
-from seqbench.core.files import locked, write_json
+from seqbench.core.files import locked
 from seqbench.ess.model import fast_paths
 from seqbench.layers.advice import NeedsGPU
-from seqbench.layers.build import build_model, require_fit
+from seqbench.layers.build import require_fit
 from seqbench.layers.check import require_sound
 from seqbench.layers.weights import snapshot
-from seqbench.records.folder import (
-    RESULT_NAME,
-    SPEC_NAME,
-    WEIGHTS_NAME,
-    clear,
-    final_result,
-    remove_checkpoint,
-    take_over,
-    write_spec,
-)
+from seqbench.records import folder as files
 from seqbench.records.probe import same_model
-from seqbench.records.provenance import versions
-from seqbench.records.result import Memory, ModelRecord, Result, Status
+from seqbench.records.result import Result
 from seqbench.records.spec import RunSpec
 from seqbench.tasks.lookup import warn_of_overlap
-from seqbench.train.checkpoint import Progress, save_weights
-from seqbench.train.compiling import compiled_path
-from seqbench.train.conditions import conditions
-from seqbench.train.course import Stage, open_course
+from seqbench.train.batches import with_its_rows
+from seqbench.train.checkpoint import Progress, new_model, save_weights
+from seqbench.train.conditions import compiled_path, conditions
+from seqbench.train.course import Course
 from seqbench.train.identity import RunFolders, identified, probed, require_same_run, warn_of_idle_options
-from seqbench.train.learner import Cut, Learner
-from seqbench.train.logs import Callback, Logs, open_logs
+from seqbench.train.learner import Learner
+from seqbench.train.logs import Callback, Logs, unwritten_logs
 from seqbench.train.loop import train
-from seqbench.train.measure import measure
-from seqbench.train.memory import ess_inputs
+from seqbench.train.measure import lacks, measure
 from seqbench.train.penalty import require_decays
 from seqbench.train.ranks import ALONE, Ranks, joined
-from seqbench.train.stored import require_saved, trained_model, with_its_rows
+from seqbench.train.stored import require_saved, trained_model
 
 _LESS_MEMORY = "Repeating the command resumes it, in smaller pieces if you lower train.memory_gb"
 
@@ -64,101 +52,17 @@ def preflight(spec: RunSpec, device: torch.device, ranks: Ranks = ALONE, here: b
         require_fit(spec, task, device)
     with conditions(spec, device):
         try:
-            course = open_course(spec, device)
-            task = course.main.task
-            require_sound(spec, task, device, [stage.task.length for stage in course.rungs if stage])
+            course = Course(spec, device)
+            lengths = [stage.task.length for stage in course.tested if stage is not course.main and not stage.refusal]
+            require_sound(spec, course.main.task, device, lengths)
             if config.decay_penalty:
-                inputs = ess_inputs(*course.main, 1).to(device)
-                require_decays(build_model(spec.model, task).to(device), config, inputs)
+                require_decays(new_model(spec).to(device), config, course.main.inputs(1, device))
         except NeedsGPU:
             if here or spec.device != "cuda":
                 raise
             warnings.warn(f"{spec.model.name} needs a GPU, so it is first checked on the cluster", stacklevel=2)
     devices.release_memory(device)  # The run may be another process's.
     warn_of_overlap(task, min(config.steps * config.batch_size, config.rows or 2**62))
-
-
-def check_and_run(
-    spec: RunSpec,
-    out: Path | RunFolders | None,
-    device: torch.device,
-    overwrite: bool,
-    callback: Callback | None = None,
-) -> tuple[Result, Path | None]:
-    """In this process, or with the others that torchrun started. It returns the result and its folder."""
-
-    def find() -> tuple[RunSpec, Path | None]:
-        warn_of_idle_options([spec], device)
-        if isinstance(out, RunFolders):
-            return out.of(spec)[:2]
-        return identified(spec, device), out
-
-    with joined(device) as ranks:
-        found, folder = ranks.from_leader(find)
-        found = found.with_model(parts=spec.model.parts)  # Each rank has its own copy of the code.
-        if overwrite or not (found.probe and folder and final_result(folder)):
-            preflight(found, device, ranks)
-        return run(
-            found if ranks.leader else as_it_was_sent(found, device),
-            folder,
-            device,
-            ranks,
-            overwrite=overwrite,
-            callback=callback,
-        ), folder
-
-
-def _claim(folder: Path, spec: RunSpec, device: torch.device, overwrite: bool) -> tuple[RunSpec, Result | None]:
-    """Make the folder this run's, and return its result if it has one."""
-    if overwrite or not (folder / SPEC_NAME).exists():
-        clear(folder, overwrite)
-        write_spec(folder, spec)
-        return spec, None
-    spec = require_same_run(folder, spec, device)
-    if result := take_over(folder, spec, final_result(folder)):
-        remove_checkpoint(folder)
-    else:
-        (folder / RESULT_NAME).unlink(missing_ok=True)
-    return spec, result
-
-
-def run(
-    spec: RunSpec,
-    folder: Path | None,
-    device: torch.device,
-    ranks: Ranks = ALONE,
-    *,
-    overwrite: bool = False,
-    alone: bool = True,
-    callback: Callback | None = None,
-) -> Result:
-    """Finish the run in `folder`, from wherever it stands. Unless `alone`, it shows no progress and is not timed.
-
-    `spec` must have been probed in this process.
-    """
-    with ExitStack() as stack:
-        stack.enter_context(locked(folder) if folder and ranks.leader else nullcontext())
-        stack.enter_context(conditions(spec, device))
-        kept, earlier = ranks.from_leader(partial(_claim, folder, spec, device, overwrite)) if folder else (spec, None)
-        spec = kept if ranks.leader else spec
-        logs = stack.enter_context(open_logs(spec, folder, callback if ranks.leader else None))
-        if folder and earlier:
-            log.info("%s already holds this run", folder)
-            if ranks.leader and earlier.status == "ok":
-                logs.begin(earlier.curves, earlier.lacking_logs(spec.train))
-                logs.end(earlier)
-            return ranks.from_leader(partial(_measure_again, earlier, spec, folder, device, alone))
-        try:
-            result = _train_and_score(spec, folder, device, ranks, alone, logs)
-        except (MemoryError, RuntimeError) as error:
-            if not devices.is_out_of_memory(error) or ranks.size > 1:
-                raise
-            cause = str(error).partition("\n")[0][:200] or "MemoryError"
-            result = _unscored(spec, device, "out-of-memory", f"{cause}. {_LESS_MEMORY}")
-        if folder and ranks.leader:
-            _save(result, folder)
-        logs.end(result)
-        return result
 
 
 def as_it_was_sent(spec: RunSpec, device: torch.device) -> RunSpec:
@@ -175,113 +79,143 @@ def as_it_was_sent(spec: RunSpec, device: torch.device) -> RunSpec:
     return own.model_copy(update={"probe": spec.probe or own.probe})
 
 
+def check_and_run(
+    spec: RunSpec,
+    out: Path | RunFolders | None,
+    device: torch.device,
+    overwrite: bool,
+    callback: Callback | None = None,
+) -> tuple[Result, Path | None]:
+    """In this process, or with the others that torchrun started. It returns the result and its folder."""
+
+    def find() -> tuple[RunSpec, Path | None]:
+        warn_of_idle_options([spec], device)
+        return out.of(spec)[:2] if isinstance(out, RunFolders) else (identified(spec, device), out)
+
+    with joined(device) as ranks:
+        found, folder = ranks.from_leader(find)
+        found = found.with_model(parts=spec.model.parts)  # Each rank has its own copy of the code.
+        if overwrite or not (found.probe and folder and files.final_result(folder)):
+            preflight(found, device, ranks)
+        if not ranks.leader:
+            found, callback = as_it_was_sent(found, device), None
+        return run(found, folder, device, ranks, overwrite=overwrite, callback=callback), folder
+
+
+def run(
+    spec: RunSpec,
+    folder: Path | None,
+    device: torch.device,
+    ranks: Ranks = ALONE,
+    *,
+    overwrite: bool = False,
+    alone: bool = True,
+    callback: Callback | None = None,
+) -> Result:
+    """Finish the run in `folder`, from wherever it stands. Unless `alone`, it shows no progress and is not timed.
+
+    `spec` must have been probed in this process.
+    """
+    with locked(folder) if folder and ranks.leader else nullcontext(), conditions(spec, device):
+        if folder:
+            kept, earlier = ranks.from_leader(partial(_claim, folder, spec, device, overwrite))
+            if earlier:
+                log.info("%s already holds this run", folder)
+                return ranks.from_leader(partial(_measure_again, earlier, kept, folder, device, alone))
+            spec = kept if ranks.leader else spec
+        with Logs(spec, folder, callback) as logs:
+            try:
+                result = _train_and_score(spec, folder, device, ranks, alone, logs)
+            except (MemoryError, RuntimeError) as error:
+                if not devices.is_out_of_memory(error) or ranks.size > 1:
+                    raise
+                cause = str(error).partition("\n")[0][:200] or "MemoryError"
+                hardware = devices.describe_hardware(device)
+                result = Result.of(spec, hardware, status="out-of-memory", reason=f"{cause}. {_LESS_MEMORY}")
+            if folder and ranks.leader:
+                files.write_result(folder, result)
+            logs.end(result)
+        return result
+
+
+def _claim(folder: Path, spec: RunSpec, device: torch.device, overwrite: bool) -> tuple[RunSpec, Result | None]:
+    """Make the folder this run's, and return its result if it has one."""
+    if overwrite or not (folder / files.SPEC_NAME).exists():
+        files.clear(folder, overwrite)
+        files.write_spec(folder, spec)
+        return spec, None
+    spec = require_same_run(folder, spec, device)
+    if result := files.take_over(folder, spec):
+        files.remove_checkpoint(folder)
+    else:
+        (folder / files.RESULT_NAME).unlink(missing_ok=True)
+    return spec, result
+
+
 def _train_and_score(
     spec: RunSpec, folder: Path | None, device: torch.device, ranks: Ranks, alone: bool, logs: Logs
 ) -> Result:
-    started, course = time.perf_counter(), open_course(spec, device)
-    task, config = course.main.task, course.main.spec.train
-    cut = ranks.from_leader(partial(course.cut, device, ranks.size))
+    started, course = time.perf_counter(), Course(spec, device)
+    cut = ranks.from_leader(partial(course.cut, ranks.size))
     fit_seconds = time.perf_counter() - started
-    devices.seed_all(spec.seed)
-    model = build_model(spec.model, task)
-    learner = Learner(model, task, config, device, ranks.size, cut)
+    learner = course.learner(new_model(spec), cut, ranks.size)
     progress = train(course, learner, folder, ranks, logs, show=alone)
-    count = sum(parameter.numel() for parameter in model.parameters())
     if ranks.size > 1:  # Rank 0 goes on by itself, in pieces of the same size.
-        learner = Learner(model, task, config, device, cut=cut._replace(pieces=cut.pieces * ranks.size))
+        learner = course.learner(learner.model, cut._replace(pieces=cut.pieces * ranks.size))
 
     def conclude() -> Result:
-        if progress.diverged or (scores := course.test(learner)) is None:
-            reason = f"the loss or the outputs were not finite by step {progress.step}: lower train.lr"
-            return _unscored(spec, device, "diverged", reason, count, curves=progress.curves)
-        if spec.model.is_users:
-            require_saved(model, spec, device, task.length)
-        if folder:
-            save_weights(folder / WEIGHTS_NAME, snapshot(model))
-        result = _result(
-            spec,
-            device,
-            count,
-            status="ok",
-            **scores,
-            validation=progress.best_score,
-            best_step=progress.best_step,
-            curves=progress.curves,
-            tested_for_leaks=True,
-            memory=Memory(),
-            paths=_paths(course.main, learner, progress),
-            pieces=cut.pieces,
-            seconds={"train": progress.train_seconds, "first_step": fit_seconds + progress.first_step_seconds},
-        )
-        result = measure(result, course, learner, alone)
+        parameters = sum(parameter.numel() for parameter in learner.model.parameters())
+        result_of = partial(Result.of, spec, devices.describe_hardware(device), parameters)
+        try:
+            if progress.diverged or not (rungs := course.test(learner)):
+                reason = f"the loss or the outputs were not finite by step {progress.step}: lower train.lr"
+                return result_of(status="diverged", reason=reason).model_copy(update={"curves": progress.curves})
+            if spec.model.is_users:
+                require_saved(learner.model, spec, device, course.main.task.length)
+            if folder:
+                save_weights(folder / files.WEIGHTS_NAME, snapshot(learner.model))
+            result = result_of(rungs)
+            result.validation, result.best_step, result.curves = (
+                progress.best_score,
+                progress.best_step,
+                progress.curves,
+            )
+            result.paths, result.pieces, result.tested_for_leaks = _paths(course, learner, progress), cut.pieces, True
+            result.seconds = {"train": progress.train_seconds, "first_step": fit_seconds + progress.first_step_seconds}
+            result = measure(result, course, learner, alone)
+        except Leak as leak:
+            return result_of(status="leaked", reason=str(leak))
         result.seconds["total"] = max(progress.train_seconds, time.perf_counter() - started)
         return result
 
-    def unless_it_leaks() -> Result:
-        try:
-            return conclude()
-        except Leak as leak:
-            return _unscored(spec, device, "leaked", str(leak), count)
-
-    return ranks.from_leader(unless_it_leaks)
+    return ranks.from_leader(conclude)
 
 
-def _paths(stage: Stage, learner: Learner, progress: Progress) -> list[str]:
-    spec, task, source = stage
+def _paths(course: Course, learner: Learner, progress: Progress) -> list[str]:
     with learner.autocast():
-        paths = fast_paths(learner.model, ess_inputs(spec, task, source, 1).to(learner.device), spec.train.compile)
+        paths = fast_paths(learner.model, course.main.inputs(1, learner.device), learner.config.compile)
     paths += ["recomputed"] if learner.cut.recompute else []
     paths += ["cuda-graph"] if progress.captured else []
-    return [*paths, compiled_path()] if spec.train.compile else paths
+    return [*paths, compiled_path()] if learner.config.compile else paths
 
 
-def _measure_again(result: Result, spec: RunSpec, folder: Path, device: torch.device, alone: bool) -> Result:
+def _measure_again(result: Result, spec: RunSpec, folder: Path, device: torch.device, timed: bool) -> Result:
     """Add what `spec` asks for and the finished run lacks."""
-    if not result.lacks(spec.train) and not (alone and result.needs_timing(spec.train)):
+    if not lacks(result, spec.train, timed):
         return result
-    if not (folder / WEIGHTS_NAME).exists():
-        log.warning("warning: %s is gone, so nothing more can be measured", folder / WEIGHTS_NAME)
-    else:
-        course, cut = open_course(with_its_rows(spec), device), Cut(spec.train.accumulation)
-        model = trained_model(folder, spec)
-        with optional(f"{spec.model.name} could not be fitted to {device}"):
-            cut = course.cut(device)
-        try:
-            learner = Learner(model, course.main.task, course.main.spec.train, device, cut=cut)
-            result = measure(result, course, learner, alone)
-        except Leak as leak:
-            failure = _unscored(spec, device, "leaked", str(leak), result.model.parameter_count)
-            result = failure.model_copy(update={"id": result.id})
-    _save(result, folder)
+    with Logs(spec, folder) as logs:
+        logs.begin(result.curves, unwritten_logs(result, spec.train))
+        logs.end(result)
+    if not (folder / files.WEIGHTS_NAME).exists():
+        log.warning("warning: %s is gone, so nothing more can be measured", folder / files.WEIGHTS_NAME)
+        return result
+    course, cut = Course(with_its_rows(spec), device), None
+    with optional(f"{spec.model.name} could not be fitted to {device}"):
+        cut = course.cut()
+    try:
+        result = measure(result, course, course.learner(trained_model(folder, spec), cut), timed)
+    except Leak as leak:
+        leaked = Result.of(spec, result.hardware, result.model.parameter_count, status="leaked", reason=str(leak))
+        result = leaked.model_copy(update={"id": result.id})
+    files.write_result(folder, result)
     return result
-
-
-def _save(result: Result, folder: Path) -> None:
-    write_json(folder / RESULT_NAME, result.model_dump(mode="json"))
-    if result.status != "out-of-memory":
-        remove_checkpoint(folder)
-
-
-def _unscored(
-    spec: RunSpec, device: torch.device, status: Status, reason: str, count: int | None = None, **fields: Any
-) -> Result:
-    metrics: dict[str, Any] = {"area": None, "reach": None} if spec.ladder else {spec.metric: None}
-    metrics |= {"floor": 0.0 if spec.ladder else spec.task.load().floor()}
-    memory = Memory(reason=f"the run ended as {status}")
-    return _result(spec, device, count, status=status, reason=reason, metrics=metrics, memory=memory, **fields)
-
-
-def _result(spec: RunSpec, device: torch.device, count: int | None, **fields: Any) -> Result:
-    return Result(
-        id=spec.id,
-        task=spec.task,
-        ladder=spec.ladder,
-        model=ModelRecord.of(spec, count),
-        seed=spec.seed,
-        data=spec.data.content_hash if spec.data else None,
-        train=spec.train.model_dump(mode="json"),
-        metric=spec.metric,
-        hardware=devices.describe_hardware(device),
-        versions=versions(),
-        **fields,
-    )

@@ -2,7 +2,8 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,8 @@ from seqbench.layers.build import build_model
 from seqbench.layers.decoding import Decoder, bytes_in
 from seqbench.records.provenance import versions
 from seqbench.records.result import MEASURING_FAILED, Speed, Throughput
-from seqbench.records.spec import RunSpec
 from seqbench.train.batches import Source, any_rows, model_inputs, training_batches
+from seqbench.train.course import Stage
 from seqbench.train.fitting import fit
 from seqbench.train.learner import Learner
 from seqbench_baselines.stepping import NoSteps, checked_state
@@ -28,31 +29,27 @@ _DECODED_ROWS, _CHECKED_STEPS, _TIMED_STEPS = 32, 128, 4
 _OTHERS_CORES = 0.5  # Other processes that use more than this many cores, or a tenth of them all, spoil a timing.
 
 
-def measure_throughput(spec: RunSpec, task: Task, learner: Learner, first_step_seconds: float) -> Throughput:
-    """Time `learner`, whose weights stay as they are, and a new model at each of `train.speed_lengths`.
+def measure_throughput(stage: Stage, learner: Learner, lengths: Sequence[int], first_step_seconds: float) -> Throughput:
+    """Time `learner`, whose weights stay as they are, and a new model at each of the `lengths`.
 
     Compile time is what the first step of training, with the measuring of its memory, took beyond a usual one. No step
     is timed as a CUDA graph, which not every layer allows.
     """
-    device, started, others = learner.device, time.perf_counter(), _others_cpu_seconds()
+    spec, device, started, others = stage.spec, learner.device, time.perf_counter(), _others_cpu_seconds()
     decoded_rows = min(_DECODED_ROWS, learner.eval_rows)
-    speed = _speed(task, any_rows(spec, task), learner, spec.train.batch_size, decoded_rows)
-    by_length = []
-    for length in spec.train.speed_lengths:
-        resized = task.at_length(length)
-        rows = max(spec.train.accumulation, spec.train.batch_size * task.length // resized.length)  # as many tokens
+    speed, by_length = _speed(stage.task, any_rows(spec, stage.task), learner, decoded_rows), []
+    for length in lengths:
+        task = stage.task.at_length(length)
+        rows = max(spec.train.accumulation, speed.batch_size * speed.length // task.length)  # as many tokens
+        other = spec.with_train(batch_size=rows, rows=None).at_length(task.length)
         with optional(f"{spec.model.name} has no speed at length {length}"):
-            config = spec.train.model_copy(update={"batch_size": rows, "rows": None})
-            other = spec.model_copy(update={"model": spec.model.at_length(resized.length), "train": config})
-            cut = fit(other, resized, resized.take, device)
-            model = build_model(other.model, resized)
-            new = Learner(model, resized, config, device, cut=cut)
-            by_length.append(_speed(resized, resized.take, new, rows, decoded_rows))
+            cut = fit(other, task, task.take, device)
+            new = Learner(build_model(other.model, task), task, other.train, device, cut=cut)
+            by_length.append(_speed(task, task.take, new, decoded_rows))
     busy_cores = (_others_cpu_seconds() - others) / (time.perf_counter() - started)
-    step_seconds = speed.batch_size * speed.length / speed.train_tokens_per_s
     return Throughput(
         **dict(speed),
-        compile_seconds=max(0.0, first_step_seconds - step_seconds),
+        compile_seconds=max(0.0, first_step_seconds - speed.batch_size * speed.length / speed.train_tokens_per_s),
         alone=busy_cores < max(_OTHERS_CORES, (psutil.cpu_count() or 1) / 10),
         hardware=devices.describe_hardware(device),
         by_length=by_length,
@@ -60,15 +57,15 @@ def measure_throughput(spec: RunSpec, task: Task, learner: Learner, first_step_s
     )
 
 
-def _speed(task: Task, source: Source, learner: Learner, rows: int, decoded_rows: int) -> Speed:
-    device = learner.device
+def _speed(task: Task, source: Source, learner: Learner, decoded_rows: int) -> Speed:
+    device, rows = learner.device, learner.config.batch_size
     pieces = training_batches(task, *source("train", np.arange(rows)), learner.cut.pieces)
     pieces = [piece.to(device) for piece in pieces]
     devices.reset_peak_memory(device)
     learner.model.train()
-    training = _median_seconds(lambda: learner.train_step(pieces, lr=0.0), device)
+    training = _step_seconds(lambda: learner.train_step(pieces, lr=0.0), device)
     learner.model.eval()
-    predicting = _median_seconds(lambda: [learner.predict(piece) for piece in pieces], device)
+    predicting = _step_seconds(lambda: [learner.predict(piece) for piece in pieces], device)
     return Speed(
         length=task.length,
         batch_size=rows,
@@ -107,12 +104,9 @@ def _time_decoding(decoder: Decoder, inputs: Tensor, rows: int) -> dict[str, Any
     taken: list[float] = []
     while len(taken) < 3 or sum(taken) < _TIMED_SECONDS / 2:
         state = decoder.copied(before)
-        devices.synchronize(device)
-        started = time.perf_counter()
-        for position in last:
-            state = decoder(position, state)[1]
-        devices.synchronize(device)
-        taken.append(time.perf_counter() - started)
+        with _timed(device, taken):
+            for position in last:
+                state = decoder(position, state)[1]
     return {
         "decode_tokens_per_s": rows * len(last) / statistics.median(taken),
         "decode_rows": rows,
@@ -121,21 +115,25 @@ def _time_decoding(decoder: Decoder, inputs: Tensor, rows: int) -> dict[str, Any
     }
 
 
-def _median_seconds(work: Callable[[], object], device: torch.device) -> float:
+def _step_seconds(step: Callable[[], object], device: torch.device) -> float:
+    """The median, after a warm-up."""
     repeats = 1 if device.type == "cpu" else 8  # As in training, a GPU's queue stays full between waits.
-
-    def timings(seconds: float, least: int) -> list[float]:
+    for least, seconds in ((1, _WARM_UP_SECONDS), (3, _TIMED_SECONDS)):
         taken: list[float] = []
         while len(taken) < least or sum(taken) < seconds:
-            started = time.perf_counter()
-            for _ in range(repeats):
-                work()
-            devices.synchronize(device)
-            taken.append(time.perf_counter() - started)
-        return taken
+            with _timed(device, taken):
+                for _ in range(repeats):
+                    step()
+    return statistics.median(taken) / repeats
 
-    timings(_WARM_UP_SECONDS, 1)
-    return statistics.median(timings(_TIMED_SECONDS, 3)) / repeats
+
+@contextmanager
+def _timed(device: torch.device, taken: list[float]) -> Iterator[None]:
+    devices.synchronize(device)
+    started = time.perf_counter()
+    yield
+    devices.synchronize(device)
+    taken.append(time.perf_counter() - started)
 
 
 def _others_cpu_seconds() -> float:

@@ -12,7 +12,7 @@ from seqbench.core import devices
 from seqbench.records.result import Result
 from seqbench.runner import machines, workers
 from seqbench.runner.workers import Crash, Job, LocalPool
-from seqbench.train import compiling
+from seqbench.train import conditions
 from tests.gpu.published import spec_of
 
 
@@ -97,7 +97,7 @@ def test_auto_says_so_if_it_passes_over_a_card(monkeypatch, caplog, driver):
 def test_each_run_is_compiled_afresh_or_its_result_says_that_it_was_not(monkeypatch, variants, path):
     """Together the three runs need more variants than either may have."""
     graphs, real = [], torch.compile
-    monkeypatch.setattr(compiling, "_VARIANTS", variants)
+    monkeypatch.setattr(conditions, "_VARIANTS", variants)
     monkeypatch.setattr(torch, "compile", lambda model: real(model, backend=lambda g, _: graphs.append(g) or g))
     settings = {"model.layers": 1, "model.mlp_ratio": 0, "model.short_conv": 0, "train.compile": True}
     settings |= {"train.steps": 1, "train.evaluations": 1, "train.validation_rows": 32, "train.test_rows": 32}

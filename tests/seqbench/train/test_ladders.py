@@ -16,7 +16,7 @@ from seqbench.records.ladder import area, reach
 from seqbench.records.probe import same_model
 from seqbench.records.spec import TrainConfig
 from seqbench.tasks.ladders import load_ladder
-from seqbench.train.course import open_course
+from seqbench.train.course import Course
 from seqbench.train.optimizer import learning_rate
 from tests.seqbench.conftest import TINY, on_two_ranks, repeatable, sets
 
@@ -34,7 +34,7 @@ def climb(cli, tiny_eval):
 
 def course_of(ladder, **train):
     settings = {f"train.{key}": value for key, value in train.items()}
-    return open_course(resolve("none", load_ladder(ladder), settings, 0, CPU), CPU)
+    return Course(resolve("none", load_ladder(ladder), settings, 0, CPU), CPU)
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_zoology_goes_through_its_five_sets_in_order_for_32_epochs():
     for step, rung, first in ((0, 0, 0), (389, 0, 389 * 256), (391, 1, 0), (628, 4, 0), (707, 0, 0), (1178, 2, 256)):
         wanted = ladder.rungs[rung].task.batch("train", first, 256)[0]
         np.testing.assert_array_equal(course.batches(step, 1, 1)[0].inputs, wanted)
-    tested = [(stage.task.length, stage.task.kv_pairs, stage.spec.train.test_rows) for stage in course.rungs]
+    tested = [(stage.task.length, stage.task.kv_pairs, stage.spec.train.test_rows) for stage in course.tested]
     pairs = [(64, 4), (64, 8), (64, 16), (128, 32), (256, 64), (512, 128), (1024, 256)]
     assert tested == [(*pair, 1000) for pair in pairs]
     assert [rung.trained for rung in ladder.tested] == [True, False, False, False, True, False, False]
