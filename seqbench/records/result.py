@@ -342,12 +342,6 @@ class Result(Record, OnLadder):
     def score_at_length(self) -> dict[str, float | None]:
         return {str(length): at[self.task_metric] if at else None for length, at in self.lengths.items()}
 
-    def lacks(self, config: Any) -> Any:
-        return __import__("seqbench.train.measure", fromlist=["lacks"]).lacks(self, config)
-
-    def needs_timing(self, config: Any) -> Any:
-        return __import__("seqbench.train.measure", fromlist=["lacks"]).lacks(self, config, True)
-
 
 def _metrics(spec: RunSpec, rungs: Sequence[RungResult]) -> dict[str, Any]:
     """A plain task's one rung is stored as the run's metrics."""

@@ -1,20 +1,17 @@
 """run.json: what a run trains, whose hash is its id, and what is to be measured on it."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, PositiveFloat, model_validator
 
-from seqbench.core.errors import BadInput
 from seqbench.core.files import json_hash
-from seqbench.core.settings import Settings, section
 from seqbench.records.probe import Probe
 from seqbench.tasks.ladders import Ladder, Rung, rungs_hash
 from seqbench.tasks.lookup import stored_task
 from seqbench.tasks.own import PREFIX
 from seqbench_baselines.backends import Backend
 from seqbench_baselines.config import BackboneConfig
-from seqbench_generators.task import MAX_LENGTH, Rows, Task
+from seqbench_generators.task import MAX_LENGTH, Task
 
 TRAINER_VERSION = 1
 """Raise it when anything that models share computes something else: a backbone, an operator, a loss or the loop.
@@ -181,7 +178,7 @@ class OnLadder:
     def load_ladder(self) -> Ladder:
         if not self.ladder:
             return Ladder.of(self.task.load())
-        rungs = (Rung(**dict(rung) | {"task": rung.task.load()}) for rung in self.ladder.rungs)
+        rungs = (Rung(r.level, r.task.load(), r.trained, r.tested, r.rows) for r in self.ladder.rungs)
         return Ladder(self.ladder.name, "", self.unit, tuple(rungs), {})
 
 
@@ -248,22 +245,6 @@ class ModelSpec(Frozen):
 class DataSpec(Frozen):
     path: str
     content_hash: str
-
-
-def open_data(path: Path, settings: Settings) -> tuple[Task, tuple[DataSpec, Rows]]:
-    """The task of a dataset folder, whose bytes are checked first."""
-    from seqbench.data.rungs import rung_folders
-    from seqbench.data.verify import verify
-
-    if rungs := rung_folders(path):
-        raise BadInput(
-            f"{path} holds a ladder: name one rung, as in --data {rungs[0]}, or draw its rows with --ladder NAME"
-        )
-    if given := section(settings, "task"):
-        raise BadInput(f"task.{next(iter(given))} cannot be set with --data: the folder fixes the task")
-    manifest = verify(path)
-    task, _, rows = manifest.identity
-    return task, (DataSpec(path=str(path.resolve()), content_hash=manifest.content_hash), rows)
 
 
 class RunSpec(Frozen, OnLadder):

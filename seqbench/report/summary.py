@@ -83,10 +83,6 @@ def run_title(result: Result) -> str:
     return number(f"{model.name} on {result.label}, seed {result.seed}, {number(model.parameter_count)} parameters")
 
 
-def run_summary(result: Result, folder: Path) -> str:
-    return f"{run_title(result)}\n" + "\n\n".join(table.text() for table in run_tables(result, folder))
-
-
 def run_tables(result: Result, folder: Path | None = None) -> list[Table]:
     speed = result.throughput
     rows = _score_rows(result) if result.status == "ok" else [("status", result.status)]

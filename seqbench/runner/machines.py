@@ -24,7 +24,7 @@ from seqbench.runner.suites import Search, Validation
 from seqbench.runner.workers import Crash, Job, LocalPool, require_no_worker
 from seqbench.train.identity import RunFolders, warn_of_idle_options
 from seqbench.train.logs import Callback
-from seqbench.train.measure import lacks
+from seqbench.train.measure import lacks, needs_timing
 from seqbench_generators.scoring import merit
 
 _WORKER_BYTES = 2**29
@@ -99,7 +99,7 @@ class Runner:
 
         def is_wanted(spec: RunSpec) -> bool:
             result = self.results[spec.id]
-            return result.needs_timing(spec.train) or (spec != self.asked[spec.id] and lacks(result, spec.train))
+            return needs_timing(result, spec.train) or (spec != self.asked[spec.id] and lacks(result, spec.train))
 
         self._perform(list(filter(is_wanted, specs)), "timing", timed=True)
 

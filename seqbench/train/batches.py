@@ -12,13 +12,12 @@ import torch
 from torch import Tensor
 
 from seqbench.core.errors import BadInput
-from seqbench.core.settings import Settings, section
 from seqbench.data.manifest import read_manifest
-from seqbench.records.spec import DataSpec, RunSpec
+from seqbench.records.spec import RunSpec
 from seqbench.tasks.imported import PRESET
 from seqbench_generators.rng import Array, shuffled
 from seqbench_generators.scoring import IGNORE
-from seqbench_generators.task import Rows, Task
+from seqbench_generators.task import Task
 
 Source = Callable[[str, Array], tuple[Array, Array]]
 """(split, row indices) to (inputs, targets)."""
@@ -47,22 +46,6 @@ class Batch(NamedTuple):
             return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
         return Batch(moved(self.inputs), moved(self.scored), moved(self.targets), moved(self.weights), self.share)
-
-
-def open_data(path: Path, settings: Settings) -> tuple[Task, tuple[DataSpec, Rows]]:
-    """The task of a dataset folder, whose bytes are checked first."""
-    from seqbench.data.rungs import rung_folders
-    from seqbench.data.verify import verify
-
-    if rungs := rung_folders(path):
-        raise BadInput(
-            f"{path} holds a ladder: name one rung, as in --data {rungs[0]}, or draw its rows with --ladder NAME"
-        )
-    if given := section(settings, "task"):
-        raise BadInput(f"task.{next(iter(given))} cannot be set with --data: the folder fixes the task")
-    manifest = verify(path)
-    task, _, rows = manifest.identity
-    return task, (DataSpec(path=str(path.resolve()), content_hash=manifest.content_hash), rows)
 
 
 def open_source(spec: RunSpec, task: Task) -> Source:

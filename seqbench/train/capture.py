@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -48,18 +49,25 @@ def obstacle(learner: Learner) -> str | None:
     return None if learner.optimizer.defaults["fused"] else "the model has complex parameters"
 
 
-class CapturedStep:
-    """`Learner.train_step` on tensors that stay in place.
+@dataclass
+class _Slot:
+    """A batch whose tensors stay in place, and its graph."""
 
-    Three eager steps come first. If the last two are the same operations, none of them on the host, the rest are
-    replayed. Otherwise all are eager, with a warning.
+    batch: Batch
+    traces: list[Trace | None] = field(default_factory=list)
+    replay: Callable[[], None] | None = None
+
+
+class CapturedSteps:
+    """`Learner.train_step` with a graph for each shape of batch, as a ladder has several.
+
+    Three eager steps of a shape come first. If the last two are the same operations, none of them on the host, the rest
+    are replayed. Otherwise all steps of all shapes are eager from then on, with a warning.
     """
 
     def __init__(self, learner: Learner) -> None:
-        self.learner, self.possible = learner, True
-        self.batch: Batch | None = None
-        self.replay: Callable[[], None] | None = None
-        self.traces: list[Trace | None] = []
+        self.learner, self.possible, self.replayed = learner, True, False
+        self.slots: dict[torch.Size, _Slot] = {}
         if reason := obstacle(learner):
             self._give_up(reason)
         else:
@@ -70,39 +78,40 @@ class CapturedStep:
         """The loss is overwritten by the next step."""
         if not self.possible:
             return self.learner.train_step(pieces, lr)
-        self._load(*pieces)
+        slot = self._load(*pieces)
         self.lr.fill_(lr)
-        if len(self.traces) == 3 and not self.replay:
-            self._capture()
-        if self.replay:
-            self.replay()
+        if len(slot.traces) == 3 and not slot.replay:
+            self._capture(slot)
+        if slot.replay:
+            slot.replay()
+            self.replayed = True
         elif self.possible:
-            self.traces.append(Trace() if self.traces else None)  # Step 1 also makes the optimizer's state.
-            with self.graphs.warming(), self.traces[-1] or nullcontext():
-                self._step()
+            slot.traces.append(Trace() if slot.traces else None)  # Step 1 also makes the optimizer's state.
+            with self.graphs.warming(), slot.traces[-1] or nullcontext():
+                self._step(slot)
         else:
-            self._step()
+            self._step(slot)
         return self.loss
 
-    def _step(self) -> None:
-        assert self.batch is not None
-        self.loss.copy_(self.learner.train_step([self.batch], self.lr))
+    def _step(self, slot: _Slot) -> None:
+        self.loss.copy_(self.learner.train_step([slot.batch], self.lr))
 
-    def _load(self, batch: Batch) -> None:
+    def _load(self, batch: Batch) -> _Slot:
         """Scored positions are padded to a fixed number with a weight of 0. More than that need a new graph."""
-        count = len(batch.scored)
-        if self.batch is None or count > len(self.batch.scored):
-            room = count if self.batch is None else math.ceil(_SPARE * count)
+        count, slot = len(batch.scored), self.slots.get(batch.inputs.shape)
+        if slot is None or count > len(slot.batch.scored):
+            room = count if slot is None else math.ceil(_SPARE * count)
             scored, targets, weights = (x.new_zeros(room, *x.shape[1:]) for x in batch.tensors[1:])
-            self.batch = Batch(torch.empty_like(batch.inputs), scored, targets, weights)
-            self.replay, self.traces = None, []
-        for kept, new in zip(self.batch.tensors, batch.tensors, strict=True):
+            slot = _Slot(Batch(torch.empty_like(batch.inputs), scored, targets, weights))
+            self.slots[batch.inputs.shape] = slot
+        for kept, new in zip(slot.batch.tensors, batch.tensors, strict=True):
             kept[: len(new)].copy_(new)
-        if count < len(self.batch.weights):
-            self.batch.weights[count:].zero_()
+        if count < len(slot.batch.weights):
+            slot.batch.weights[count:].zero_()
+        return slot
 
-    def _capture(self) -> None:
-        first, second = filter(None, self.traces)
+    def _capture(self, slot: _Slot) -> None:
+        first, second = filter(None, slot.traces)
         if second.on_host:
             self._give_up(f"a step involves the host, in {second.on_host[0]}")
         elif first.operations != second.operations:
@@ -110,7 +119,7 @@ class CapturedStep:
         else:
             self._allow_capture(True)
             try:
-                self.replay = self.graphs.capture(self._step)
+                slot.replay = self.graphs.capture(lambda: self._step(slot))
             except RuntimeError as error:
                 self.learner.optimizer.zero_grad()
                 self._give_up(str(error).partition("\n")[0])
@@ -126,20 +135,4 @@ class CapturedStep:
         logging.getLogger("seqbench").warning("warning: train.graph does nothing here: %s", reason)
 
 
-class CapturedSteps:
-    """A graph for each shape of batch, as a ladder has several. Once one gives up, no other is begun."""
-
-    def __init__(self, learner: Learner) -> None:
-        self.learner = learner
-        self.steps: dict[torch.Size, CapturedStep] = {}
-
-    def __call__(self, pieces: list[Batch], lr: float) -> Tensor:
-        if not all(step.possible for step in self.steps.values()):
-            return self.learner.train_step(pieces, lr)
-        if (shape := pieces[0].inputs.shape) not in self.steps:
-            self.steps[shape] = CapturedStep(self.learner)
-        return self.steps[shape](pieces, lr)
-
-    @property
-    def replayed(self) -> bool:
-        return any(step.replay for step in self.steps.values())
+CapturedStep = CapturedSteps

@@ -105,10 +105,10 @@ def _add_state(result: Result, course: Course, learner: Learner) -> None:
                 rungs[stage].state = StateSize(**state.model_dump(exclude={"layers"}))
 
 
-def _lacks_speed(result: Result, config: TrainConfig) -> bool:
+def needs_timing(result: Result, config: TrainConfig) -> bool:
     speed = result.throughput
     if not speed or not speed.alone or speed.out_of_date or not (speed.decode_tokens_per_s or speed.decode_reason):
-        return True
+        return result.status == "ok"
     lengths = {result.task.load().at_length(length).length for length in config.speed_lengths}
     return not lengths <= {at.length for at in speed.by_length}
 
@@ -125,7 +125,7 @@ MEASUREMENTS = {
     "lengths": Measurement(lambda result, config: any(_untested_lengths(result, config)), _add_lengths),
     "ess": Measurement(_lacks_ess, _add_ess, ESS_KEYS),
     "state": Measurement(_lacks_state, _add_state, ("state_budget",)),
-    "speed": Measurement(_lacks_speed, _add_speed),  # Last, as its training steps move running statistics.
+    "speed": Measurement(needs_timing, _add_speed),  # Last, as its training steps move running statistics.
 }
 
 

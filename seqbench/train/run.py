@@ -175,12 +175,9 @@ def _train_and_score(
             if folder:
                 save_weights(folder / files.WEIGHTS_NAME, snapshot(learner.model))
             result = result_of(rungs)
-            result.validation, result.best_step, result.curves = (
-                progress.best_score,
-                progress.best_step,
-                progress.curves,
-            )
-            result.paths, result.pieces, result.tested_for_leaks = _paths(course, learner, progress), cut.pieces, True
+            result.validation, result.best_step = progress.best_score, progress.best_step
+            result.curves, result.tested_for_leaks = progress.curves, True
+            result.paths, result.pieces = _paths(course, learner, progress), cut.pieces
             result.seconds = {"train": progress.train_seconds, "first_step": fit_seconds + progress.first_step_seconds}
             result = measure(result, course, learner, alone)
         except Leak as leak:
