@@ -115,7 +115,7 @@ def _layers(rows: Rows, suite: str) -> Rows:
 
 
 def _by_offset(rows: Rows) -> dict[str, Rows]:
-    """For each of the paper's layers, a row for each seed and offset, with ESS as a share of that far away."""
+    """For each of the paper's layers, a row for each seed and offset, with ESS in percent of that far away."""
     found = Rows()
     for row in rows.where(part="no convolution", status="ok"):
         far = max(1e-9, (row[f"ess at {-FAR}"] + row[f"ess at {FAR}"]) / 2)
@@ -162,9 +162,8 @@ def _modulation(layers: dict[str, Rows]) -> list[Claim]:
 
 
 def tables(rows: Rows) -> dict[str, Table]:
-    predictors = dict.fromkeys((LADDERS, *abilities(), "parameters"), _layers(rows, LADDERS)) | {
-        MINI: _layers(rows, MINI)
-    }
+    predictors = dict.fromkeys((LADDERS, *abilities(), "parameters"), _layers(rows, LADDERS))
+    predictors[MINI] = _layers(rows, MINI)
     ranks = [[key, *(str(own.correlation(key, measure)) for measure in MEASURES)] for key, own in predictors.items()]
     means = [
         [name, *(statistics.geometric_mean(own.column(key)) for key in MEASURES)]

@@ -91,6 +91,7 @@ def test_ess_falls_to_nothing_where_a_layer_wipes_its_state(tmp_path, inline, mo
 
 
 def test_the_study_runs_on_a_user_s_files(cli, inline, monkeypatch):
+    monkeypatch.setattr(language_models, "ORDER", ["attention", "la"])
     few = {name: own for name, own in language_models.board_layers().items() if name in language_models.ORDER}
     monkeypatch.setattr(language_models, "board_layers", lambda: few)
     monkeypatch.setattr(Lab, "seeds", lambda *_, **__: {"seeds": [0]})

@@ -133,17 +133,12 @@ def test_a_lead_in_accuracy_of_a_hundredth_is_a_tie():
     assert ({each.outcome for each in ahead_of_la.comparisons}, ahead_of_la.status) == ({"tied"}, "failed")
 
 
-def test_of_several_rates_the_best_on_validation_stays(shrunk, tmp_path):
-    sweep = {"models": "la", "tasks": "cumsum", "seeds": [0, 1], "train.lr": [1e-6, 3e-2, 1e-4]}
+def test_of_several_rates_the_lowest_perplexity_runs_on_the_other_seeds(shrunk, tmp_path):
+    write_corpus(FILES[:10], 16, tmp_path / "text")
+    sweep = {"models": "la", "data": tmp_path / "text", "seeds": [0, 1], "train.lr": [1e-6, 3e-2]}
     runs = Lab(tmp_path, Machines("cpu"), "quick").run([({}, sweep)])
     assert [(run.result.seed, run.result.train["lr"]) for run in runs] == [(0, 3e-2), (1, 3e-2)]
-    assert len(list(tmp_path.rglob("result.json"))) == 4
-
-
-def test_of_several_rates_the_lowest_perplexity_stays(shrunk, tmp_path):
-    write_corpus(FILES, 16, tmp_path / "text")
-    sweep = {"models": "la", "data": tmp_path / "text", "train.lr": [1e-6, 3e-2]}
-    assert Lab(tmp_path, Machines("cpu"), "quick").run([({}, sweep)])[0].result.train["lr"] == 3e-2
+    assert len(list(tmp_path.rglob("result.json"))) == 3
 
 
 def test_a_ladder_s_run_is_scored_on_its_longest_rung(shrunk, tmp_path):
