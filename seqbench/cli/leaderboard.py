@@ -4,16 +4,13 @@ import getpass
 import subprocess
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from seqbench.cli.options import Device, Only, OutFolder, Overwrite, OwnModel, Slurm, Workers
 from seqbench.cli.output import emit, results_only
 from seqbench.core.errors import BadInput, CheckFailed
-
-if TYPE_CHECKING:
-    from seqbench.leaderboard.rows import Board
 
 app = typer.Typer(help="Submit to the leaderboard, check it, rerun an entry and build its site.", no_args_is_help=True)
 
@@ -103,27 +100,16 @@ def reproduce(
         raise CheckFailed(f"the rerun of {name} differs from the entry")
 
 
-def _tables(folder: Path) -> list["Board"]:
-    """The board's entries among the baselines'. Where nobody has made the default board, it has just those."""
-    from seqbench.leaderboard.rows import boards
-    from seqbench.leaderboard.validate import Reader
-
-    reader = Reader()
-    entries = reader.board(folder) if folder.exists() or folder != _BOARD else []
-    entries += reader.shipped(folder).values()
-    reader.require_sound()
-    return boards(reader, entries)
-
-
 @app.command()
 @results_only()
 def build(context: typer.Context, out: OutFolder, board: BoardFolder = None, overwrite: Overwrite = False) -> None:
     """Validate the board, write its site and CSV files, and update the table in its README."""
+    from seqbench.leaderboard.board import read_boards
     from seqbench.leaderboard.markdown import write_readme
     from seqbench.leaderboard.site import write_site
 
     folder = board or context.obj
-    found = _tables(folder)
+    found = read_boards(folder, must_exist=folder != _BOARD)
     write_site(found, out, overwrite)
     if folder.exists():
         write_readme(found, folder / "README.md")
@@ -134,6 +120,8 @@ def build(context: typer.Context, out: OutFolder, board: BoardFolder = None, ove
 @results_only()
 def predictions(context: typer.Context, board: BoardFolder = None) -> None:
     """Judge eight predictions from published results on the board's entries."""
+    from seqbench.leaderboard.board import read_boards
     from seqbench.leaderboard.predictions import judge, predictions_text
 
-    emit(predictions_text(judge(_tables(board or context.obj))))
+    folder = board or context.obj
+    emit(predictions_text(judge(read_boards(folder, must_exist=folder != _BOARD))))

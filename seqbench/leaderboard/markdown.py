@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 
 from seqbench.core.files import read_text, write_text
-from seqbench.leaderboard.rows import Board
-from seqbench.report.comparison import CONTROL, HEADLINE
+from seqbench.leaderboard.board import Board
+from seqbench.report.baselines import CONTROL, HEADLINE
 from seqbench.report.tables import Cell, Table, markdown_text
 
 _END = "<!-- to here -->"
@@ -43,10 +43,10 @@ def headline(board: Board) -> str:
     """For the front page: the best entries, those that every verdict names, and the control."""
     rows: list[list[Cell]] = []
     for place, row in enumerate(board.rows):
-        if row.standing and (place < _BEST or row.name in (*HEADLINE, CONTROL)):
-            score = f"{row.standing.score:.3f} ± {row.standing.spread:.3f}"
-            groups = [f"{area:.2f}" for area in row.standing.groups.values()]
-            rows.append([row.rank, row.name, score, row.parameters, row.state_cell, *groups])
-    table = Table(["", "layer", "score", "parameters", "state", *board.groups], rows)
-    notes = board._replace(rows=[row for row in board.rows if row.name in [cells[1] for cells in rows]]).notes
-    return f"{table.markdown()}\n\n{markdown_text(' '.join(notes))}"
+        if row.overall and (place < _BEST or row.name in (*HEADLINE, CONTROL)):
+            score = f"{row.overall.mean:.3f} ± {row.overall.spread:.3f}"
+            groups = [f"{ability.mean:.2f}" for ability in row.abilities.values()]
+            rows.append([board.rank(row), row.name, score, row.parameters, row.state_cell, *groups])
+    table = Table(["rank", "layer", "score", "parameters", "state", *board.groups], rows)
+    failed = [f"{row.name} had failures." for row in board.rows if row.failures and row.name in [r[1] for r in rows]]
+    return f"{table.markdown()}\n\n{markdown_text(' '.join(failed))}".strip()

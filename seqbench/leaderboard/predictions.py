@@ -1,14 +1,16 @@
-"""Eight predictions from published results, judged on the board. docs/predictions.md has their rules and sources."""
+"""Eight predictions from published results, judged on the board. docs/evidence.md has their rules and sources."""
 
-import statistics
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise, product
-from typing import NamedTuple
 
-from seqbench.leaderboard.clauses import Clause, Evidence, Outcome, leads, ranks_like, solves
-from seqbench.leaderboard.rows import Board
-from seqbench.report.tables import Cell, Table
+from seqbench.leaderboard.board import Board
+from seqbench.records.ladder import SOLVED
+from seqbench.report.claims import Claim, Comparison
+from seqbench.report.deciding import command
+from seqbench.report.stats import TIE, Interval, rank_correlation
+from seqbench.report.table import Score, average, gap
+from seqbench.report.tables import Table
 
 _EXTRA, _FRONTIER = "ladder-extra-v1", "frontier-v1"
 _DELTA_RULES = ("deltanet", "deltanet-negative", "gated-deltanet-block", "kda", "deltaproduct", "rwkv7")
@@ -27,58 +29,90 @@ _PUBLISHED_RECALL = {  # At 1.3B parameters, in the Gated DeltaNet paper (arXiv 
 }
 
 
-def _attention_recalls_most(board: Evidence) -> Iterator[Clause]:
+class _Evidence:
+    """The scores of the boards' ranked entries. None is for an entry that is not there."""
+
+    def __init__(self, boards: Sequence[Board]) -> None:
+        self._scores = {(b.suite.name, row.name): row.scores for b in boards for row in b.rows if row.overall}
+
+    def area(self, name: str, *ladders: str, suite: str = "ladder-v1") -> Score | None:
+        """The mean over those ladders."""
+        scores = self._scores.get((suite, name))
+        return average("", [scores[key] for key in ladders]) if scores else None
+
+    def rung(self, name: str, ladder: str, level: int, suite: str = "ladder-v1") -> Score | None:
+        if not (scores := self._scores.get((suite, name))):
+            return None
+        return scores[ladder].with_scores(next(rung.counted for rung in scores[ladder].rungs if rung.level == level))
+
+
+def _with_command(comparison: Comparison, sides: Sequence[Score]) -> Comparison:
+    if comparison.outcome != "undecided":
+        return comparison
+    return comparison._replace(to_decide=command(sides, comparison.bar, comparison.tie))
+
+
+def _leads(text: str, first: Score | None, second: Score | None, by: float = 0.0) -> Comparison:
+    if not (first and second):
+        return Comparison(text, Interval(), bar=by)
+    return _with_command(Comparison(text, gap(first, second), bar=by, tie=0 if by else TIE), [first, second])
+
+
+def _solves(text: str, score: Score | None, predicted: bool = True) -> Comparison:
+    found = Comparison(text, score.estimate.interval if score else Interval(), "ahead" if predicted else "behind", SOLVED)
+    return _with_command(found, [score]) if score else found
+
+
+def _attention_recalls_most(board: _Evidence) -> Iterator[Comparison]:
     for name in _RECURRENCES:
-        ability = leads("", board.area("attention", *_RECALL_ABILITY), board.area(name, *_RECALL_ABILITY)).found
-        clause = leads(f"attention − {name}", board.area("attention", "recall"), board.area(name, "recall"))
-        yield clause._replace(aside=f"{ability.value:+.2f} on the ability" if ability else "")
+        yield _leads(f"attention − {name}", board.area("attention", "recall"), board.area(name, "recall"))
 
 
-def _order_at_equal_state(board: Evidence) -> Iterator[Clause]:
+def _order_at_equal_state(board: _Evidence) -> Iterator[Comparison]:
     for first, second in (*product(_DELTA_RULES, _GLA_AND_MAMBA2), *product(_GLA_AND_MAMBA2, _FIXED_KERNELS)):
-        yield leads(f"{first} − {second}", board.area(first, "recall"), board.area(second, "recall"))
+        yield _leads(f"{first} − {second}", board.area(first, "recall"), board.area(second, "recall"))
 
 
-def _recall_rises(board: Evidence) -> Iterator[Clause]:
+def _recall_rises(board: _Evidence) -> Iterator[Comparison]:
     for name in ("dlr", "gla", "gla-block", "mamba2-block", "gated-deltanet-block", "based"):
         for narrow, wide in pairwise((16, 32, 64)):
             areas = (board.area(name, f"recall-w{width}", suite=_FRONTIER) for width in (wide, narrow))
-            yield leads(f"{name}, width {wide} − width {narrow}", next(areas), next(areas))
+            yield _leads(f"{name}, width {wide} − width {narrow}", next(areas), next(areas))
 
 
-def _gates_forget(board: Evidence) -> Iterator[Clause]:
+def _gates_forget(board: _Evidence) -> Iterator[Comparison]:
     for name in (*_GATED, *_DELTA_RULES, "la"):
-        yield solves(f"{name} at 64 writes", board.rung(name, "overwrite", 64), name != "la")
+        yield _solves(f"{name} at 64 writes", board.rung(name, "overwrite", 64), name != "la")
 
 
-def _parity_past_training(board: Evidence) -> Iterator[Clause]:
+def _parity_past_training(board: _Evidence) -> Iterator[Comparison]:
     keep = ("lstm", "deltanet-negative", "deltaproduct", "mamba3")
     for name in (*keep, "attention", "mlstm", "mamba2-block", "deltanet"):
-        yield solves(f"{name} at 128 steps", board.rung(name, "parity", 128), name in keep)
+        yield _solves(f"{name} at 128 steps", board.rung(name, "parity", 128), name in keep)
 
 
-def _groups_are_tracked(board: Evidence) -> Iterator[Clause]:
-    yield solves("deltanet-negative at 64 swaps", board.rung("deltanet-negative", "swaps", 64))
-    yield solves("deltaproduct at 64 steps in S3", board.rung("deltaproduct", "s3", 64, _EXTRA))
+def _groups_are_tracked(board: _Evidence) -> Iterator[Comparison]:
+    yield _solves("deltanet-negative at 64 swaps", board.rung("deltanet-negative", "swaps", 64))
+    yield _solves("deltaproduct at 64 steps in S3", board.rung("deltaproduct", "s3", 64, _EXTRA))
 
 
-def _dlr(board: Evidence) -> Iterator[Clause]:
+def _dlr(board: _Evidence) -> Iterator[Comparison]:
     atomic = ("shift", "reverse", "select", "mips")
-    yield leads("dlr − dss, on four ladders", board.area("dlr", *atomic), board.area("dss", *atomic), -0.02)
-    yield solves("dlr on shift at 256 steps", board.rung("dlr", "shift", 256))
+    yield _leads("dlr − dss, on four ladders", board.area("dlr", *atomic), board.area("dss", *atomic), -0.02)
+    yield _solves("dlr on shift at 256 steps", board.rung("dlr", "shift", 256))
     for ladder, suite in (("select", "ladder-v1"), ("mips", "ladder-v1"), ("context-shift", _EXTRA)):
         attention, dlr = (board.area(name, ladder, suite=suite) for name in ("attention", "dlr"))
-        yield leads(f"attention − dlr, on {ladder}", attention, dlr, 0.2)
+        yield _leads(f"attention − dlr, on {ladder}", attention, dlr, 0.2)
 
 
-def _ranking_is_real(board: Evidence) -> Iterator[Clause]:
-    areas = {name: board.area(name, *_RECALL_ABILITY) for name in _PUBLISHED_RECALL}
-    clause = ranks_like("Spearman's correlation", list(areas.values()), list(_PUBLISHED_RECALL.values()), 0.8)
-    ours = sorted(((statistics.fmean(seeds), name) for name, seeds in areas.items() if seeds), reverse=True)
-    yield clause._replace(aside=", ".join(f"{name} {score:.2f}" for score, name in ours))
+def _ranking_is_real(board: _Evidence) -> Iterator[Comparison]:
+    scores = [board.area(name, *_RECALL_ABILITY) for name in _PUBLISHED_RECALL]
+    means = [score.estimate for score in scores if score]
+    found = rank_correlation(means, list(_PUBLISHED_RECALL.values())) if all(scores) else Interval()
+    yield Comparison("Spearman's correlation", found, bar=0.8)
 
 
-_PREDICTIONS: dict[str, Callable[[Evidence], Iterator[Clause]]] = {
+_PREDICTIONS: dict[str, Callable[[_Evidence], Iterator[Comparison]]] = {
     "Attention recalls more than every recurrence": _attention_recalls_most,
     "Delta rules recall more than GLA and Mamba-2, and those more than fixed kernels": _order_at_equal_state,
     "Recall rises with the state": _recall_rises,
@@ -88,62 +122,42 @@ _PREDICTIONS: dict[str, Callable[[Evidence], Iterator[Clause]]] = {
     "DLR matches DSS, solves shift, and is far behind attention at routing": _dlr,
     "The recall ability ranks layers as real recall does at 1.3B parameters": _ranking_is_real,
 }
-_WORST_FIRST: tuple[Outcome, ...] = ("fails", "not run", "undecided", "holds")
 
 
-class Prediction(NamedTuple):
-    text: str
-    clauses: list[Clause]
-
-    @property
-    def outcome(self) -> Outcome:
-        return min((clause.outcome for clause in self.clauses), key=_WORST_FIRST.index)
-
-    def table(self) -> Table:
-        rows: list[list[Cell]] = []
-        for clause in self.clauses:
-            found, bar = clause.found, f"{'>' if clause.above else '<'} {clause.bar:g}"
-            interval = f"{found.low:.3f} to {found.high:.3f}" if found else None
-            rows.append([clause.text, bar, found.value if found else None, interval, clause.outcome, clause.aside])
-        return Table(["clause", "predicted", "found", "95% interval", "outcome", ""], rows)
+def judge(boards: Sequence[Board]) -> list[Claim]:
+    evidence = _Evidence(boards)
+    return [Claim(text, list(comparisons(evidence))) for text, comparisons in _PREDICTIONS.items()]
 
 
-def judge(boards: Sequence[Board]) -> list[Prediction]:
-    evidence = Evidence(boards)
-    return [Prediction(text, list(clauses(evidence))) for text, clauses in _PREDICTIONS.items()]
-
-
-def tally(predictions: Sequence[Prediction]) -> str:
-    counts = Counter(prediction.outcome for prediction in predictions)
-    clauses = Counter(clause.outcome for prediction in predictions for clause in prediction.clauses)
-
-    def listed(count: Counter[Outcome]) -> str:
-        lacking = f"; {count['not run']} not run" if count["not run"] else ""
-        return f"{count['holds']} held, {count['fails']} failed, {count['undecided']} undecided{lacking}"
-
+def tally(claims: Sequence[Claim]) -> str:
+    counts = Counter(claim.status for claim in claims)
     return (
-        f"Of {len(predictions)} predictions: {listed(counts)}. Of their {clauses.total()} clauses: {listed(clauses)}."
+        f"Of {len(claims)} predictions from published results, {counts['held']} held, {counts['failed']} failed "
+        f"and {counts['undecided']} are undecided."
     )
 
 
-def _summary(predictions: Sequence[Prediction]) -> Table:
-    rows: list[list[Cell]] = []
-    for place, each in enumerate(predictions, 1):
-        counts = Counter(clause.outcome for clause in each.clauses)
-        rows.append([place, each.text, each.outcome, counts["holds"], counts["fails"], counts["undecided"]])
-    return Table(["", "prediction", "outcome", "clauses held", "failed", "undecided"], rows)
+def _summary(claims: Sequence[Claim]) -> Table:
+    """With the number of each prediction's comparisons that held, failed and are undecided."""
+    return Table.from_records(
+        {"": place, "prediction": claim.text, "result": claim.status}
+        | {status: [each.status for each in claim.comparisons].count(status) for status in ("held", "failed", "undecided")}
+        for place, claim in enumerate(claims, 1)
+    )
 
 
-def predictions_text(predictions: Sequence[Prediction]) -> str:
+def _commands(claim: Claim) -> str:
+    return "\n".join(f"# To decide {each.text}:\n{each.to_decide}" for each in claim.comparisons if each.to_decide)
+
+
+def predictions_text(claims: Sequence[Claim]) -> str:
     parts = [
-        f"{place}. {each.text}: {each.outcome}\n{each.table().text()}" for place, each in enumerate(predictions, 1)
+        f"{place}. {claim.text}: {claim.status}\n{claim.table().text()}\n{_commands(claim)}".strip()
+        for place, claim in enumerate(claims, 1)
     ]
-    return "\n\n".join([*parts, _summary(predictions).text(), tally(predictions)])
+    return "\n\n".join([*parts, _summary(claims).text(), tally(claims)])
 
 
-def predictions_markdown(predictions: Sequence[Prediction]) -> str:
-    parts = [
-        f"<details><summary>{place}. {each.text}</summary>\n\n{each.table().markdown()}\n\n</details>"
-        for place, each in enumerate(predictions, 1)
-    ]
-    return "\n\n".join([tally(predictions), _summary(predictions).markdown(), *parts])
+def predictions_markdown(claims: Sequence[Claim]) -> str:
+    parts = [f"## {place}. {claim.text}\n\n{claim.table().markdown()}" for place, claim in enumerate(claims, 1)]
+    return "\n\n".join([tally(claims), _summary(claims).markdown(), *parts])

@@ -2,68 +2,104 @@
 
 import base64
 import hashlib
+import shlex
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from seqbench.core.errors import BadInput
 from seqbench.core.files import write_text
-from seqbench.leaderboard import curves, scatter
-from seqbench.leaderboard.figures import figures
-from seqbench.leaderboard.rows import Board, Row
-from seqbench.records.entry import RunRecord
-from seqbench.records.verdict import mean
-from seqbench.report.results import at_lengths
+from seqbench.leaderboard import svg
+from seqbench.leaderboard.board import Board, Row, state_of
+from seqbench.records.ladder import SOLVED
+from seqbench.report.points import undominated
+from seqbench.report.reading import entry_arguments
+from seqbench.report.results import length_notes
+from seqbench.report.stats import TIE
+from seqbench.report.table import Score, average
 from seqbench.report.tables import Cell, Table, at_least, number
-from seqbench.tasks.ladders import Level
 
 _MARK = '<meta name="generator" content="seqbench">'
+_MOST_PAIRED = 50  # The outcomes of all pairs are in the page, and their number grows as the square.
 
 
 def _is_ours(page: Path) -> bool:
     return page.is_file() and _MARK.encode() in page.read_bytes()[:1000]
 
 
+def _csv_row(board: Board, row: Row) -> list[tuple[str, Cell]]:
+    """An ability and a task may share a name. A new column goes last, for users' scripts."""
+    about, (best, worst) = row.entry.submission, board.ranks(row) or ("unranked", None)
+    cells: list[tuple[str, Cell]] = [("rank", best), ("entry", row.name), *board.figures(row).items()]
+    cells += [("parameters", row.parameters), ("ESS", row.ess), ("TSS", row.tss), ("tokens/s", row.speed)]
+    cells += [("status", row.status), ("hardware", row.hardware)]
+    cells += [("author", about.author), ("description", about.description)]
+    cells += [(task.key, row.scores[task.key].mean if task.key in row.scores else None) for task in board.suite.tasks]
+    return [*cells, (board.state_name, row.state_cell), ("failed", row.failures), ("worst rank", worst)]
+
+
 def _csv(board: Board) -> str:
-    """Every speed, beside its hardware, and each task's mean test score. A new column goes last, for users' scripts."""
-    tasks, short, rows = [task.key for task in board.suite.tasks], board.table(None), []
-    for row, cells in zip(board.rows, short.rows, strict=True):
-        means = [row.scores[task].mean if task in row.scores else None for task in tasks]
-        about = [row.status, row.hardware, row.entry.submission.author, row.entry.submission.description]
-        rows.append([*cells[:4], *cells[6:-4], row.parameters, row.ess, row.tss, row.speed, *about, *means])
-        rows[-1] += [row.state_cell, board.failures(row)]
-    header = [*short.header[:4], *short.header[6:-4], "parameters", *short.header[-4:]]
-    return Table([*header, "hardware", "author", "description", *tasks, board.state_name, "failed"], rows).csv() + "\n"
-
-
-def _rungs(seeds: list[RunRecord], levels: list[Level]) -> str:
-    """The mean score at each level."""
-    means = (mean(run.rungs[place] for run in seeds if run.rungs) for place in range(len(levels)))
-    return ", ".join(f"{'failed' if s is None else number(s)} at {at:g}" for at, s in zip(levels, means, strict=True))
+    rows = [_csv_row(board, row) for row in board.rows]
+    header = [name for name, _ in rows[0]] if rows else ["rank", "entry", "score", "spread"]
+    return Table(header, [[cell for _, cell in row] for row in rows]).csv() + "\n"
 
 
 def _task_table(board: Board, row: Row) -> Table:
     rows: list[list[Cell]] = []
     places = {str(task.speed.hardware) for task in row.entry.tasks.values() if task.speed}
-    for key, scores in row.scores.items():
-        record, summary = row.entry.tasks[key], row.entry.submission.tasks[key]
-        seeds = "  ".join("failed" if score is None else number(score) for score in scores.seeds)
-        state = at_least(record.state.state, record.state.lower_bound) if record.state else None
-        state = state if board.ladders else row.memory(key, "total_tss")
-        sizes = [record.parameters, state, row.memory(key, "ess"), row.memory(key, "tss")]
-        speed = record.speed.train_tokens_per_s if record.speed else None
-        lengths = [run.score_at_length if run.status == "ok" else None for run in row.entry.chosen(key)]
-        notes = (
-            [_rungs(row.entry.chosen(key), board.ladders[key].levels)]
-            if board.ladders
-            else at_lengths(lengths, scores.floor)
-        )
-        notes += [f"timed on {record.speed.hardware}"] if record.speed and len(places) > 1 else []
-        rows.append(
-            [key, scores.mean, summary.spread, scores.floor, seeds, f"{summary.lr:g}", *sizes, speed, ", ".join(notes)]
-        )
+    for key, score in row.scores.items():
+        speed = row.entry.tasks[key].speed
+        seeds = "  ".join("failed" if each is None else number(each) for each in score.scores)
+        sizes = [score.size.parameters, at_least(state_of(score), score.size.lower_bound)]
+        sizes += [score.measured("ess"), score.measured("tss"), speed.train_tokens_per_s if speed else None]
+        notes = [f"{'failed' if None in rung.seeds else number(rung.mean)} at {rung.level:g}" for rung in score.rungs]
+        notes += length_notes(score) + ([f"timed on {speed.hardware}"] if speed and len(places) > 1 else [])
+        rows.append([key, score.mean, score.spread, score.task.floor, seeds, f"{score.lr:g}", *sizes, ", ".join(notes)])
     measures = ["parameters", board.state_name, "ESS", "TSS", "tokens/s"]
     return Table(["task", "score", "spread", "floor", "seeds", "lr", *measures, ""], rows)
+
+
+def _command(row: Row) -> str:
+    about = row.entry.submission
+    only = [word for task in row.entry.tasks if about.score is None for word in ("--only", task)]
+    return shlex.join(["seqbench", "eval", *entry_arguments(row.entry), "--suite", about.suite, *only])
+
+
+def _paired_scores(board: Board, row: Row) -> Iterator[tuple[str, str, Score | None]]:
+    """The label, kind and score of each line of the table of two entries."""
+    yield "score", "score", row.overall
+    for group, keys in board.groups.items():
+        scores = [row.scores[key] for key in keys if key in row.scores]
+        yield group, "score", average(group, scores) if len(scores) == len(keys) else None
+        yield from ((key, "task", row.scores.get(key)) for key in keys)
+
+
+def _pairs(board: Board) -> dict[str, Any]:
+    """For the script: each entry's lines as (label, kind, value, text), and each pair's outcomes by their initials."""
+    lines, estimates = [], []
+    for row in board.rows:
+        own: list[tuple[str, str, float | None, str]] = []
+        paired = list(_paired_scores(board, row))
+        for label, kind, score in paired:
+            text = f"{number(score.mean)} ± {number(score.spread)}" if score else "-"
+            if score and score.rungs:
+                text += f"\n{score.reach.short()} {score.task.unit}"
+            failed = "\nfailed" if score and score.failure else ""
+            own.append((label, kind, round(score.mean, 4) if score else None, text + failed))
+        own.append(("parameters", "size", row.parameters, number(row.parameters)))
+        own.append((board.state_name, "size", None if row.lower_bound else row.state, number(row.state_cell)))
+        lines.append([*own, ("ESS", "size", row.ess, number(row.ess))])
+        estimates.append([score.estimate if score else None for _, _, score in paired])
+    outcomes = [
+        [
+            "".join((a - b).interval.outcome()[0] if a and b else "-" for a, b in zip(first, second, strict=True))
+            for second in estimates[:_MOST_PAIRED]
+        ]
+        for first in estimates[:_MOST_PAIRED]
+    ]
+    return {"lines": lines, "outcomes": outcomes}
 
 
 def write_site(boards: list[Board], out: Path, overwrite: bool) -> None:
@@ -78,14 +114,14 @@ def write_site(boards: list[Board], out: Path, overwrite: bool) -> None:
     scripts = (Path(__file__).parent / "templates" / name for name in ("tables.js", "pair.js"))
     script = "\n".join(path.read_text(encoding="utf-8") for path in scripts)
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    pages.globals |= {"number": number, "mean": mean, "script": script, "script_hash": digest, "mark": _MARK}
-    pages.globals |= {"scatter": scatter, "curves": curves, "figures": figures}
-    index = pages.get_template("index.html").render(boards=boards)
-    files, entry_page = {out / "index.html": index}, pages.get_template("entry.html")
+    pages.globals |= {"script": script, "script_hash": digest, "mark": _MARK, "SOLVED": SOLVED, "TIE": TIE}
+    pages.globals |= {"number": number, "average": average, "undominated": undominated, "svg": svg, "pairs": _pairs}
+    files = {out / "index.html": pages.get_template("index.html").render(boards=boards, most_paired=_MOST_PAIRED)}
+    entry_page = pages.get_template("entry.html")
     for board in boards:
         files[out / f"{board.suite.name}.csv"] = _csv(board)
         for row in board.rows:
-            page = entry_page.render(board=board, row=row, table=_task_table(board, row))
+            page = entry_page.render(board=board, row=row, table=_task_table(board, row), command=_command(row))
             files[out / "entries" / board.suite.name / f"{row.name}.html"] = page
     if not (overwrite or _is_ours(out / "index.html")) and (there := [path for path in files if path.exists()]):
         raise BadInput(f"{there[0]} exists and is not seqbench's: choose another --out, or pass --overwrite")

@@ -3,7 +3,8 @@
 import math
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 from pydantic import Field
 
@@ -86,6 +87,16 @@ class Verdict(Record):
         """The file's content. Unused fields are left out, so that a released suite's file stays as it was."""
         unused: dict[str, Any] = {"tasks": {i: {"ladder"} for i, task in enumerate(self.tasks) if not task.ladder}}
         return self.model_dump(mode="json", exclude=unused | ({} if self.left_out else {"left_out": True}))
+
+
+class Finished(NamedTuple):
+    """A verdict with its runs."""
+
+    verdict: Verdict
+    results: dict[str, Result]
+    """By their ids."""
+    path: Path
+    """Of the verdict's file."""
 
 
 def best_rate(validation: Mapping[float, float | None], margin: float = 0.0) -> float:

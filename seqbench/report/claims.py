@@ -18,6 +18,8 @@ class Comparison(NamedTuple):
     bar: float = 0.0
     tie: float = 0.0
     """`stats.TIE` where two scores are compared, and so can be tied."""
+    to_decide: str = ""
+    """The cheapest command that could decide it, if it is undecided."""
 
     @property
     def outcome(self) -> Outcome:

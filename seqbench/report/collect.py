@@ -2,9 +2,9 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from seqbench.core.errors import BadInput
 from seqbench.core.files import json_hash
@@ -13,17 +13,16 @@ from seqbench.records.folder import RESULT_NAME
 from seqbench.records.probe import agree
 from seqbench.records.result import Result, read_stored
 from seqbench.records.spec import MEASUREMENTS
-from seqbench.records.verdict import VERDICT_PATTERN, TaskVerdict, Verdict
+from seqbench.records.verdict import VERDICT_PATTERN, Finished, TaskVerdict, Verdict
+from seqbench.report.table import Column, Score, grouped
+from seqbench.report.tables import setting_text
 from seqbench_baselines.config import BackboneConfig
 
-Item = TypeVar("Item")
-Key = TypeVar("Key", bound=Hashable)
 NO_VERDICT = "some of its runs ran out of memory or have been redone since, so repeat its eval command"
 
 
 class Found(NamedTuple):
-    suites: list[tuple[Verdict, dict[str, Result]]]
-    """Each verdict, with its own runs by id."""
+    suites: list[Finished]
     results: dict[Path, Result]
     """Every run, by its file."""
     loose: list[Result]
@@ -33,15 +32,15 @@ class Found(NamedTuple):
 
     @property
     def verdicts(self) -> list[Verdict]:
-        return [verdict for verdict, _ in self.suites]
+        return [suite.verdict for suite in self.suites]
 
     def as_runs(self) -> "Found":
         return self._replace(suites=[], loose=list(self.results.values()))
 
     def shown(self) -> list[Result]:
         """The results, without the runs at rates that a suite tried and did not choose."""
-        chosen = (run for verdict, runs in self.suites for task in verdict.tasks for run in chosen_runs(task, runs))
-        return [*{id(run): run for run in chosen}.values(), *self.loose]
+        chosen = [runs.get(key) for verdict, runs, _ in self.suites for task in verdict.tasks for key in task.chosen]
+        return [*{id(run): run for run in chosen if run}.values(), *self.loose]
 
     def rows(self) -> list[dict[str, Any]]:
         """Every figure of every run."""
@@ -52,15 +51,10 @@ class Found(NamedTuple):
         ]
 
 
-def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return dict(groups)
-
-
-def chosen_runs(task: TaskVerdict, runs: Mapping[str, Result]) -> list[Result]:
-    return [runs[key] for key in task.chosen if key in runs]
+def model_label(verdict: Verdict, others: Sequence[Verdict] = ()) -> str:
+    options = [f"{key}={value}" for key, value in verdict.options.items()]
+    edited = any(other.model == verdict.model and other.source_hash != verdict.source_hash for other in others)
+    return " ".join([verdict.model, *options, *([f"@{verdict.source_hash[:8]}"] if edited else [])])
 
 
 def is_unfinished(run: Result) -> bool:
@@ -110,7 +104,7 @@ def collect(folders: Sequence[Path]) -> Found:
     for files in verdict_copies.values():
         fullest = max(files, key=lambda path: sum(_has_state(task) for task in verdicts[path].tasks))
         runs = {results[file].id: standing_for[file] for path in files for file in owned[path]}
-        suites.append((verdicts[fullest].model_copy(update={"model": names[files[0]]}), runs))
+        suites.append(Finished(verdicts[fullest].model_copy(update={"model": names[files[0]]}), runs, fullest))
 
     kept = dict(sorted(kept.items(), key=lambda item: _order(item[1])))
     in_suites = {id(standing_for.get(file)) for files in owned.values() for file in files}
@@ -250,6 +244,20 @@ def varying_keys(results: Sequence[Result]) -> list[str]:
         for key, value in settings_of(result).items():
             seen[key, "" if key.startswith(shared) else result.model.name, result.label].add(repr(value))
     return list(dict.fromkeys(key for (key, _, _), values in seen.items() if len(values) > 1))
+
+
+def task_names(scores: Sequence[Score]) -> dict[Column, str]:
+    """Tasks of one name are told apart by their parameters, or else by their hashes."""
+    tasks = [same[0].task for same in grouped(scores, lambda score: score.task.column).values()]
+    names: dict[Column, str] = {}
+    for name, same in grouped(tasks, lambda task: task.name).items():
+        params = [task.spec.params if task.spec else {} for task in same]
+        keys = differing(params)
+        texts = [" ".join(f"{key}={setting_text(own[key])}" for key in keys if key in own) for own in params]
+        if len(set(texts)) < len(texts) or max(map(len, texts)) > 60:
+            texts = [f"#{task.fingerprint[-6:]}" for task in same]
+        names |= {task.column: f"{name} {text}".strip() for task, text in zip(same, texts, strict=True)}
+    return {task.column: names[task.column] for task in tasks}
 
 
 def _order(result: Result) -> tuple[Any, ...]:

@@ -1,7 +1,8 @@
 """Making and saving matplotlib figures, with no display and no global state."""
 
+import base64
+import io
 from pathlib import Path
-from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -11,8 +12,6 @@ from seqbench.core.errors import BadInput
 from seqbench.core.files import atomic, refuse_to_replace
 
 _FORMATS = (".png", ".svg", ".pdf")
-CROSS: dict[str, Any] = {"marker": "x", "markersize": 8, "markeredgewidth": 1.6, "linestyle": "", "zorder": 4}
-"""Marks a failure of the layer's own."""
 
 
 def new_figure(width: float, height: float) -> Figure:
@@ -32,6 +31,12 @@ def log_axis(axes: Axes, base: int = 2) -> None:
 def literal(text: str) -> str:
     """Text that matplotlib will not read as mathematics."""
     return text.replace("$", r"\$")
+
+
+def data_url(figure: Figure) -> str:
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png", metadata={"Software": None})
+    return "data:image/png;base64," + base64.b64encode(picture.getvalue()).decode()
 
 
 def check_picture_path(path: Path, overwrite: bool) -> None:

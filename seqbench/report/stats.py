@@ -27,10 +27,13 @@ class Interval(NamedTuple):
     high: float = math.nan
 
     def outcome(self, bar: float = 0.0, tie: float = TIE) -> Outcome:
-        """Where the figure stands against `bar`. A figure that is no score, such as a correlation, has `tie=0`."""
+        """Where the figure stands against `bar`. Only two scores can be tied: anything else has `tie=0`."""
         if bar - tie <= self.low and self.high <= bar + tie:
             return "tied"
         return "ahead" if self.low > bar else "behind" if self.high < bar else "undecided"
+
+    def known(self) -> list[float | None]:
+        return [None if math.isnan(part) else part for part in self]
 
     def __str__(self) -> str:
         if math.isnan(self.low):
@@ -44,6 +47,10 @@ class Noise(NamedTuple):
     variance: float
     freedom: float
 
+    def scaled(self, factor: float) -> "Noise":
+        """Of `factor` times the figure."""
+        return Noise(factor**2 * self.variance, self.freedom)
+
 
 def noise(seeds: Sequence[float]) -> Noise:
     """Between these seeds. It is NaN for one seed."""
@@ -54,11 +61,16 @@ def noise(seeds: Sequence[float]) -> Noise:
     return Noise(max(_LEAST_SPREAD**2, variance), len(seeds) - 1)
 
 
-def total(parts: Iterable[Noise], weight: float = 1.0) -> Noise:
-    """A weighted sum of variances, with Welch and Satterthwaite's degrees of freedom."""
+def total(parts: Iterable[Noise]) -> Noise:
+    """Of a sum of independent figures, with Welch and Satterthwaite's degrees of freedom."""
     variances, freedoms = zip(*parts, strict=True)
     shares = sum(variance**2 / freedom for variance, freedom in zip(variances, freedoms, strict=True))
-    return Noise(weight * sum(variances), sum(variances) ** 2 / shares)
+    return Noise(sum(variances), sum(variances) ** 2 / shares)
+
+
+def pooled(noises: Sequence[Noise]) -> Noise:
+    """The mean variance. Where a few of them make up most of it, it has few degrees of freedom."""
+    return total(noises).scaled(len(noises) ** -0.5)
 
 
 class Mean(NamedTuple):
@@ -72,6 +84,10 @@ class Mean(NamedTuple):
         """One seed shows no noise, so it is given the `usual` one, if that is known."""
         variance, freedom = usual if usual and len(seeds) == 1 else noise(seeds)
         return cls(statistics.fmean(seeds), Noise(variance / len(seeds), freedom))
+
+    def with_seeds(self, had: int, count: int) -> "Mean":
+        """What `count` seeds would give, if they were like the `had` so far."""
+        return Mean(self.value, Noise(self.error.variance * had / count, count - 1))
 
     def __sub__(self, other: "Mean") -> "Mean":
         return Mean(self.value - other.value, total([self.error, other.error]))
@@ -126,3 +142,10 @@ def spearman(x: Array, y: Array) -> Any:
     a, b = (ranks - ranks.mean(-1, keepdims=True) for ranks in (rankdata(x, axis=-1), rankdata(y, axis=-1)))
     with np.errstate(invalid="ignore"):
         return (a * b).sum(-1) / np.sqrt((a * a).sum(-1) * (b * b).sum(-1))
+
+
+def rank_correlation(means: Sequence[Mean], others: Sequence[float]) -> Interval:
+    """Spearman's, between some layers' means and other figures. Each mean is drawn from its t distribution."""
+    values, (variances, freedoms) = np.array([mean.value for mean in means]), np.array([m.error for m in means]).T
+    drawn = values + np.sqrt(variances) * np.random.RandomState(0).standard_t(freedoms, (5 * _RESAMPLES, len(means)))
+    return from_draws(spearman(values, np.array(others)), spearman(drawn, np.array(others)))

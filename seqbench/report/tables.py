@@ -4,14 +4,13 @@ import csv
 import html
 import io
 import re
-from collections.abc import Mapping, Sequence
+import textwrap
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from rich.cells import cell_len
 
 Cell = str | int | float | None
-NOT_PLACED = "its state is only a lower bound: declare state_size and repeat the command"
-"""Why a layer is on no plot against state."""
 
 
 def number(value: Cell) -> str:
@@ -23,6 +22,16 @@ def number(value: Cell) -> str:
     if isinstance(value, int) or abs(value) >= 1000:
         return f"{value:,.0f}"
     return f"{value:.1f}" if abs(value) >= 10 else f"{value:.3f}".replace("-0.000", "0.000")
+
+
+def setting_text(value: Any) -> str | None:
+    return None if value is None else f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def listed(words: Iterable[str]) -> str:
+    """As in "a, b and c"."""
+    *first, last = words
+    return f"{', '.join(first)} and {last}" if first else last
 
 
 def at_least(size: float | None, lower_bound: bool) -> Cell:
@@ -59,6 +68,12 @@ class Table(NamedTuple):
     @classmethod
     def of(cls, columns: Mapping[str, Sequence[Any]]) -> Self:
         return cls(list(columns), list(zip(*columns.values(), strict=True)))
+
+    @classmethod
+    def from_records(cls, records: Iterable[Mapping[str, Cell]]) -> Self:
+        """They all have the same keys."""
+        rows = list(records)
+        return cls(list(rows[0]) if rows else [], [list(row.values()) for row in rows])
 
     def records(self) -> list[dict[str, Cell]]:
         return [dict(zip(self.header, row, strict=True)) for row in self.rows]
@@ -110,3 +125,25 @@ class Table(NamedTuple):
             for row in (self.header, *self.rows)
         )
         return out.getvalue().removesuffix("\n")
+
+
+class Section(NamedTuple):
+    """A title, some text that is already laid out, and a table with its notes."""
+
+    title: str
+    table: Table
+    notes: str = ""
+    opening: str = ""
+
+    def text(self) -> str:
+        first = "\n\n" if self.opening else "\n"
+        body = "\n\n".join(filter(None, [self.opening, self.table.text(), self.notes]))
+        return f"{self.title}{first}{body}" if self.title else body
+
+    def markdown(self) -> str:
+        opening, notes = (textwrap.indent(text, "    ") for text in (self.opening, self.notes))
+        return "\n\n".join(filter(None, [f"### {markdown_text(self.title)}", opening, self.table.markdown(), notes]))
+
+    def html(self) -> str:
+        opening, notes = (text and f"<pre>{html.escape(text)}</pre>" for text in (self.opening, self.notes))
+        return f"<h2>{html.escape(self.title)}</h2>{opening}{self.table.html()}{notes}"

@@ -1,4 +1,6 @@
 // Two chosen entries fill the table of figures, and stand out in the section's plots.
+const OUTCOMES = { a: "ahead", b: "behind", t: "tied", u: "undecided" };
+
 function apart(kind, first, second) {
   if (first === null || second === null) return "-";
   if (kind === "size") return second ? `×${(first / second).toFixed(2)}` : "-";
@@ -9,14 +11,17 @@ function apart(kind, first, second) {
 function showPair(section) {
   const selects = [...section.querySelectorAll(".choice select")];
   const table = section.querySelector(".pair");
-  const figures = new Map(JSON.parse(table.dataset.figures));
-  const [first, second] = selects.map((select) => figures.get(select.value));
+  const { lines, outcomes } = JSON.parse(table.dataset.pairs);
+  const [one, other] = selects.map((select) => select.selectedIndex);
+  const [first, second] = [lines[one], lines[other]];
   table.tBodies[0].replaceChildren();
   first.forEach(([label, kind, value, text], place) => {
     const [, , otherValue, otherText] = second[place];
     const row = Object.assign(table.tBodies[0].insertRow(), { className: kind });
     row.append(Object.assign(document.createElement("th"), { scope: "row", textContent: label }));
-    for (const textContent of [text, otherText, apart(kind, value, otherValue)]) {
+    const outcome = one === other ? undefined : OUTCOMES[outcomes[one]?.[other]?.[place]];
+    const verdict = [outcome, apart(kind, value, otherValue)].filter(Boolean).join("\n");
+    for (const textContent of [text, otherText, verdict]) {
       Object.assign(row.insertCell(), { className: "number", textContent });
     }
   });

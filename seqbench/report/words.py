@@ -1,0 +1,190 @@
+"""A verdict in words: three sentences on what the layer is good and bad at, and then the figures for each ability."""
+
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from seqbench.core.names import counted
+from seqbench.records.ladder import SOLVED
+from seqbench.records.verdict import mean
+from seqbench.report.baselines import CONTROL, HEADLINE
+from seqbench.report.deciding import command
+from seqbench.report.stats import TIE, Interval, Outcome
+from seqbench.report.table import OVERALL, Score, abilities, gap, grouped, overall
+from seqbench.report.tables import Table, listed, number
+
+_COLUMNS = 110
+_LARGER = 1.05  # A size counts as larger from this ratio on.
+_LEAST_LEAD = 0.005
+_AGAINST: dict[Outcome, str] = {
+    "ahead": "ahead of",
+    "tied": "tied with",
+    "behind": "behind",
+    "undecided": "undecided against",
+}
+_MEANINGS = {
+    "recall": "finding the value that came with a key",
+    "forgetting": "keeping only the latest value of a key",
+    "copying": "repeating earlier tokens in order",
+    "fixed kernels": "moving inputs by a fixed rule, such as a delay",
+    "routing by content": "picking out inputs by what they hold",
+    "state tracking": "following a state that each step changes, such as parity",
+    "composition": "chaining several steps, such as along a path",
+    OVERALL: "the mean of the abilities above",
+}
+
+
+class Match(NamedTuple):
+    """The layer against one baseline, on one ability."""
+
+    rival: Score
+    gap: Interval
+    is_best: bool
+
+
+class Ability(NamedTuple):
+    own: Score
+    matches: list[Match]
+    """With attention, DLR and GLA, and with the best baseline."""
+
+    @property
+    def name(self) -> str:
+        return self.own.task.name
+
+    @property
+    def headline(self) -> list[Match]:
+        return [match for match in self.matches if match.rival.model.name in HEADLINE]
+
+    @property
+    def standing(self) -> str:
+        """As in "ahead of DLR and GLA, and behind attention"."""
+        by_outcome = grouped(self.headline, lambda match: match.gap.outcome())
+        parts = [
+            f"{words} {listed(HEADLINE[match.rival.model.name] for match in by_outcome[outcome])}"
+            for outcome, words in _AGAINST.items()
+            if outcome in by_outcome
+        ]
+        return ", and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
+
+    @property
+    def merit(self) -> tuple[int, float]:
+        """Its leads less its deficits, and then its mean lead. Without baselines, its score."""
+        outcomes = [match.gap.outcome() for match in self.headline]
+        lead = mean(match.gap.value for match in self.headline)
+        return outcomes.count("ahead") - outcomes.count("behind"), self.own.mean if lead is None else lead
+
+
+def _with_overall(scores: Sequence[Score]) -> dict[str, Score]:
+    found = abilities(scores)
+    return found | {OVERALL: overall(scores)} if len(found) > 1 else found
+
+
+def judged(own: Sequence[Score], rivals: Mapping[str, Sequence[Score]]) -> list[Ability]:
+    """Each ability, and then all of them together if there are several."""
+    theirs = {name: _with_overall(scores) for name, scores in rivals.items() if name != CONTROL}
+    found = []
+    for ability, score in _with_overall(own).items():
+        means = {name: scores[ability].mean for name, scores in theirs.items()}
+        best = max(means, key=means.__getitem__, default="")
+        shown = [theirs[name][ability] for name in dict.fromkeys([*HEADLINE, best]) if name in theirs]
+        found.append(Ability(score, [Match(rival, gap(score, rival), rival.model.name == best) for rival in shown]))
+    return found
+
+
+def _extreme(first: Ability, others: Sequence[Ability]) -> str:
+    """That ability, with any that stand as it does, and how they stand."""
+    if not first.headline:
+        return f"{first.name}, where it scores {first.own.mean:.2f}"
+    alike = [ability.name for ability in others if ability.standing == first.standing]
+    return f"{listed([first.name, *alike])}, where it is {first.standing}"
+
+
+def _sentences(name: str, found: Sequence[Ability]) -> list[str]:
+    *each, whole = found
+    result = f"it scores {whole.own.mean:.2f} out of 1" + (f", which is {whole.standing}" if whole.headline else "")
+    if not each:
+        return [f"{name} was tested on one ability, {whole.name}.", f"There {result}.", "Nothing else was measured."]
+    best, *middle, worst = sorted(each, key=lambda ability: ability.merit, reverse=True)
+    middle = middle if best.standing != worst.standing else []
+    return [
+        f"{name} is at its best on {_extreme(best, middle)}.",
+        f"It is at its worst on {_extreme(worst, middle)}.",
+        f"Over all {len(each)} abilities {result}.",
+    ]
+
+
+def _on_trained(ability: Score) -> float:
+    rungs = [[rung for rung in score.rungs if rung.trained] for score in ability.tasks]
+    return mean(mean(rung.mean or 0.0 for rung in trained) for trained in rungs) or 0.0
+
+
+def _larger(own: Score, rival: Score) -> Iterator[str]:
+    for what in ("state", "parameters"):
+        mine, theirs = (mean(getattr(score.size, what) for score in side.tasks) for side in (own, rival))
+        bound, unsure = (what == "state" and any(s.size.lower_bound for s in side.tasks) for side in (own, rival))
+        if mine and theirs and not unsure and mine >= _LARGER * theirs:
+            yield f"{'at least ' if bound else ''}{mine / theirs:.1f} times the {what}"
+        elif theirs is not None and (mine is None or bound or mine > theirs * _LARGER):
+            yield f"perhaps more {what}"
+
+
+def _match_row(own: Score, match: Match) -> list[str]:
+    rival, (value, low, high), outcome = match.rival, match.gap, match.gap.outcome()
+    notes = ["the best baseline"] if match.is_best else []
+    if outcome == "ahead" and own.tasks[0].rungs and _on_trained(own) - _on_trained(rival) < _LEAST_LEAD:
+        notes.append("only on rows longer than it trained on")
+    if outcome == "ahead" and (sizes := list(_larger(own, rival))):
+        notes.append(f"with {listed(sizes)}")
+    # An end that rounds to zero keeps its sign, which says whether the interval holds zero.
+    interval = f"{value:+z.2f} [{max(low, -1):+.2f}, {min(high, 1):+.2f}]"
+    return [f"  {_AGAINST[outcome]} {rival.model.name}", f"{rival.mean:.2f}", interval, "; ".join(notes)]
+
+
+def _commands(found: Sequence[Ability]) -> Iterator[str]:
+    """Under each heading, the command for those undecided comparisons."""
+    undecided = [(a.own, match.rival) for a in found for match in a.matches if match.gap.outcome() == "undecided"]
+    for text, pairs in grouped(undecided, command).items():
+        names = listed(dict.fromkeys(own.task.name for own, _ in pairs))
+        yield f"  {names} against {listed(dict.fromkeys(rival.model.name for _, rival in pairs))}:"
+        yield f"    {number(text)}"
+
+
+def paragraph(text: str) -> str:
+    return textwrap.fill(number(text), _COLUMNS, break_on_hyphens=False)
+
+
+def opening(name: str, found: Sequence[Ability], caveats: Sequence[str]) -> str:
+    """The three sentences, what limits them, and each ability's figures."""
+    parts = ["\n".join(map(paragraph, _sentences(name, found))), paragraph(" ".join(caveats))]
+    rows = [_match_row(ability.own, match) for ability in found for match in ability.matches]
+    lines = iter(Table(["", "its score", "difference", ""], rows).text().splitlines())
+    header, blocks = next(lines), []
+    for ability in found:
+        meaning = f" ({_MEANINGS[ability.name]})" if ability.name in _MEANINGS else ""
+        blocks.append(number(f"{ability.name}{meaning}: {ability.own.mean:.2f}"))
+        blocks += [next(lines) for _ in ability.matches]
+    return "\n\n".join(filter(None, [*parts, "\n".join([header, *blocks] if rows else blocks)]))
+
+
+def closing(found: Sequence[Ability]) -> str:
+    """What the words mean, and how to decide what is undecided."""
+    first, key = found[0].own.tasks[0], []
+    if first.rungs:
+        key.append(
+            "A ladder is one task at several difficulties. Its score is the mean over them, from 0 for guessing to 1, "
+            f"and its reach is the difficulty up to which the accuracy or R² is at least {SOLVED}."
+        )
+    key.append(
+        "TSS is the state that one channel of the layer holds, and ESS how much of that it uses. "
+        "State is all the numbers that the whole model carries from step to step."
+    )
+    if found[0].matches:
+        key.append(
+            "A difference is the layer's score less the baseline's, with its 95% interval over seeds. It is tied if "
+            f"the interval is within {TIE} of zero, and otherwise undecided if the interval includes zero."
+        )
+    if found[0].matches and len(first.seeds) == 1:
+        key.append("One seed shows no spread, so the intervals assume the baselines' usual spread.")
+    commands = list(_commands(found))
+    heading = f"To decide {counted(len(commands) // 2, 'open question')}, each with the fewest runs that could do it:"
+    return "\n\n".join(filter(None, [paragraph(" ".join(key)), commands and "\n".join([heading, *commands])]))
