@@ -59,7 +59,9 @@ def _leads(text: str, first: Score | None, second: Score | None, by: float = 0.0
 
 
 def _solves(text: str, score: Score | None, predicted: bool = True) -> Comparison:
-    found = Comparison(text, score.estimate.interval if score else Interval(), "ahead" if predicted else "behind", SOLVED)
+    found = Comparison(
+        text, score.estimate.interval if score else Interval(), "ahead" if predicted else "behind", SOLVED
+    )
     return _with_command(found, [score]) if score else found
 
 
@@ -141,7 +143,10 @@ def _summary(claims: Sequence[Claim]) -> Table:
     """With the number of each prediction's comparisons that held, failed and are undecided."""
     return Table.from_records(
         {"": place, "prediction": claim.text, "result": claim.status}
-        | {status: [each.status for each in claim.comparisons].count(status) for status in ("held", "failed", "undecided")}
+        | {
+            status: [each.status for each in claim.comparisons].count(status)
+            for status in ("held", "failed", "undecided")
+        }
         for place, claim in enumerate(claims, 1)
     )
 

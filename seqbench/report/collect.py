@@ -46,7 +46,7 @@ class Found(NamedTuple):
         """Every figure of every run."""
         shown = set(map(id, self.shown()))
         return [
-            flat(run) | {"chosen": id(run) in shown, "folder": str(path.parent), "failed": run_failure(run)}
+            flat(run) | {"chosen": id(run) in shown, "folder": str(path.parent), "failed": run.failure}
             for path, run in self.results.items()
         ]
 
@@ -60,14 +60,6 @@ def model_label(verdict: Verdict, others: Sequence[Verdict] = ()) -> str:
 def is_unfinished(run: Result) -> bool:
     """Whether it failed for a passing cause, which says nothing of the layer."""
     return run.status == "out-of-memory"
-
-
-def run_failure(run: Result) -> str | None:
-    """How the layer itself failed, if it did."""
-    if run.status != "ok":
-        return None if is_unfinished(run) else run.status
-    levels = [f"{rung.level:g}" for rung in run.rungs if rung.score is None]
-    return f"no score at {', '.join(levels)} {run.ladder.unit}" if levels and run.ladder else None
 
 
 def collect(folders: Sequence[Path]) -> Found:
@@ -143,7 +135,7 @@ def _run_file(verdict_file: Path, name: str) -> Path:
 
 def _is_void(verdict: Verdict, runs: Sequence[Result]) -> bool:
     """Whether a run is unfinished, or the verdict lacks a score where no run shows a failure of the layer's own."""
-    failed = {run.id for run in runs if run_failure(run)}
+    failed = {run.id for run in runs if run.failure}
     rates = {run.train["lr"] for run in runs if run.id in failed}
     for task in verdict.tasks:
         rungs = task.ladder.scores if task.ladder else [None] * len(task.scores)

@@ -126,7 +126,9 @@ def _size_keys(scores: Sequence[Score]) -> set[str]:
     """The options that change the state when all else is equal. The others name a family."""
     found = set()
     for key in {key for score in scores for key in score.model.options if key.startswith("model.")}:
-        states = {(s.task.column, s.model.label_with(k for k in s.model.options if k != key), s.size.state) for s in scores}
+        states = {
+            (s.task.column, s.model.label_with(k for k in s.model.options if k != key), s.size.state) for s in scores
+        }
         if len({each[:2] for each in states}) < len(states):
             found.add(key)
     return found
@@ -192,7 +194,11 @@ PAGE = (
     Kind("Learning curves", _each(partial(_curve, "validation")), form="curves"),
     KINDS["frontier"]._replace(points=partial(_states, swept_only=False)),
     Kind("Score against TSS", _each(partial(_against, "total_tss", "total TSS")), form="frontier"),
-    Kind("Score against task-adjusted ESS", _each(partial(_against, "task_adjusted_ess", "ESS / demand")), form="frontier"),
+    Kind(
+        "Score against task-adjusted ESS",
+        _each(partial(_against, "task_adjusted_ess", "ESS / demand")),
+        form="frontier",
+    ),
     Kind("ESS through training", _each(partial(_curve, "ess")), form="curves"),
     KINDS["length"],
     KINDS["speed"],

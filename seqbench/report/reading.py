@@ -40,13 +40,13 @@ def _seed(run: Result) -> Seed:
 
 
 def _fingerprint(run: Result) -> str:
-    return (run.ladder or run.task).fingerprint + (run.data or "")
+    return run.fingerprint + (run.data or "")
 
 
 def score_of(runs: Sequence[Result]) -> Score:
     """Of runs that differ only in their seeds."""
     first = runs[0]
-    task = Task(first.label, _fingerprint(first), "", first.metric, first.metrics["floor"], first.task)
+    task = Task(first.label, _fingerprint(first), "", first.metric, first.floor, first.task)
     if ladder := first.ladder:
         levels, trained = [rung.level for rung in ladder.tested], [rung.trained for rung in ladder.tested]
         task = task._replace(name=ladder.name, levels=levels, trained=trained, unit=ladder.unit)

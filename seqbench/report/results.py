@@ -75,7 +75,7 @@ def run_table(runs: Sequence[Result], places: bool = False) -> Table:
     for run in runs:
         settings, speed = settings_of(run), run.throughput
         what: list[Cell] = [run.model.name, run.label, *(setting_text(settings.get(key)) for key in keys)]
-        scores = [run.status, run.metric, run.score, run.metrics["floor"], run.memory.ess, run.memory.tss]
+        scores = [run.status, run.metric, run.score, run.floor, run.memory.ess, run.memory.tss]
         tokens = speed.train_tokens_per_s if speed and speed.alone else None
         rows.append([*what, str(run.seed), *scores, tokens, *state_cells([run])])
     figures = ["score", "floor", "ess", "tss", "train tokens/s", "measured state", "state bytes"]

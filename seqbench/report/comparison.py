@@ -1,0 +1,1 @@
+from seqbench.report.baselines import CONTROL as CONTROL
