@@ -159,10 +159,11 @@ def _board(suite: Suite, entries: Iterable[Entry]) -> Board:
 
 
 def boards(entries: Sequence[Entry]) -> list[Board]:
-    """One for each ranked suite, with the main ones first and the empty ones last."""
+    """One for each ranked suite, with the main ones first and the empty ones last. A superseded one needs entries."""
     entered = grouped(entries, lambda entry: entry.submission.suite)
     suites = [suite for suite in map(load_suite, dict.fromkeys([*_FIRST, *suite_names()])) if suite.ranked]
     found = [_board(suite, entered.get(suite.name, [])) for suite in suites]
+    found = [board for board in found if board.rows or not board.suite.superseded_by]
     return sorted(found, key=lambda board: (not board.rows, board.suite.name not in _FIRST, -len(board.suite.tasks)))
 
 

@@ -10,7 +10,7 @@ from seqbench.report.claims import Claim, Comparison
 from seqbench.report.deciding import command
 from seqbench.report.stats import TIE, Interval, rank_correlation
 from seqbench.report.table import Score, average, gap
-from seqbench.report.tables import Table
+from seqbench.report.tables import Cell, Table
 
 _EXTRA, _FRONTIER = "ladder-extra-v1", "frontier-v1"
 _DELTA_RULES = ("deltanet", "deltanet-negative", "gated-deltanet-block", "kda", "deltaproduct", "rwkv7")
@@ -59,9 +59,8 @@ def _leads(text: str, first: Score | None, second: Score | None, by: float = 0.0
 
 
 def _solves(text: str, score: Score | None, predicted: bool = True) -> Comparison:
-    found = Comparison(
-        text, score.estimate.interval if score else Interval(), "ahead" if predicted else "behind", SOLVED
-    )
+    interval = score.estimate.interval if score else Interval()
+    found = Comparison(text, interval, "ahead" if predicted else "behind", SOLVED)
     return _with_command(found, [score]) if score else found
 
 
@@ -140,15 +139,11 @@ def tally(claims: Sequence[Claim]) -> str:
 
 
 def _summary(claims: Sequence[Claim]) -> Table:
-    """With the number of each prediction's comparisons that held, failed and are undecided."""
-    return Table.from_records(
-        {"": place, "prediction": claim.text, "result": claim.status}
-        | {
-            status: [each.status for each in claim.comparisons].count(status)
-            for status in ("held", "failed", "undecided")
-        }
-        for place, claim in enumerate(claims, 1)
-    )
+    rows: list[list[Cell]] = []
+    for place, claim in enumerate(claims, 1):
+        counts = Counter(comparison.status for comparison in claim.comparisons)
+        rows.append([place, claim.text, claim.status, counts["held"], counts["failed"], counts["undecided"]])
+    return Table(["", "prediction", "result", "comparisons that held", "failed", "undecided"], rows)
 
 
 def _commands(claim: Claim) -> str:

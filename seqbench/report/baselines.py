@@ -6,7 +6,7 @@ from seqbench.core.errors import BadInput
 from seqbench.core.names import choose, fold
 from seqbench.records.shipped import shipped_entries
 from seqbench.report.reading import joined, of_entry
-from seqbench.report.stats import Noise, noise, pooled
+from seqbench.report.stats import Noise, usual_noise
 from seqbench.report.table import Column, Score, grouped
 from seqbench.runner.suites import full_suite, is_frontier, suite_names
 
@@ -27,7 +27,7 @@ def with_usual_noise(scores: Iterable[Score]) -> list[Score]:
     for suite in {full_suite(score.task.suite) for score in scores if score.task.suite and len(score.seeds) == 1}:
         mixing = [score for name, own in baselines(suite).items() if name != CONTROL for score in own.values()]
         for key, same in grouped(mixing, lambda score: score.task.key).items():
-            usual[suite, key] = pooled([noise(score.counted) for score in same])
+            usual[suite, key] = usual_noise(score.counted for score in same)
     return [s._replace(usual_noise=usual.get((full_suite(s.task.suite or ""), s.task.key))) for s in scores]
 
 

@@ -11,8 +11,9 @@ from seqbench.core.files import json_hash
 from seqbench.records.flat import flat
 from seqbench.records.folder import RESULT_NAME
 from seqbench.records.probe import agree
-from seqbench.records.result import Result, read_stored
+from seqbench.records.result import Result
 from seqbench.records.spec import MEASUREMENTS
+from seqbench.records.stored import read_stored
 from seqbench.records.verdict import VERDICT_PATTERN, Finished, TaskVerdict, Verdict
 from seqbench.report.table import Column, Score, grouped
 from seqbench.report.tables import setting_text

@@ -99,7 +99,8 @@ def _legend(figure: Figure, points: list[Point], styles: dict[str, Style], form:
     if any(each.series not in styles for each in points):
         entries["other baselines"] = Line2D([], [], **_FAINT)
     entries |= {each.note: _marker("o", "white") for each in points if each.note}
-    entries |= {"failed": Line2D([], [], color="black", **_CROSS) for each in points if each.failed}
+    if any(each.failed for each in points):
+        entries["failed"] = Line2D([], [], color="black", **_CROSS)
     across = max(1, int(figure.get_figwidth() / (0.45 + 0.06 * max(map(len, entries)))))
     figure.set_figheight(figure.get_figheight() + 0.17 * math.ceil(len(entries) / across))
     labels = [f" {name}" for name in entries]  # matplotlib hides a label that starts with an underscore.
@@ -162,5 +163,6 @@ def save_plot(scores: Sequence[Score], name: str, path: Path, order: Iterable[st
     with matplotlib.rc_context({"pdf.fonttype": 42, "savefig.dpi": 300}):  # Publishers refuse the default, Type 3.
         save_figure(figure, path)
     blank = dict.fromkeys(("y", "low", "high", "failed"))
-    rows = [each._asdict() | (blank if each.x is None else {}) for each in points]
+    rows = [each._asdict() for each in points if each.x is not None]
+    rows += [each._asdict() | blank for each in points if each.x is None]
     write_text(path.with_suffix(".csv"), Table.of(columns(rows)).csv() + "\n")

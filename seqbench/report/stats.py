@@ -68,9 +68,11 @@ def total(parts: Iterable[Noise]) -> Noise:
     return Noise(sum(variances), sum(variances) ** 2 / shares)
 
 
-def pooled(noises: Sequence[Noise]) -> Noise:
-    """The mean variance. Where a few of them make up most of it, it has few degrees of freedom."""
-    return total(noises).scaled(len(noises) ** -0.5)
+def usual_noise(layers: Iterable[Sequence[float]]) -> Noise:
+    """What to assume of a layer that has one seed: the mean variance of the noisier half of these layers' seeds."""
+    noises = sorted(map(noise, layers))
+    noisier = noises[len(noises) // 2 :]
+    return total(noisier).scaled(len(noisier) ** -0.5)
 
 
 class Mean(NamedTuple):

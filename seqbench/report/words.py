@@ -184,7 +184,7 @@ def closing(found: Sequence[Ability]) -> str:
             f"the interval is within {TIE} of zero, and otherwise undecided if the interval includes zero."
         )
     if found[0].matches and len(first.seeds) == 1:
-        key.append("One seed shows no spread, so the intervals assume the baselines' usual spread.")
+        key.append("One seed shows no spread, so the intervals assume that of the less steady baselines.")
     commands = list(_commands(found))
     heading = f"To decide {counted(len(commands) // 2, 'open question')}, each with the fewest runs that could do it:"
     return "\n\n".join(filter(None, [paragraph(" ".join(key)), commands and "\n".join([heading, *commands])]))

@@ -1,62 +1,41 @@
+import copy
+
 import numpy as np
 import pytest
 from scipy import stats
 
-from seqbench.leaderboard.clauses import Clause, Evidence, Interval, leads, ranks_like, solves
-from seqbench.leaderboard.predictions import Prediction, judge
-from seqbench.leaderboard.rows import boards
-from seqbench.leaderboard.validate import Reader
+from seqbench.leaderboard.board import boards
+from seqbench.leaderboard.predictions import judge
 from seqbench.records.shipped import shipped_entries
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_the_figures_are_scipy_s(seed):
-    layers = np.random.default_rng(seed).random((6, 3)).tolist()
-    welch = stats.ttest_ind(*layers[:2], equal_var=False).confidence_interval()
-    assert leads("", *layers[:2]).found[1:] == pytest.approx(tuple(welch))
-    assert solves("", layers[0]).found[1:] == pytest.approx(
-        tuple(stats.ttest_1samp(layers[0], 0).confidence_interval())
-    )
-    published = [3, 1, 4, 15, 9, 2]
-    found = ranks_like("", layers, published, 0.8).found
-    assert found.value == pytest.approx(stats.spearmanr(np.mean(layers, 1), published).statistic)
-    assert -1 <= found.low < found.high <= 1
-
-
-@pytest.mark.parametrize(
-    ("clause", "outcome"),
-    [
-        (solves("", [1, 1, 1]), "holds"),
-        (solves("", [1, 1, 1], predicted=False), "fails"),
-        (solves("", [0.5, 0.51, 0.5], predicted=False), "holds"),
-        (solves("", [1, 1, 0.8]), "undecided"),
-        (solves("", [0.901] * 3), "undecided"),
-        (solves("", None), "not run"),
-        (leads("", [1, 1, 1], [1, 1, 1]), "undecided"),
-        (leads("", [1, 1, 1], [1, 1, 1], by=-0.02), "holds"),
-        (leads("", [0.9, 0.9, 0.9], [0.8, 0.8, 0.8], by=0.2), "fails"),
-        (leads("", [1, 1, 1], None), "not run"),
-        (ranks_like("", [[0.1] * 3, [0.5] * 3, [0.9] * 3], [1, 2, 3], 0.8), "holds"),
-        (ranks_like("", [[0.1] * 3, [0.5] * 3, [0.9] * 3], [2, 1, 3], 0.8), "fails"),
-        (ranks_like("", [[0.5] * 3, [0.5] * 3, [0.9] * 3], [1, 2, 3], 0.8), "undecided"),
-        (ranks_like("", [[0.5] * 3, None, [0.9] * 3], [1, 2, 3], 0.8), "not run"),
-    ],
-)
-def test_a_clause_needs_its_whole_interval(clause, outcome):
-    assert clause.outcome == outcome
-
-
-def test_a_prediction_needs_every_clause():
-    holds, unsure, fails = (Clause("", Interval(value, value - 1, value + 1)) for value in (2, 0, -2))
-    mixtures = [[holds, holds], [holds, unsure], [holds, Clause("", None)], [Clause("", None), unsure, fails]]
-    assert [Prediction("", clauses).outcome for clauses in mixtures] == ["holds", "undecided", "not run", "fails"]
+def comparisons(*entries):
+    return {each.text: each for claim in judge(boards(entries)) for each in claim.comparisons}
 
 
 def test_the_evidence_is_the_entry_s_own_and_a_failed_run_counts_as_nothing():
-    entry = shipped_entries("ladder-v1")["dlr"]
-    first, *others = entry.chosen("shift")
+    dlr, attention = (copy.deepcopy(shipped_entries("ladder-v1")[name]) for name in ("dlr", "attention"))
+    first, *others = dlr.chosen("shift")
     first.rungs, first.score = [], None
-    found = boards(Reader(), [entry])
-    assert Evidence(found).rung("dlr", "shift", 256) == [0, *(run.rungs[-1] for run in others)]
-    assert Evidence(found).area("dlr", "shift", "mips")[0] == entry.chosen("mips")[0].score / 2
-    assert [prediction.outcome for prediction in judge(boards(Reader(), []))] == ["not run"] * 8
+    found = comparisons(dlr, attention)
+    assert found["dlr on shift at 256 steps"].found.value == pytest.approx(np.sum([r.rungs[-1] for r in others]) / 3)
+    sides = ([run.score for run in entry.chosen("recall")] for entry in (attention, dlr))
+    welch = stats.ttest_ind(*sides, equal_var=False).confidence_interval()
+    assert found["attention − dlr"].found[1:] == pytest.approx(tuple(welch), abs=0.005)
+    assert (found["attention − dlr"].status, found["attention − gla"].status) == ("held", "undecided")
+
+
+def test_without_entries_nothing_is_decided():
+    assert [claim.status for claim in judge(boards([]))] == ["undecided"] * 8
+
+
+def test_each_undecided_comparison_of_scores_has_its_command():
+    found = comparisons(
+        *(
+            entry
+            for suite in ("ladder-v1", "frontier-v1", "ladder-extra-v1")
+            for entry in shipped_entries(suite).values()
+        )
+    )
+    assert all((each.outcome == "undecided") == each.to_decide.startswith("seqbench eval") for each in found.values())
+    assert "--model gla-block --suite ladder-v1 --only recall --seeds" in found["attention − gla-block"].to_decide

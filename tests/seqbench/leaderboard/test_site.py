@@ -1,13 +1,13 @@
+import copy
 import csv
 import shutil
 from pathlib import Path
 
 import pytest
 
-from seqbench.leaderboard.rows import boards
-from seqbench.leaderboard.scatter import points_of
+from seqbench.leaderboard.board import boards
 from seqbench.leaderboard.site import write_site
-from seqbench.leaderboard.validate import Reader
+from seqbench.leaderboard.svg import state_points
 from seqbench.records.shipped import shipped_entries
 from tests.seqbench.leaderboard.conftest import ENTRIES, clone, editing
 
@@ -52,7 +52,7 @@ def test_somebody_s_own_page_is_not_replaced(board):
 def test_the_csv_keeps_its_released_columns_in_their_places(site):
     released = "rank,entry,score,spread,fixed-kernel,recall and memory,parameters,ESS,TSS,tokens/s,status,hardware,"
     header, *rows = (site / "tiny-v1.csv").read_text(encoding="utf-8").splitlines()
-    assert header == released + "author,description,cumsum,selective-copy,total TSS,failed"
+    assert header == released + "author,description,cumsum,selective-copy,total TSS,failed,worst rank"
     gla = next(row for row in csv.DictReader([header, *rows]) if row["entry"] == "gla")
     assert [gla[key] for key in ("TSS", "total TSS", "status")] == ["4.0", "32", "self-reported"]
 
@@ -124,7 +124,7 @@ def test_the_ladders_lead_and_any_two_entries_are_compared(cli, page):
     dlr, attention = (entries[name].submission.tasks["copy"] for name in ("dlr", "attention"))
     cells = ladders.locator(".pair tr:has(th:text-is('copy')) td").all_inner_texts()
     assert cells[1] == f"{attention.mean:.3f} ± {attention.spread:.3f}\n≥64 letters"
-    assert cells[2] == f"−{attention.mean - dlr.mean:.3f}"
+    assert cells[2] == f"undecided\n−{attention.mean - dlr.mean:.3f}"
     assert ladders.locator(".heat tr:has(a:text-is('attention')) td").nth(3).inner_text() == "≥64"
     assert page.locator("#frontier-v1 circle").count() == 3 * len(shipped_entries("frontier-v1"))
     assert page.locator("#frontier-v1 .on-frontier[data-entry=attention]").count() >= 1
@@ -133,10 +133,10 @@ def test_the_ladders_lead_and_any_two_entries_are_compared(cli, page):
 
 def board_with(suite, change):
     """The shipped board, after `change` has edited GLA's runs on its first task."""
-    entries = shipped_entries(suite)
+    entries = copy.deepcopy({name: shipped_entries(suite)[name] for name in ("gla", "dlr")})
     key, task = next(iter(entries["gla"].tasks.items()))
     change(task, entries["gla"].chosen(key))
-    (found,) = (each for each in boards(Reader(), [entries["gla"], entries["dlr"]]) if each.rows)
+    (found,) = (each for each in boards([entries["gla"], entries["dlr"]]) if each.rows)
     write_site([found], Path("site"), overwrite=False)
     rows = csv.DictReader(Path(f"site/{suite}.csv").read_text(encoding="utf-8").splitlines())
     return found, next(row for row in rows if row["entry"] == "gla"), Path("site/index.html").read_text("utf-8")
@@ -145,7 +145,7 @@ def board_with(suite, change):
 @pytest.mark.parametrize(("suite", "dots"), [("ladder-v1", 0), ("frontier-v1", 2)])
 def test_a_lower_bound_has_no_dot_and_no_bare_number(cli, suite, dots):
     found, row, index = board_with(suite, lambda task, _: setattr(task.state, "lower_bound", True))
-    assert [point.name for point in points_of(found)].count("gla") == dots
+    assert [point.model for point in state_points(found)].count("gla") == dots
     assert row["state"].startswith("at least ")
     assert index.count(f'data-value="">{row["state"]}<') == 2
     assert "gla, as its state is only a lower bound: declare state_size" in index

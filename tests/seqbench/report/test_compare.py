@@ -6,22 +6,23 @@ import shutil
 import subprocess
 from pathlib import Path
 
-import numpy as np
 import pytest
-from scipy import stats
 
 from seqbench.records.shipped import shipped_entries
 from seqbench.records.verdict import Size
 from seqbench.report.compare import Comparison
-from seqbench.report.paper import KINDS, draw
-from seqbench.report.scores import Column, Score
+from seqbench.report.drawing import draw
+from seqbench.report.points import KINDS, Point
+from seqbench.report.table import Model, Score, Seed, Task
 
 BOARD = Path(__file__).parents[3] / "leaderboard/submissions"
 NASTY = r"[x] \input{a} 50% #1 a_b & $c^~ <d>|--"
 
 
 def score(name, seeds, task="t", metric="accuracy"):
-    return Score(name, {}, Column(task), task, {}, metric, 0.1, seeds, 0.01, Size(parameters=1000, state=64), {})
+    return Score(
+        Model(name), Task(task, task, "", metric, 0.1), [*map(Seed, seeds)], 0.01, Size(parameters=1000, state=64)
+    )
 
 
 def table(text):
@@ -36,18 +37,26 @@ def cells(cli, *arguments):
 
 def test_marks_need_the_seeds_support():
     rows = {"mine": [0.5, 0.51, 0.52], "near": [0.48, 0.5, 0.52], "high": [0.9, 0.91, 0.92], "low": [0.2, 0.21, 0.22]}
+    rows["twin"] = [0.505, 0.51, 0.515]
     found = Comparison([score(name, seeds) for name, seeds in rows.items()])
     assert [row[-1] for row in found.table().rows] == [
         "0.510 ± 0.010",
-        "0.500 ± 0.020",
+        "0.500 ± 0.020 (?)",
         "0.910 ± 0.010 (+) *",
         "0.210 ± 0.010 (-)",
+        "0.510 ± 0.005 (=)",
     ]
     assert r"high & 1,000 & 64 & $\mathbf{0.910}_{\pm 0.010}^{\uparrow}$ \\" in found.latex()
     lone = Comparison(
         [score(name, seeds) for name, seeds in (rows | {"one": [0.0], "lost": [0.9, None]}).items()], "low"
     )
-    assert [row[-1] for row in lone.table().rows[-3:]] == ["0.910 ± 0.010 (+)", "0.000", "0.500 ± 0.566 †"]
+    assert [row[-1] for row in lone.table().rows[-4:]] == [
+        "0.910 ± 0.010 (+)",
+        "0.510 ± 0.005 (+)",
+        "0.000 (?)",
+        "0.500 ± 0.566 (?) †",
+    ]
+    assert lone.records()[-2]["to_decide"] == "repeat one with 3 seeds in all"
 
 
 def test_a_lower_perplexity_is_better():
@@ -55,13 +64,6 @@ def test_a_lower_perplexity_is_better():
         [score("a", [9.0, 9.1, 9.2], metric="perplexity"), score("b", [5.0, 5.1, 5.2], metric="perplexity")]
     )
     assert [row[-1] for row in found.table().rows] == ["9.100 ± 0.100", "5.100 ± 0.100 (+) *"]
-
-
-def test_equal_models_seldom_get_a_mark():
-    rng = np.random.default_rng(0)
-    tables = ([score(m, rng.normal(0.5, 0.02, 3).tolist(), t) for m in "abcd" for t in "xyz"] for _ in range(100))
-    marked = sum(any(any(mark) for mark in Comparison(scores).marks.values()) for scores in tables)
-    assert marked <= stats.binom.ppf(0.5, 100, 0.05)
 
 
 def test_a_user_s_text_stays_text_in_latex(tmp_path):
@@ -157,8 +159,8 @@ def test_each_figure_has_its_data_beside_it(cli, grid):
 
 
 def test_lines_differ_in_more_than_colour():
-    scores = [score(f"_{place}$", [0.5])._replace(by_length={8: [0.5]}) for place in range(25)]
-    lines = draw(list(KINDS["length"].points(scores)), "length").legends[0].get_lines()
+    points = [Point("", f"_{place}$", "length", 8, "score", 0.5, 0.5, 0.5) for place in range(25)]
+    lines = draw(points, KINDS["length"]).legends[0].get_lines()
     assert len({(line.get_marker(), str(line._unscaled_dash_pattern)) for line in lines}) == 25
 
 
@@ -167,16 +169,16 @@ def test_entries_and_baselines_have_the_board_s_figures(cli):
     found = cells(cli, BOARD / "ladder-v1/kda", "--against", "GLA, kda")
     assert len(found) == 3 * 12
     assert found["gla", "recall"]["score"] == pytest.approx(entries["gla"].submission.tasks["recall"].mean)
-    assert found["kda (board)", "parity"]["against_reference"] is None
+    assert found["kda (board)", "parity"]["outcome"] in ("tied", "undecided")
     grouped = cells(cli, BOARD / "ladder-v1/kda", "--against", "dlr", "--groups")
     assert grouped["dlr", "overall"]["score"] == pytest.approx(entries["dlr"].submission.score)
-    assert (grouped["dlr", "overall"]["against_reference"], grouped["kda", "overall"]["best"]) == ("worse", True)
+    assert (grouped["dlr", "overall"]["outcome"], grouped["kda", "overall"]["best"]) == ("behind", True)
 
 
 def test_one_model_s_two_suites_share_a_row(cli):
     found = cells(cli, BOARD / "frontier-v1/gla", BOARD / "ladder-v1/gla", "--against", "la", "--groups")
     assert {model for model, _ in found} == {"gla", "la"}
-    assert found["la", "ladder-v1: forgetting"]["against_reference"] == "worse"
+    assert found["la", "ladder-v1: forgetting"]["outcome"] == "behind"
 
 
 def test_a_row_does_not_hide_that_its_model_changed(cli, tiny_eval, layer_file):

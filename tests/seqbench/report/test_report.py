@@ -94,10 +94,10 @@ def test_no_figure_drops_a_run_without_saying_why(cli, tiny_eval):
     sections = dict(re.findall(r"<h2>(.*?)</h2>(.*?)(?=<h2>|$)", cli("report", "r", "--format", "html").out, re.DOTALL))
 
     def missing(title):
-        return dict(re.findall(r"Not shown: (\w+), 1 run on cumsum/mini: (.*)\.</p>", sections[title]))
+        return dict(re.findall(r"Not shown: (\w+) on cumsum/mini[^:]*: (.*)\.</p>", sections[title]))
 
     failed = {"la": "it ended as diverged"}
-    assert missing("Learning curves") == missing("Decoding by context length") == failed
+    assert missing("Learning curves") == missing("Speed by length") == failed
     assert missing("Score against state size") == failed | {"none": "train.state_budget is 0"}
     assert "<img" in sections["Score against state size"]
     assert missing("Score against TSS").keys() == {"la", "none", "GRU"}

@@ -11,11 +11,10 @@ import pytest
 
 import seqbench
 from seqbench.cli import main
-from seqbench.report.charts import charts
 from seqbench.report.collect import collect
-from seqbench.report.ladder_charts import frontier_figure, verdict_figure
-from seqbench.report.paper import KINDS, draw
-from seqbench.report.scores import scores_of
+from seqbench.report.page import charts
+from seqbench.report.reading import of_found
+from seqbench.report.verdict import picture
 from tests.seqbench.conftest import InlinePool
 from tests.seqbench.leaderboard.conftest import editing
 from tests.seqbench.report.test_compare import cells
@@ -84,11 +83,12 @@ def table(cli, *arguments):
 
 
 def crosses(figure):
-    return [tuple(line.get_xydata()[0]) for axes in figure.axes for line in axes.lines if line.get_marker() == "x"]
+    lines = (line for axes in figure.axes for line in axes.lines if line.get_marker() == "x")
+    return [tuple(at) for line in lines for at in line.get_xydata()]
 
 
 def page_charts(*folders):
-    return {c.title: c for c in charts([(run, run.model.name) for run in collect([*map(Path, folders)]).shown()])}
+    return {c.title: c for c in charts(of_found(collect([*map(Path, folders)])))}
 
 
 def test_different_results_under_one_id_are_both_shown_in_any_order(cli, suite):
@@ -142,7 +142,7 @@ def test_a_verdict_stays_void_once_another_command_has_redone_its_run(cli, suite
     with editing(verdict_file("a")) as verdict:
         verdict["tasks"][0]["scores"][1] = None
     out = cli("report", "a").out
-    assert ("No verdict" in out, "area" in out) == (True, False)
+    assert ("No verdict" in out, "reach" in out) == (True, False)
 
 
 def test_an_unfinished_run_is_in_no_mean_and_a_diverged_one_is_marked(cli, suite):
@@ -163,7 +163,7 @@ def test_an_unfinished_run_is_in_no_mean_and_a_diverged_one_is_marked(cli, suite
     (cell,) = cells(cli, "a/runs").values()
     assert (cell["score"], cell["failed"]) == (0.5, "1 failed")
     bars = page_charts("a/runs")["Scores against floors"].figure
-    assert (crosses(bars), bars.axes[0].patches[0].get_height()) == ([(0, 0)], 0.5)
+    assert (crosses(bars), bars.axes[0].patches[0].get_width()) == ([(0.5, 0)], 0.5)
 
 
 def test_a_length_without_a_score_is_missing(cli, tiny_suite, inline):
@@ -186,12 +186,10 @@ def test_a_failed_rung_shows_in_every_table_and_figure(cli, suite):
         for flags in ([], ["--runs"], ["--compare"], ["--groups"]):
             assert "no score at 16 values" in cli("report", "a", *flags, "--format", form).out, (form, flags)
     text = " ".join(cli("report", "a").out.split())
-    assert ("Reach: 8 values" in text, "at least 64" in text, "No seed failed" in text) == (True, False, False)
+    assert (" 8 values" in text, "at least 64" in text, "A failed run or rung" in text) == (True, False, True)
     assert set(seqbench.load_results("a")["failed"].to_pylist()) == {"no score at 16 values"}
-    found = collect([Path("a")])
-    assert crosses(verdict_figure(*found.suites[0], "la", {})) == [(16, 0)]
-    assert crosses(draw(list(KINDS["ladders"].points(scores_of(found))), "ladders")) == [(16, 0)]
-    assert crosses(page_charts("a")["Ladders"].figure) == [(16, 0)] * 2
+    assert crosses(picture(collect([Path("a")]).suites[0], "la")) == [(16, 0)]
+    assert crosses(page_charts("a")["Ladders"].figure) == [(16, 0)]
 
 
 def test_equal_models_have_equal_sizes_whatever_their_tasks(cli, tiny_eval):
@@ -221,7 +219,7 @@ def test_speeds_from_two_places_are_marked(cli, suite):
     for flags in ([], ["--runs"], ["--runs", "--format", "latex"], ["--compare", "--format", "csv"]):
         out = cli("report", "a", "b", *flags).out
         assert (out.count("3 threads"), out.count("5 threads")) == (1, 1), flags
-    assert len(page_charts("a", "b")["Speed by length"].figure.axes) == 2
+    assert len(page_charts("a", "b")["Speed by length"].figure.axes) == 2 * len(["training", "decoding"])
 
 
 def test_a_lower_bound_is_never_placed_or_bare(cli, suite):
@@ -236,16 +234,14 @@ def test_a_lower_bound_is_never_placed_or_bare(cli, suite):
     points = {point["model"]: point for point in csv.DictReader(Path("f.csv").read_text().splitlines())}
     assert (points["gla"]["x"], points["la"]["x"], "declare state_size" in points["la"]["note"]) == ("4608", "", True)
     assert "declare state_size" in cli("report", "a", "--plot", "g.svg", "--figure", "frontier").err
-    (axes,) = frontier_figure(collect([Path("a")]).verdicts[0], "la", {}).axes
-    assert ([x for line in axes.lines for x in line.get_xdata()], "Not placed: la" in axes.get_title()) == ([], True)
     chart = page_charts("a")["Score against state size"]
-    assert (chart.figure, "declare state_size" in chart.missing[0]) == (None, True)
+    assert (chart.figure, "declare state_size" in chart.gaps[0]) == (None, True)
 
 
 def test_a_deeper_model_is_not_compared_with_the_baselines(cli, suite):
     def compared():
         marked = (cells(cli, "a", "--against", "gla", *flags).values() for flags in ([], ["--groups"]))
-        return ["ahead of" in cli("report", "a").out, *(any(c["against_reference"] for c in each) for each in marked)]
+        return ["ahead of" in cli("report", "a").out, *(any(c["outcome"] for c in each) for each in marked)]
 
     assert compared() == [True] * 3
     for path in run_files("a"):
@@ -255,4 +251,4 @@ def test_a_deeper_model_is_not_compared_with_the_baselines(cli, suite):
     why = "It has 4 layers and the baselines have 2, so it is not compared."
     assert why in cli("report", "a").out
     assert "not compared: 4 layers in la; 2 layers in gla." in cli("report", "a", "--against", "gla").out
-    assert why in verdict_figure(*collect([Path("a")]).suites[0], "la", {}).get_suptitle()
+    assert why in " ".join(picture(collect([Path("a")]).suites[0], "la").get_suptitle().split())

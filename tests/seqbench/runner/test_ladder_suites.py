@@ -1,3 +1,4 @@
+import copy
 import hashlib
 import json
 import shutil
@@ -8,8 +9,8 @@ import pytest
 import torch
 
 from seqbench.layers.build import build_model
-from seqbench.leaderboard import baselines
 from seqbench.records.shipped import shipped_entries
+from seqbench.report import baselines
 from seqbench.runner.machines import Machines
 from seqbench.runner.protocol import plan_suite
 from seqbench.runner.suites import load_suite
@@ -31,8 +32,8 @@ CPU = Machines("cpu")
 )
 def test_a_rate_must_gain_a_hundredth_and_one_at_the_edge_widens_the_grid(scores, tried, chosen):
     suite = load_suite("ladder-v1")
-    assert suite.rates_tried(suite.tasks[0], scores) == tuple(scores)[:tried]
-    assert suite.chosen_rate(suite.tasks[0], scores) == chosen
+    search = suite.search(suite.tasks[0])
+    assert (search.tried(scores), search.chosen(scores)) == (tuple(scores)[:tried], chosen)
 
 
 @pytest.mark.parametrize(
@@ -113,11 +114,13 @@ def test_from_a_suite_of_ladders_to_the_board_and_a_verdict(cli, tiny_suite, inl
     assert cli("leaderboard", "submit", "s", "--name", "dlr", "--author", "A").code == 0
     assert cli("leaderboard", "build", "--out", "site").code == 0
     ship(monkeypatch)
-    alike = dict.fromkeys(["attention", "dlr", "gla"], shipped_entries("rungs-v1")["dlr"])
+    alike = {name: copy.deepcopy(shipped_entries("rungs-v1")["dlr"]) for name in ("attention", "dlr", "gla")}
+    for name, entry in alike.items():
+        entry.submission.name = name
     monkeypatch.setattr(baselines, "shipped_entries", {"rungs-v1": alike}.get)
     out = cli(*command).out
-    assert (out.count("level with"), "on no ability" in out, len(list(Path("s").glob("*.png")))) == (9, True, 1)
-    assert all("level with gla" in cli("report", "s", "--format", form).out for form in ("table", "markdown"))
+    assert (out.count(" +0.00 ["), "ahead of" in out, len(list(Path("s").glob("*.png")))) == (9, False, 1)
+    assert all(cli("report", "s", "--format", form).out.count(" +0.00 [") == 9 for form in ("table", "markdown"))
     assert cli("report", "s", "--format", "csv").out.count("rungs-v1") == 2
 
     entry = Path("leaderboard/submissions/rungs-v1/dlr")
@@ -132,8 +135,8 @@ def test_from_a_suite_of_ladders_to_the_board_and_a_verdict(cli, tiny_suite, inl
         assert message in cli("leaderboard", "validate", "draft").err
 
 
-def test_a_ladder_on_which_a_layer_takes_no_rung_is_left_out(cli, tiny_suite, inline, layer_file, monkeypatch):
-    monkeypatch.setattr("seqbench.runner.suites._QUICK", {"look": "rungs-v1"})
+def test_a_ladder_on_which_a_layer_takes_no_rung_is_left_out(cli, tiny_suite, inline, layer_file):
+    (tiny_suite / "look.toml").write_text('look_at = "rungs-v1"')
     model = layer_file("def forward(self, x):\n    assert x.shape[1] % 16 == 0, 'whole chunks'\n    return x.cumsum(1)")
     code, out, err = cli("eval", "--model", model, "--suite", "look", "--out", "s")
     assert code == 0, err
