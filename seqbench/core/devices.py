@@ -6,8 +6,8 @@ import os
 import platform
 import random
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ import psutil
 import torch
 
 from seqbench.core.errors import BadInput
+from seqbench.core.limits import keep_freed_memory as keep_freed_memory
 from seqbench.core.limits import machine_memory
 
 _DRIVER = Path("/dev/nvidiactl")
@@ -76,10 +77,11 @@ def is_usable(device: torch.device) -> bool:
 
 
 @contextmanager
-def _keeping_random_state(cards: Sequence[torch.device | int]) -> Iterator[None]:
+def same_random_numbers_after() -> Iterator[None]:
+    """The caller's random generators go on as if the block had not run."""
     python, numpy = random.getstate(), np.random.get_state()
     try:
-        with torch.random.fork_rng(cards):
+        with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
             yield
     finally:
         random.setstate(python)
@@ -88,21 +90,14 @@ def _keeping_random_state(cards: Sequence[torch.device | int]) -> Iterator[None]
 
 @contextmanager
 def using(device: torch.device, threads: int | None) -> Iterator[None]:
-    """Work on that device with that many threads, and leave the caller's threads and random state as they were."""
+    """Work on that device with that many threads. The caller's device, threads and random state come back after."""
     previous = torch.get_num_threads()
     torch.set_num_threads(threads or previous)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
     try:
-        with _keeping_random_state([device] if device.type == "cuda" else []):
+        with torch.cuda.device(device) if device.type == "cuda" else nullcontext(), same_random_numbers_after():
             yield
     finally:
         torch.set_num_threads(previous)
-
-
-def same_random_numbers_after() -> AbstractContextManager[None]:
-    """The caller's random generators go on as if the block had not run."""
-    return _keeping_random_state(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else [])
 
 
 def seed_all(seed: int) -> None:
@@ -111,16 +106,6 @@ def seed_all(seed: int) -> None:
     (torch if torch.accelerator.is_available() else torch.default_generator).manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed % 2**32)
-
-
-def keep_freed_memory() -> None:
-    """Have glibc keep a step's freed tensors for the next step, which otherwise spends a sixth of its time on page
-    faults. It holds for the whole process, so only seqbench's own processes ask for it.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, 2**28)
-        libc.mallopt(mmap_threshold, 2**25)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

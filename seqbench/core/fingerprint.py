@@ -12,9 +12,7 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from seqbench.core.errors import user_files
-from seqbench.core.sources import DECLARATION, OURS, SHARED, Code, is_library, module_code, text_hash
-
-_KNOWN = (*OURS, *SHARED, *sys.stdlib_module_names)
+from seqbench.core.sources import DECLARATION, KNOWN, Code, is_library, module_code, text_hash
 
 
 def has_file(builder: Any) -> bool:
@@ -69,14 +67,14 @@ class _Walk:
 
     def refer_to(self, module: str) -> str:
         has_source = getattr(sys.modules.get(module), "__file__", None) and module != "__main__"
-        if has_source and str(module).partition(".")[0] not in _KNOWN:
+        if has_source and str(module).partition(".")[0] not in KNOWN:
             self.modules.add(module)
         return module
 
     def is_own(self, module: str | None) -> bool:
         """A class that `type(...)` made may say that it is from `abc`."""
         top, file = str(module).partition(".")[0], getattr(sys.modules.get(str(module)), "__file__", None)
-        return top in ("__main__", "abc") or not (top in _KNOWN or (file and is_library(Path(file).parent, top)))
+        return top in ("__main__", "abc") or not (top in KNOWN or (file and is_library(Path(file).parent, top)))
 
     def parts(self, value: Any) -> object:
         match value:

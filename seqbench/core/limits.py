@@ -1,6 +1,8 @@
-"""Refusing, before any work, what this machine cannot hold."""
+"""What this machine can hold, and refusing what it cannot before any work."""
 
+import ctypes
 import os
+import platform
 import shutil
 from pathlib import Path
 
@@ -33,6 +35,16 @@ def machine_memory() -> int:
         if path.is_file() and (text := path.read_bytes().strip()).isdigit():
             limits.append(int(text))
     return min(filter(None, limits))  # To Slurm, 0 means the whole node.
+
+
+def keep_freed_memory() -> None:
+    """Have glibc keep a step's freed tensors for the next step, which otherwise spends a sixth of its time on page
+    faults. It holds for the whole process, so only seqbench's own processes ask for it.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 2**28)
+        libc.mallopt(mmap_threshold, 2**25)
 
 
 def require_memory(needed: float, what: str, advice: str, available: int | None = None) -> None:

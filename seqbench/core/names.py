@@ -21,7 +21,8 @@ def counted(count: int, noun: str) -> str:
 
 def choose(name: str, choices: Iterable[str], what: str) -> str:
     """The choice that `name` spells, whatever its case and its use of `_` or `-`."""
-    if name in (choices := list(choices)):
+    choices = list(choices)
+    if name in choices:
         return name
     folded = {fold(choice): choice for choice in choices}
     if fold(name) in folded:

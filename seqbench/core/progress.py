@@ -6,9 +6,14 @@ from typing import Any
 
 from tqdm import tqdm
 
-tqdm.set_lock(threading.RLock())  # tqdm's default is a semaphore, which a killed worker would leave behind.
+
+class Bar(tqdm):  # type: ignore[misc]
+    """With a lock of its own. tqdm's is a semaphore, which a killed worker would leave behind."""
+
+
+Bar.set_lock(threading.RLock())
 
 
 def progress(total: int, description: str, unit: str, *, show: bool = True, **options: Any) -> Any:
     disable = None if show else True  # None leaves it to tqdm, which looks for a terminal.
-    return tqdm(total=total, desc=description, unit=unit, file=sys.stderr, disable=disable, leave=False, **options)
+    return Bar(total=total, desc=description, unit=unit, file=sys.stderr, disable=disable, leave=False, **options)

@@ -2,7 +2,6 @@
 
 import ast
 import hashlib
-import importlib.util
 import sys
 import time
 import uuid
@@ -12,6 +11,7 @@ from contextlib import suppress
 from functools import cache, lru_cache
 from importlib import metadata
 from importlib.machinery import ModuleSpec
+from importlib.util import cache_from_source, decode_source, find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from seqbench.core.errors import BadInput, user_files
 
 OURS = ("seqbench", "seqbench_baselines", "seqbench_generators")
 SHARED = ("torch", "numpy")  # The baselines use these too. Their versions are a run's provenance.
+KNOWN = frozenset([*OURS, *SHARED, *sys.stdlib_module_names])
 OTHER_FILES = "other files"
 DECLARATION = "state_size"
 
@@ -39,7 +40,7 @@ def read_source(path: Path) -> bytes:
     """The file's bytes, with CRLF turned into LF so that line ends change no hash."""
     text = path.read_bytes().replace(b"\r\n", b"\n")
     with suppress(SyntaxError, UnicodeDecodeError):
-        if "\0" not in importlib.util.decode_source(text):
+        if "\0" not in decode_source(text):
             return text
     raise BadInput(f"{path} is not UTF-8 text: save it as UTF-8")
 
@@ -63,15 +64,18 @@ def joint_hash(digests: Iterable[str]) -> str:
 def _parsed(source: bytes) -> tuple[bytes, list[tuple[int, list[str]]]]:
     """The code, and each imported name with the number of dots before it."""
     try:
-        code = ascii(_code(tree := ast.parse(source))).encode()
+        tree = ast.parse(source)
+        code = ascii(_code(tree)).encode()
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return source, []  # Running the file will show the error better.
-    return code, [
-        (getattr(node, "level", 0), ".".join(filter(None, [getattr(node, "module", None), alias.name])).split("."))
-        for node in ast.walk(tree)
-        if isinstance(node, ast.Import | ast.ImportFrom)
-        for alias in node.names
-    ]
+    imports = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            imports += [(0, alias.name.split(".")) for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            package = node.module.split(".") if node.module else []
+            imports += [(node.level, [*package, alias.name]) for alias in node.names]
+    return code, imports
 
 
 def _code(node: Any) -> object:
@@ -124,28 +128,26 @@ def own_texts(
 
 def imported_modules() -> dict[str, tuple[Path, ModuleType]]:
     """By name, with their files. Those are read from `__dict__`, as asking a lazy module for an attribute loads it."""
-    found = ((name, getattr(module, "__dict__", {}).get("__file__"), module) for name, module in [*sys.modules.items()])
-    libraries = (*OURS, *SHARED, *sys.stdlib_module_names)
-    return {name: (Path(file), m) for name, file, m in found if file and name.partition(".")[0] not in libraries}
+    found = {}
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if file and name.partition(".")[0] not in KNOWN:
+            found[name] = Path(file), module
+    return found
 
 
-def _stale_bytecode(path: Path) -> Path | None:
-    """The file's cached bytecode, if the file has been saved since that was."""
+def _has_stale_bytecode(path: Path) -> bool:
+    """Whether the file has been saved since its cached bytecode was."""
     with suppress(OSError):
-        if (
-            (cached := Path(importlib.util.cache_from_source(path))).stat().st_mtime
-            < path.stat().st_mtime
-            < time.time()
-        ):
-            return cached
-    return None
+        return Path(cache_from_source(path)).stat().st_mtime < path.stat().st_mtime < time.time()
+    return False
 
 
 def drop_stale_bytecode(files: Iterable[Path]) -> None:
     """Python judges bytecode by size and whole seconds, and so would run it after a quick edit."""
-    for cached in filter(None, map(_stale_bytecode, files)):
+    for file in filter(_has_stale_bytecode, files):
         with suppress(OSError):
-            cached.unlink()
+            Path(cache_from_source(file)).unlink()
 
 
 def loaded_text(module: ModuleType, path: Path) -> bytes | None:
@@ -153,7 +155,7 @@ def loaded_text(module: ModuleType, path: Path) -> bytes | None:
     if not (spec := module.__spec__):
         return read_source(path)
     if id(spec) not in _first_seen:
-        edited = not sys.dont_write_bytecode and _stale_bytecode(path)
+        edited = not sys.dont_write_bytecode and _has_stale_bytecode(path)
         _first_seen[id(spec)] = spec, None if edited else read_source(path)
     return _first_seen[id(spec)][1]
 
@@ -163,16 +165,19 @@ def module_code(module: ModuleType, also_ran: Iterable[Path] = ()) -> Code:
     path, top = Path(module.__file__ or ""), module.__name__.partition(".")[0]
     user_files.add(str(path))
     if top in OURS or is_library(path.parent, top):
-        return Code(text_hash([name := module.__name__.encode()]), _versions(top), {Path(module.__name__): name})
+        name = module.__name__.encode()
+        return Code(text_hash([name]), _versions(top), {Path(module.__name__): name})
     libraries: dict[str, str] = {}
     modules = dict(imported_modules().values()) | {path: module}
 
     @cache
     def read(file: Path) -> bytes:
-        if (text := loaded_text(modules[file], file) if file in modules else read_source(file)) is None:
-            advice = "restart Python, or name the class as 'FILE.py:Class'"
-            warnings.warn(f"{file} has changed since it was imported, so this is a new run: {advice}", stacklevel=2)
-        return f"unknown = {uuid.uuid4().int}".encode() if text is None else text
+        text = loaded_text(modules[file], file) if file in modules else read_source(file)
+        if text is not None:
+            return text
+        advice = "restart Python, or name the class as 'FILE.py:Class'"
+        warnings.warn(f"{file} has changed since it was imported, so this is a new run: {advice}", stacklevel=2)
+        return f"unknown = {uuid.uuid4().int}".encode()
 
     def other_folders(name: str) -> list[Path]:
         folders = [] if name in sys.stdlib_module_names or name in SHARED else _folders_with(name)
@@ -183,14 +188,15 @@ def module_code(module: ModuleType, also_ran: Iterable[Path] = ()) -> Code:
     texts = own_texts(path, read)
     others = [file for file in dict.fromkeys([*own_texts(path, read, other_folders), *also_ran]) if file not in texts]
     user_files.update(map(str, [*texts, *others]))
-    libraries |= {OTHER_FILES: code_hash(map(read, others))[:16]} if others else {}
+    if others:
+        libraries[OTHER_FILES] = code_hash(map(read, others))[:16]
     return Code(code_hash(texts.values()), libraries, texts)
 
 
 def _folders_with(name: str) -> list[Path]:
     """Where Python finds that top-level module."""
     with suppress(ImportError, ValueError):
-        if spec := importlib.util.find_spec(name):
+        if spec := find_spec(name):
             return [Path(place).parent for place in spec.submodule_search_locations or filter(None, [spec.origin])]
     return []
 
@@ -215,7 +221,6 @@ def _versions(name: str) -> dict[str, str]:
     versions = {}
     for found in map(metadata.distribution, _distributions().get(name, ())):
         hashes = sorted(file.hash.value.encode() for file in found.files or () if file.hash and file.suffix == ".py")
-        versions[found.name] = found.version + (
-            f" {text_hash(hashes)[:8]}" if found.read_text("direct_url.json") else ""
-        )
+        suffix = f" {text_hash(hashes)[:8]}" if found.read_text("direct_url.json") else ""
+        versions[found.name] = found.version + suffix
     return versions

@@ -9,19 +9,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from seqbench.core import sources
 from seqbench.core.errors import BadInput, user_files
 from seqbench.core.names import choose
-from seqbench.core.sources import (
-    Code,
-    drop_stale_bytecode,
-    holds_libraries,
-    import_root,
-    imported_modules,
-    loaded_text,
-    module_code,
-    own_texts,
-    text_hash,
-)
 
 _PREFIX = "seqbench_user_"
 _folders: list[str] = []
@@ -45,7 +35,7 @@ def forget_files() -> None:
     _ran.clear()
 
 
-def find_class(text: str, base: type, or_function: bool = False) -> tuple[str, Any, Code]:
+def find_class(text: str, base: type, or_function: bool = False) -> tuple[str, Any, sources.Code]:
     """The class's location in full, the class, and the code that it came from. A function may stand for it."""
     place, _, name = text.strip().rpartition(":")
     if name.lower().endswith(".py"):
@@ -54,19 +44,19 @@ def find_class(text: str, base: type, or_function: bool = False) -> tuple[str, A
         place = str(Path(place).expanduser().resolve())
         module, code = _run_file(Path(place))
     else:
-        code = module_code(module := _import(place))
+        module = _import(place)
+        code = sources.module_code(module)
     classes = {k: v for k, v in vars(module).items() if isinstance(v, type) and issubclass(v, base)}
     if or_function:
         if isinstance(vars(module).get(name), base):
-            raise BadInput(
-                f"{name} is one layer, and a model needs several: name its class, or a function of the width"
-            )
-        functions = {k: v for k, v in vars(module).items() if callable(v) and not isinstance(v, (type, base))}
-        for key, function in functions.items():  # Imported ones can be named, but are not suggested.
-            if key == name or isinstance(function, partial) or getattr(function, "__module__", "") == module.__name__:
-                classes[key] = function
+            raise BadInput(f"{name} is one layer, and a model needs several: name its class, or a function of width")
+        for key, value in vars(module).items():  # An imported function can be named, but is not suggested.
+            if not callable(value) or isinstance(value, (type, base)):
+                continue
+            if key == name or isinstance(value, partial) or getattr(value, "__module__", "") == module.__name__:
+                classes[key] = value
     what = f"{base.__name__} class{' or function' if or_function else ''} in {Path(place).name}:"
-    name = name if name in classes else choose(name, classes, what)
+    name = choose(name, classes, what)
     return f"{place}:{name}", classes[name], code
 
 
@@ -77,8 +67,8 @@ def _import(name: str) -> ModuleType:
         sys.path.append(str(Path.cwd()))
     try:
         spec = None if name in sys.modules else importlib.util.find_spec(name)
-        if spec and (origin := Path(spec.origin or "")).suffix == ".py" and not holds_libraries(origin.parent):
-            drop_stale_bytecode(own_texts(origin))
+        if spec and (origin := Path(spec.origin or "")).suffix == ".py" and not sources.holds_libraries(origin.parent):
+            sources.drop_stale_bytecode(sources.own_texts(origin))
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
@@ -86,31 +76,32 @@ def _import(name: str) -> ModuleType:
         raise BadInput(f"there is no module {name!r}: install it, or name its file as path/to/file.py:Class") from None
 
 
-def _run_file(path: Path) -> tuple[ModuleType, Code]:
+def _run_file(path: Path) -> tuple[ModuleType, sources.Code]:
     """Import the file under a name made from its content, so that an earlier import never hides an edit."""
     if not path.is_file():
         raise BadInput(f"there is no file {path}")
-    texts, root = own_texts(path), import_root(path)
-    digest = text_hash([bytes(path), *texts.values()])
+    texts, root = sources.own_texts(path), sources.import_root(path)
+    digest = sources.text_hash([bytes(path), *texts.values()])
     name = ".".join([*path.parent.relative_to(root).parts, f"{_PREFIX}{digest[:16]}"])
     user_files.update(map(str, texts))
     _search_first(path.parent, root)
     _unload_helpers({file: text for file, text in texts.items() if file != path})
     if name not in _ran:
-        drop_stale_bytecode(texts)
+        sources.drop_stale_bytecode(texts)
         spec = importlib.util.spec_from_file_location(name, path, loader=SourceFileLoader(name, str(path)))
         assert spec is not None
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
-        before, writes = imported_modules(), sys.dont_write_bytecode
+        before, writes = sources.imported_modules(), sys.dont_write_bytecode
         sys.dont_write_bytecode = True
         try:
             exec(compile(texts[path], path, "exec", dont_inherit=True), vars(module))
         finally:
             sys.dont_write_bytecode = writes
-        new = [file for key, (file, _) in imported_modules().items() if key not in before and file.suffix == ".py"]
-        _ran[name] = [file for file in new if file.is_relative_to(root) and not holds_libraries(file.parent)]
+        new = [file for key, (file, _) in sources.imported_modules().items() if key not in before]
+        own = [file for file in new if file.suffix == ".py" and file.is_relative_to(root)]
+        _ran[name] = [file for file in own if not sources.holds_libraries(file.parent)]
         _helpers.update(_ran[name])
-    return sys.modules[name], module_code(sys.modules[name], _ran[name])
+    return sys.modules[name], sources.module_code(sys.modules[name], _ran[name])
 
 
 def _search_first(*folders: Path) -> None:
@@ -126,9 +117,9 @@ def _unload_helpers(helpers: dict[Path, bytes]) -> None:
 
     Modules that the user imported stay, unless one of them is out of date.
     """
-    modules = imported_modules()
+    modules = sources.imported_modules()
     theirs = {file: module for file, module in modules.values() if file in helpers and file not in _helpers}
-    edited = any(loaded_text(module, file) != helpers[file] for file, module in theirs.items())
+    edited = any(sources.loaded_text(module, file) != helpers[file] for file, module in theirs.items())
     _helpers.update(file for file in helpers if edited or file not in theirs)
     for name, (file, _) in modules.items():
         if file in _helpers and not name.rpartition(".")[2].startswith((_PREFIX, "__")):
