@@ -13,11 +13,18 @@ from seqbench.report.tables import Table
 
 
 def _tasks() -> list[dict[str, Any]]:
+    from seqbench.tasks.presets import superseded_presets
     from seqbench_generators.registry import TASKS
 
     return [
-        {"name": name, "metric": t.scoring.metric, "presets": list(t.presets), "summary": t.summary()}
-        for name, t in TASKS.items()
+        {
+            "name": name,
+            "metric": task.scoring.metric,
+            "presets": list(task.presets),
+            "superseded": list(superseded_presets(name)),
+            "summary": task.summary(),
+        }
+        for name, task in TASKS.items()
     ]
 
 
@@ -46,7 +53,10 @@ def _models() -> list[dict[str, Any]]:
 def _suites() -> list[dict[str, Any]]:
     from seqbench.runner.suites import load_suite, suite_names
 
-    return [{"name": s.name, "tasks": len(s.tasks), "summary": s.summary} for s in map(load_suite, suite_names())]
+    return [
+        {"name": suite.name, "tasks": len(suite.tasks), "superseded_by": suite.superseded_by, "summary": suite.summary}
+        for suite in map(load_suite, suite_names())
+    ]
 
 
 def _studies() -> list[dict[str, Any]]:
@@ -88,21 +98,13 @@ def show(
     overwrite: Overwrite = False,
 ) -> None:
     """Show one row of a task, or of each rung of a ladder, in the terminal or as a picture."""
-    from seqbench.core.limits import require_memory
-    from seqbench.report.samples import describe_row, describe_rungs, draw_row, draw_rungs, one_row
+    from seqbench.report import samples
     from seqbench.tasks.ladders import Ladder
 
-    what = task_or_ladder(name, ladder, config, assignments)
-    for task in [rung.task for rung in what.rungs] if isinstance(what, Ladder) else [what]:
-        require_memory(4 * task.row_bytes, f"a row of {task.label}", "lower task.seq_len")
+    what = Ladder.of(task_or_ladder(name, ladder, config, assignments))
     if out:
         from seqbench.report.figures import check_picture_path, save_figure
 
         check_picture_path(out, overwrite)
-        drawn = draw_rungs(what, row, seed) if isinstance(what, Ladder) else draw_row(what, *one_row(what, row, seed))
-        save_figure(drawn, out)
-        emit(out)
-    elif isinstance(what, Ladder):
-        emit(describe_rungs(what, row, seed))
-    else:
-        emit(describe_row(what, *one_row(what, row, seed)))
+        save_figure(samples.draw(what, row, seed), out)
+    emit(out or samples.describe(what, row, seed))

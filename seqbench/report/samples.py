@@ -1,4 +1,4 @@
-"""One row of a task, for a person to read."""
+"""One row of a task, or of each rung of a ladder, for a person to read."""
 
 import math
 import textwrap
@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from seqbench.core.limits import require_memory
 from seqbench.report.tables import Table, number
 from seqbench.tasks.ladders import Ladder, Rung
 from seqbench_generators.atomic import AtomicTask
@@ -18,34 +19,41 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure, SubFigure
 
 _COLUMNS, _MOST_LINES, _MOST_STEPS, _MOST_SERIES = 100, 8, 32, 8
+_COLOURS = np.array([(0, 0, 0), (110, 110, 110), (86, 180, 233), (230, 159, 0)])  # Black, grey, blue and orange.
 
 
-def _title(task: Task) -> str:
-    return f"{task.label}: {task.summary()}"
-
-
-def one_row(task: Task, row: int, seed: int, split: str = "train") -> tuple[Array, Array]:
+def _row(task: Task, split: str, row: int, seed: int) -> tuple[Task, Array, Array]:
     inputs, targets = task.batch(split, row, 1, seed)
-    return inputs[0], targets[0]
+    return task, inputs[0], targets[0]
 
 
-def describe_rungs(ladder: Ladder, row: int, seed: int) -> str:
-    """The rungs, and a test row of the lowest two, as that shows what is scored."""
+def _title(ladder: Ladder) -> str:
+    return number(f"{ladder.label}: {ladder.summary}")
+
+
+def _require_fit(ladder: Ladder) -> None:
+    for rung in ladder.rungs:
+        require_memory(4 * rung.task.row_bytes, f"a row of {rung.task.label}", "lower task.seq_len")
+
+
+def describe(ladder: Ladder, row: int, seed: int) -> str:
+    """A task's training row. Of a ladder, its rungs and a test row of the lowest two, as that shows what is scored."""
+    _require_fit(ladder)
     tasks = [rung.task for rung in ladder.rungs]
     varied = [key for key, value in tasks[0].settable.items() if any(t.settable[key] != value for t in tasks)]
+    shared = "  ".join(f"{key}={value}" for key, value in tasks[0].settable.items() if key not in varied)
+    if ladder.single:
+        heading = textwrap.fill(f"{shared}  (floor: {ladder.metric} {ladder.floor:.3g})", _COLUMNS)
+        return f"{_title(ladder)}\n{heading}\n\n{_body(*_row(ladder.top, 'train', row, seed))}"
+
     rows = [
         [rung.level, _use(rung), rung.task.length, rung.task.floor(), *(str(rung.task.settable[key]) for key in varied)]
         for rung in ladder.rungs
     ]
-    shared = "  ".join(f"{key}={value}" for key, value in tasks[0].settable.items() if key not in varied)
-    parts = [
-        number(f"{ladder.name} ladder: {ladder.summary}")
-        + "\n"
-        + textwrap.fill(f"{tasks[0].name}  {shared}", _COLUMNS),
-        Table([ladder.unit, "use", "length", "floor", *varied], rows).text(),
-    ]
+    heading = textwrap.fill(f"{ladder.top.name}  {shared}", _COLUMNS)
+    parts = [f"{_title(ladder)}\n{heading}", Table([ladder.unit, "use", "length", "floor", *varied], rows).text()]
     for rung in ladder.tested[:2]:
-        body = _body(rung.task, *one_row(rung.task, row, seed, "test"))
+        body = _body(*_row(rung.task, "test", row, seed))
         parts.append(f"A test row at {rung.level:,g} {number(ladder.unit)}:\n{body}")
     return "\n\n".join(parts)
 
@@ -64,12 +72,6 @@ def _grid(task: PathfinderGrid, inputs: Array, targets: Array) -> str:
     cells = [task.word(x) if y == IGNORE else "ab"[y] for x, y in zip(inputs, targets, strict=True)]
     lines = [" ".join(cells[start : start + task.size]) for start in range(0, len(cells), task.size)]
     return "\n".join([*lines, "", "A and B are the marks. The input has # for a and b, which are the targets 0 and 1."])
-
-
-def describe_row(task: Task, inputs: Array, targets: Array) -> str:
-    settings = "  ".join(f"{key}={value}" for key, value in task.settable.items())
-    heading = textwrap.fill(f"{settings}  (floor: {task.metric} {task.floor():.3g})", _COLUMNS)
-    return f"{_title(task)}\n{heading}\n\n{_body(task, inputs, targets)}"
 
 
 def _tokens(task: Task, inputs: Array, targets: Array) -> str:
@@ -101,7 +103,6 @@ def _signal(task: Task, inputs: Array) -> Array:
 def _numbers(task: Task, inputs: Array, targets: Array) -> str:
     """A step to a line. A long row keeps both of its ends."""
     offset, half = len(inputs) - len(targets), _MOST_STEPS // 2
-
     signal = _signal(task, inputs)
 
     def cells(values: Array) -> str:
@@ -132,51 +133,44 @@ def _pixel_kinds(task: Task, inputs: Array, targets: Array) -> Array:
     return np.where(labelled, targets + 1, inputs > 63).reshape(math.isqrt(len(inputs)), -1)
 
 
-def draw_row(task: Task, inputs: Array, targets: Array) -> "Figure":
+def draw(ladder: Ladder, row: int, seed: int) -> "Figure":
+    """A task's training row, or a test row of each tested rung."""
     from seqbench.report.figures import literal, new_figure
 
-    figure = new_figure(10, 5.2)
-    figure.suptitle(literal(_title(task)))
-    _draw(figure, task, inputs, targets)
-    return figure
-
-
-def draw_rungs(ladder: Ladder, row: int, seed: int) -> "Figure":
-    """Draw a test row of each tested rung."""
-    from seqbench.report.figures import literal, new_figure
-
-    lines = math.ceil(len(ladder.tested) / 2)
-    figure = new_figure(11, 0.4 + 2.8 * lines)
-    figure.suptitle(literal(f"{ladder.name} ladder: {ladder.summary}"))
-    for panel, rung in zip(figure.subfigures(lines, 2, squeeze=False).flat, ladder.tested, strict=False):
-        panel.suptitle(literal(f"{rung.level:,g} {ladder.unit}, {_use(rung)}"), fontsize=10)
-        _draw(panel, rung.task, *one_row(rung.task, row, seed, "test"))
+    _require_fit(ladder)
+    if ladder.single:
+        figure = new_figure(10, 5.2)
+        _draw(figure, *_row(ladder.top, "train", row, seed))
+    else:
+        lines = math.ceil(len(ladder.tested) / 2)
+        figure = new_figure(11, 0.4 + 2.8 * lines)
+        for panel, rung in zip(figure.subfigures(lines, 2, squeeze=False).flat, ladder.tested, strict=False):
+            panel.suptitle(literal(f"{rung.level:,g} {ladder.unit}, {_use(rung)}"), fontsize=10)
+            _draw(panel, *_row(rung.task, "test", row, seed))
+    figure.suptitle(literal(_title(ladder)))
     return figure
 
 
 def _draw(figure: "Figure | SubFigure", task: Task, inputs: Array, targets: Array) -> None:
-    from matplotlib.colors import ListedColormap
-
     if isinstance(task, PathfinderGrid):
-        colours = ListedColormap(["black", "#999", "#56b4e9", "#e69f00"])
-        pictures = {"input, with two marks": inputs, "targets": np.where(targets < 0, inputs > 0, targets + 2)}
-        for axes, (title, cells) in zip(figure.subplots(1, 2), pictures.items(), strict=True):
-            axes.imshow(cells.reshape(task.size, -1), cmap=colours, vmin=0, vmax=3, interpolation="none")
-            axes.set(title=title, xticks=[], yticks=[])
-        return
-    if not task.tokens and inputs.ndim == 1:
-        size = math.isqrt(len(inputs))
-        left, right = figure.subplots(1, 2)
-        left.imshow(inputs.reshape(size, size), cmap="gray", vmin=0, vmax=255)
-        kinds = _pixel_kinds(task, inputs, targets)
-        right.imshow(
-            kinds, cmap=ListedColormap(["black", "#444", "#56b4e9", "#e69f00"]), vmin=0, vmax=3, interpolation="none"
-        )
-        left.set(title="input", xticks=[], yticks=[])
-        right.set(
-            title=f"label {targets[-1]}" if task.pooled else "label 1 in blue, label 2 in orange", xticks=[], yticks=[]
-        )
-        return
+        kinds = np.where(targets < 0, inputs > 0, targets + 2)
+        _draw_pictures(figure, {"input, with two marks": _COLOURS[inputs], "targets": _COLOURS[kinds]})
+    elif not task.tokens and inputs.ndim == 1:
+        legend = f"label {targets[-1]}" if task.pooled else "label 1 in blue, label 2 in orange"
+        grey, kinds = inputs.repeat(3).reshape(-1, 3), _pixel_kinds(task, inputs, targets).ravel()
+        _draw_pictures(figure, {"input": grey, legend: _COLOURS[kinds]})
+    else:
+        _draw_steps(figure, task, inputs, targets)
+
+
+def _draw_pictures(figure: "Figure | SubFigure", pictures: dict[str, Array]) -> None:
+    """Each is square, and given as [pixel, RGB]."""
+    for axes, (title, pixels) in zip(figure.subplots(1, 2), pictures.items(), strict=True):
+        axes.imshow(pixels.reshape(math.isqrt(len(pixels)), -1, 3), interpolation="none")
+        axes.set(title=title, xticks=[], yticks=[])
+
+
+def _draw_steps(figure: "Figure | SubFigure", task: Task, inputs: Array, targets: Array) -> None:
     top, bottom = figure.subplots(2, 1, sharex=True)
     steps = np.arange(len(inputs))
     if task.tokens:
