@@ -47,45 +47,34 @@ def generate(
 ) -> None:
     """Write a task's rows as an Arrow dataset, or one for each rung of a ladder. Repeat the command to resume it."""
     from seqbench.data.generate import generate
-    from seqbench.data.rungs import generate_rungs
     from seqbench.tasks.ladders import Ladder
 
-    what = task_or_ladder(name, ladder, config, assignments)
     given = {"train": train, "validation": validation, "test": test}
     counts = {split: count for split, count in given.items() if count is not None}
-    if isinstance(what, Ladder):
-        _emit_each(generate_rungs(what, out, counts, seed, workers, overwrite))
-    else:
-        _emit_each({out: generate(what, out, what.rows._replace(**counts), seed, workers, overwrite)})
+    what = Ladder.of(task_or_ladder(name, ladder, config, assignments))
+    _emit_each(generate(what, out, counts, seed, workers, overwrite))
 
 
 def download(
     out: OutFolder,
     name: TaskName = None,
     ladder: LadderName = None,
-    source: Annotated[
-        str | None,
-        typer.Option("--from", metavar="SOURCE", help="A Hub dataset id, an http(s) URL, or any fsspec path."),
-    ] = None,
+    source: Annotated[str | None, option("--from", "SOURCE", "A Hub id, an http(s) URL or any fsspec path.")] = None,
     workers: Workers = None,
     assignments: Assignments = None,
     config: Config = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Fetch a dataset and check it. Without --from, build the official one here."""
-    from seqbench.data.download import build_official, download
-    from seqbench.data.rungs import build_official_rungs, download_rungs
+    from seqbench.data.download import download
+    from seqbench.data.generate import build_official
     from seqbench.tasks.ladders import Ladder
 
-    what = task_or_ladder(name, ladder, config, assignments)
-    if isinstance(what, Ladder) and source is None:
-        _emit_each(build_official_rungs(what, out, workers, overwrite))
-    elif isinstance(what, Ladder):
-        _emit_each(download_rungs(what, out, str(source), overwrite))
-    elif source is None:
-        _emit_each({out: build_official(what, out, workers, overwrite)})
+    what = Ladder.of(task_or_ladder(name, ladder, config, assignments))
+    if source is None:
+        _emit_each(build_official(what, out, workers, overwrite))
     else:
-        _emit_each({out: download(what, out, source, overwrite)})
+        _emit_each(download(what, out, source, overwrite))
 
 
 def _number(flag: str, text: str, most: int = 2**63 - 1) -> Any:
@@ -93,6 +82,7 @@ def _number(flag: str, text: str, most: int = 2**63 - 1) -> Any:
 
 
 def import_(
+    context: typer.Context,
     source: Annotated[Path, typer.Argument(metavar="SOURCE", help="A file, or a folder of them.")],
     out: OutFolder,
     inputs: Annotated[str | None, option("--inputs", "COLUMN", "Or several, as in 'pixel*'.")] = None,
@@ -107,7 +97,7 @@ def import_(
     cut: Annotated[bool, typer.Option("--cut", help="Keep the start of a row that is longer than --length.")] = False,
     bidirectional: Annotated[bool, typer.Option("--bidirectional", help="A step may see later ones.")] = False,
     ngram: Annotated[int | None, _number("--ngram", "Of repeats: 8 for bytes, otherwise 2.", 64)] = None,
-    form: Annotated[str | None, option("--format", "FORMAT", "arrow, parquet, jsonl, json, csv, tsv or text.")] = None,
+    format: Annotated[str | None, option("--format", "FORMAT", "arrow, parquet, jsonl, json, csv, tsv, text.")] = None,
     encoding: Annotated[str | None, option("--encoding", "NAME", "If not UTF-8: cp1252 or utf-16, say.")] = None,
     no_quoting: Annotated[bool, typer.Option("--no-quoting", help="A quote in a table is plain text.")] = False,
     validation: Annotated[int | None, _number("--validation", "Rows to hold out, if the source has none.")] = None,
@@ -122,26 +112,7 @@ def import_(
     from seqbench.data.importing.rows import Options
     from seqbench.report.tables import Table
 
-    options = Options(
-        inputs=inputs,
-        targets=targets,
-        read=read,
-        predict=predict,
-        tokenizer=tokenizer,
-        drop=drop or (),
-        length=length,
-        cut=cut,
-        bidirectional=bidirectional,
-        ngram=ngram,
-        format=form,
-        encoding=encoding,
-        quoting=not no_quoting,
-        validation=validation,
-        test=test,
-        one_split=one_split,
-        seed=seed,
-        name=name,
-    )
+    options = Options(**{flag: context.params[flag] for flag in Options._fields})
     manifest, lines = import_dataset(source, out, options, overwrite)
     emit(Table(["", ""], lines).text())
     _emit_each({out: manifest})
@@ -149,7 +120,7 @@ def import_(
 
 def verify(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A dataset folder.")]) -> None:
     """Check every byte of a dataset folder, and list what is wrong with it."""
-    from seqbench.data.rungs import rung_folders
+    from seqbench.data.manifest import rung_folders
     from seqbench.data.verify import verify
 
     for each in rung_folders(folder) or [folder]:

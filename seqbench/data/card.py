@@ -104,19 +104,20 @@ def indexes(manifest: Manifest) -> dict[str, Any]:
 
 def side_faults(folder: Path, manifest: Manifest) -> Iterator[str]:
     """The card may be edited, as long as it keeps what `load_dataset` needs."""
-    for name, expected in {CARD: None, **indexes(manifest)}.items():
+    hashes = {name: json_hash(value) for name, value in indexes(manifest).items()}
+    if isinstance(manifest.generator, Imported):
+        hashes[VOCABULARY] = manifest.generator.vocabulary_hash
+
+    def agrees(name: str) -> bool:
+        if name == CARD:
+            header = read_text(folder / name).partition("\n---")[0]
+            return all(text in header for text in (manifest.content_hash, *_globs(manifest).values()))
+        return json_hash(read_json(folder / name)) == hashes[name]
+
+    for name in (CARD, *hashes):
         try:
-            if name == CARD:
-                header = read_text(folder / name).partition("\n---")[0]
-                if not all(text in header for text in (manifest.content_hash, *_globs(manifest).values())):
-                    yield f"{folder / name} lacks the content hash or the data files in its YAML header"
-            elif read_json(folder / name) != expected:
-                yield f"{folder / name} does not agree with the manifest"
-        except BadInput as error:
-            yield str(error)
-    if isinstance(task := manifest.generator, Imported):
-        try:
-            if json_hash(read_json(folder / VOCABULARY)) != task.vocabulary_hash:
-                yield f"{folder / VOCABULARY} does not agree with the manifest"
+            if not agrees(name):
+                where = ": its YAML header needs the content hash and the data files" if name == CARD else ""
+                yield f"{folder / name} does not agree with the manifest{where}"
         except BadInput as error:
             yield str(error)

@@ -1,23 +1,25 @@
-"""Writing a task's rows to a dataset folder."""
+"""Writing the rows of a task, or of each rung of a ladder, to dataset folders."""
 
 import math
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 
 from seqbench.core.errors import BadInput
-from seqbench.core.files import atomic, write_json
+from seqbench.core.files import atomic
 from seqbench.core.limits import require_memory
 from seqbench.core.progress import progress
 from seqbench.data import output
-from seqbench.data.card import VOCABULARY
-from seqbench.data.manifest import MANIFEST, Manifest
-from seqbench.data.shards import is_intact, read_shard, sha256, write_shard
+from seqbench.data.folder import is_intact, read_shard, sha256, write_shard
+from seqbench.data.manifest import Manifest
+from seqbench.data.pins import pinned_hash
 from seqbench.data.stream import Batch, ContentHash, Span, batch_memory, cut, make
+from seqbench.tasks.ladders import Ladder
 from seqbench.tasks.lookup import warn_of_overlap
 from seqbench_generators.task import Rows, Task
 
-SHARD_BYTES = 2**28
 MAX_ROW_VALUES = 2**31 - 1
 """The length of an Arrow list is a 32-bit number."""
 
@@ -25,54 +27,60 @@ Batches = Callable[[Iterable[Span]], Generator[Batch, None, None]]
 
 
 def generate(
-    task: Task, out: Path, rows: Rows, seed: int = 0, workers: int | None = None, overwrite: bool = False
-) -> Manifest:
-    """Write these rows to `out`, keeping whatever an earlier run finished."""
-    require_fit(task, out, rows)
-    warn_of_overlap(task, rows.train)
-    return write_dataset(task, out, rows, seed, lambda spans: make(task, seed, spans, workers), overwrite)
+    ladder: Ladder,
+    out: Path,
+    counts: Mapping[str, int] | None = None,
+    seed: int = 0,
+    workers: int | None = None,
+    overwrite: bool = False,
+) -> dict[Path, Manifest]:
+    """`counts` replace the official row counts, by split. An untrained rung never has training rows."""
+    datasets: dict[str, tuple[Task, Rows]] = {}
+    for folder, rung in output.rungs_by_folder(ladder).items():
+        rows = rung.official_rows._replace(**counts or {})
+        if not rung.trained:
+            rows = rows._replace(train=0)
+        if rung.trained or any(rows):
+            require_fit(rung.task, rows)
+            warn_of_overlap(rung.task, rows.train)
+            datasets[folder] = rung.task, rows
+    sizes = {folder: sum(rows) * task.row_bytes for folder, (task, rows) in datasets.items()}
+    output.prepare(out, ladder, sizes, overwrite)
+
+    manifests = {}
+    for folder, (task, rows) in datasets.items():
+        write = partial(write_shards, partial(make, task, seed, workers=workers))
+        manifests[out / folder] = output.write_folder(out / folder, Manifest.plan(task, seed, rows), write, overwrite)
+    return manifests
 
 
-def write_dataset(
-    task: Task, out: Path, rows: Rows, seed: int, batches: Batches, overwrite: bool, vocabulary: object = None
-) -> Manifest:
-    plan = Manifest.plan(task, seed, rows, shard_rows=max(1, SHARD_BYTES // task.row_bytes))
-    with output.writing(out):
-        manifest = output.claim(out, plan, overwrite) or plan
-        if overwrite and (out / MANIFEST).exists():  # An interrupted --overwrite resumes like any other command.
-            manifest = manifest.unhashed()
-        if overwrite or not output.is_whole(out, manifest):
-            output.begin(out, manifest)
-            manifest.content_hash = _write_shards(out, manifest, batches)
-            if vocabulary:
-                write_json(out / VOCABULARY, vocabulary)
-            output.finish(out, manifest)
-    return manifest
+def build_official(ladder: Ladder, out: Path, workers: int | None, overwrite: bool) -> dict[Path, Manifest]:
+    """Generate only what has a pinned hash to be checked against."""
+    if not all(pinned_hash(rung.task, 0, rung.official_rows) for rung in output.rungs_by_folder(ladder).values()):
+        raise BadInput(
+            f"{ladder.label} has no official dataset at these parameters: use `seqbench generate`, or --from"
+        )
+    return generate(ladder, out, workers=workers, overwrite=overwrite)
 
 
-def require_fit(task: Task, out: Path, rows: Rows) -> None:
-    if min(rows) < 0 or not any(rows):
+def require_fit(task: Task, rows: Rows) -> None:
+    if not any(rows):
         raise BadInput("a dataset needs at least one row: raise --train, --validation or --test")
     values = max(math.prod(task.input_column.shape), math.prod(task.target_column.shape))
     if values > MAX_ROW_VALUES:
         raise BadInput(f"a row of {task.label} has {values:,} values and Arrow allows {MAX_ROW_VALUES:,}: shorten it")
     require_memory(batch_memory(task), f"making a row of {task.label}", "shorten it")
-    output.require_room(out, sum(rows) * task.row_bytes, "ask for fewer rows, or choose another disk")
 
 
-def _write_shards(out: Path, manifest: Manifest, batches: Batches) -> str:
-    """Write the shards that are not there intact, noting each one's hash. Return the content hash."""
+def write_shards(batches: Batches, out: Path, manifest: Manifest) -> None:
+    """Write the shards that are not there intact. The manifest gets their hashes, and the content hash."""
     task, content = manifest.generator, ContentHash()
     missing = {
         shard.path: cut(task, split, start, shard.rows)
         for split, start, shard in manifest.parts()
         if not is_intact(out, shard)
     }
-    spans = (span for spans in missing.values() for span in spans)
-    with (
-        closing(batches(spans)) as fresh,
-        progress(sum(manifest.rows), task.label, "row") as bar,
-    ):
+    with closing(batches(chain(*missing.values()))) as fresh, progress(sum(manifest.rows), task.label, "row") as bar:
 
         def counted(split: str, made: Iterable[Batch]) -> Iterator[Batch]:
             for batch in made:
@@ -87,7 +95,7 @@ def _write_shards(out: Path, manifest: Manifest, batches: Batches) -> str:
                     pass
                 continue
             with atomic(out / shard.path, scratch=out) as temporary:
-                write_shard(temporary, manifest, part, counted(split, (next(fresh) for _ in missing[shard.path])))
+                write_shard(temporary, manifest, part, counted(split, islice(fresh, len(missing[shard.path]))))
                 shard.bytes, shard.sha256 = temporary.stat().st_size, sha256(temporary)
             output.record(out, manifest)
-    return content.hexdigest()
+    manifest.content_hash = content.hexdigest()

@@ -1,22 +1,24 @@
-"""manifest.json: which rows a dataset folder holds, and in which files."""
+"""manifest.json says which rows a dataset folder holds, and ladder.json which such folders a ladder's holds."""
 
 import json
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from seqbench.core.errors import BadInput
-from seqbench.core.files import read_text
+from seqbench.core.files import read_json, read_text
 from seqbench.core.limits import size_text
 from seqbench.core.names import explain
-from seqbench.data import pins
+from seqbench.data.pins import pinned_hash
 from seqbench.tasks.lookup import stored_task
 from seqbench_generators.task import MAX_INDEX, SPLITS, Rows, Task
 
 FORMAT = 1
+SHARD_BYTES = 2**28
+INDEX = "ladder.json"
 MANIFEST = "manifest.json"
 UNFINISHED = "manifest.unfinished.json"
 """Stands in for the manifest while a command works. Hashes that are not known yet are empty."""
@@ -84,9 +86,9 @@ class Manifest(_Record):
         return self
 
     @classmethod
-    def plan(cls, task: Task, seed: int, rows: Rows, shard_rows: int) -> Self:
+    def plan(cls, task: Task, seed: int, rows: Rows) -> Self:
         """The layout of a dataset that is yet to be written. An empty split has one empty shard."""
-        splits = {}
+        splits, shard_rows = {}, max(1, SHARD_BYTES // task.row_bytes)
         for name, count in zip(SPLITS, rows, strict=True):
             sizes = [min(shard_rows, count - start) for start in range(0, max(count, 1), shard_rows)]
             shards = [Shard(path=_shard_path(name, i, len(sizes)), rows=size) for i, size in enumerate(sizes)]
@@ -111,23 +113,25 @@ class Manifest(_Record):
         return sum(part.shard.bytes for part in self.parts())
 
     @property
-    def pinned_hash(self) -> str | None:
-        """What the content hash must be, if this is an official dataset."""
-        return pins.pinned_hash(*self.identity)
+    def pin_fault(self) -> str | None:
+        """What is wrong, if this should be an official dataset and has other rows."""
+        pinned = pinned_hash(*self.identity)
+        if pinned in (None, self.content_hash):
+            return None
+        return f"the content hash is {self.content_hash}, but the official {self.generator.label} is pinned as {pinned}"
 
     @property
     def title(self) -> str:
         task = self.generator
-        usual = {key: field.default for key, field in type(task).model_fields.items()} | dict(
-            task.presets[task.preset].params
-        )
+        usual = {key: field.default for key, field in type(task).model_fields.items()}
+        usual |= task.presets[task.preset].params
         changes = "".join(f", {key}={value}" for key, value in task.settable.items() if value != usual.get(key))
         counts = " + ".join(f"{count:,} {name}" for name, count in zip(SPLITS, self.rows, strict=True))
         return f"{task.label}{changes}, seed {self.seed}, {counts} rows"
 
     @property
     def summary(self) -> str:
-        official = " (the official dataset)" if self.content_hash == self.pinned_hash else ""
+        official = " (the official dataset)" if self.content_hash == pinned_hash(*self.identity) else ""
         return f"{self.title}, {size_text(self.bytes)}\ncontent hash {self.content_hash}{official}"
 
     def parts(self) -> Iterator[Part]:
@@ -143,6 +147,12 @@ class Manifest(_Record):
         for part in copy.parts():
             part.shard.sha256 = ""
         return copy
+
+
+class Index(BaseModel):
+    format: Literal[1] = 1
+    name: str
+    rungs: list[Annotated[str, Field(pattern=r"^rung-[\w.+-]+$")]] = Field(min_length=1)
 
 
 def _shard_path(split: str, index: int, count: int) -> str:
@@ -184,20 +194,28 @@ def parse_manifest(text: str | bytes, where: object, finished: bool = True) -> M
     return manifest
 
 
-def require_finished(folder: Path) -> None:
-    if not folder.is_dir():
-        raise BadInput(f"{folder} {'is a file' if folder.exists() else 'does not exist'}: name a dataset's folder")
+def read_manifest(folder: Path) -> Manifest:
     if (folder / UNFINISHED).exists():
         raise BadInput(f"{folder} is unfinished: repeat the command that began it")
-    if not (folder / MANIFEST).exists():
-        hint = (
-            f"name {folder.parent}"
-            if (folder.parent / MANIFEST).exists()
-            else "make one with `seqbench generate` or `seqbench import`"
+    if (folder / MANIFEST).exists():
+        return parse_manifest(read_text(folder / MANIFEST), folder / MANIFEST)
+    if not folder.is_dir():
+        raise BadInput(f"{folder} {'is a file' if folder.exists() else 'does not exist'}: name a dataset's folder")
+    if rungs := rung_folders(folder):
+        raise BadInput(
+            f"{folder} holds a ladder: name one rung, as in --data {rungs[0]}, or draw its rows with --ladder"
         )
-        raise BadInput(f"{folder} is not a dataset folder, as it has no {MANIFEST}: {hint}")
+    hint = "make one with `seqbench generate` or `seqbench import`"
+    if (folder.parent / MANIFEST).exists():
+        hint = f"name {folder.parent}"
+    raise BadInput(f"{folder} is not a dataset folder, as it has no {MANIFEST}: {hint}")
 
 
-def read_manifest(folder: Path) -> Manifest:
-    require_finished(folder)
-    return parse_manifest(read_text(folder / MANIFEST), folder / MANIFEST)
+def rung_folders(path: Path) -> list[Path]:
+    """Empty unless `path` holds a ladder. One that was cut short may lack some of them."""
+    if not (path / INDEX).is_file():
+        return []
+    try:
+        return [path / name for name in Index.model_validate(read_json(path / INDEX)).rungs]
+    except ValidationError as error:
+        raise BadInput(f"{path / INDEX} is damaged, or needs a newer seqbench: {explain(error, 'ladder')}") from None

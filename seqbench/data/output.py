@@ -1,83 +1,99 @@
-"""The folder that `generate`, `download` or `import` writes: whose files are in it, and how work begins and ends."""
+"""The one way in which `generate`, `download` and `import` claim, lock, resume and finish a folder."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from seqbench.core.errors import BadInput
+from seqbench.core.errors import BadInput, CheckFailed
 from seqbench.core.files import PARTIAL_SUFFIX, atomic, locked, read_text, write_json, write_text
 from seqbench.core.limits import require_disk
 from seqbench.data.card import CARD, VOCABULARY, card, indexes
-from seqbench.data.manifest import MANIFEST, UNFINISHED, Manifest, parse_manifest
-from seqbench.data.shards import size_fault
+from seqbench.data.folder import shard_files, size_fault
+from seqbench.data.manifest import INDEX, MANIFEST, UNFINISHED, Index, Manifest, parse_manifest, rung_folders
 from seqbench.tasks.imported import PRESET
+from seqbench.tasks.ladders import Ladder, Rung
 from seqbench.tasks.own import is_same_task
-from seqbench_generators.task import SPLITS
 
 FETCHING = ".seqbench-{}.fetching"
 """The start of a shard that is being downloaded, named after its SHA-256."""
 
 
-def shard_files(folder: Path) -> list[Path]:
-    """Whatever `load_dataset` would take for a shard."""
-    return sorted(path for split in SPLITS for path in folder.glob(f"{split}/data-*.arrow"))
+def rungs_by_folder(ladder: Ladder) -> dict[str, Rung]:
+    """Each rung gets a folder inside the one that the user named. A plain task gets that folder itself."""
+    if ladder.single:
+        return {"": ladder.rungs[0]}
+    return {f"rung-{rung.level}{'' if rung.tested else '-untested'}": rung for rung in ladder.rungs}
 
 
-def require_room(folder: Path, size: int, advice: str) -> None:
-    """Shards that are there already will be reused or deleted, so their space counts as free."""
-    held = (*shard_files(folder), *folder.glob(FETCHING.format("*")), *folder.glob(f".data-*{PARTIAL_SUFFIX}"))
-    require_disk(size - sum(path.lstat().st_size for path in held), folder, advice)
+def prepare(out: Path, ladder: Ladder, sizes: Mapping[str, int], overwrite: bool) -> None:
+    """Check that there is room for these folders' bytes, and write a ladder's index of them."""
+    folders = [out / name for name in sizes]
+    patterns = ("*/data-*.arrow", FETCHING.format("*"), f".data-*{PARTIAL_SUFFIX}")  # To be reused or deleted.
+    held = sum(path.lstat().st_size for folder in folders for pattern in patterns for path in folder.glob(pattern))
+    require_disk(sum(sizes.values()) - held, out, "choose another disk, or fewer rows")
+    if ladder.single:
+        return
+    if (out / MANIFEST).exists():
+        raise BadInput(f"{out} holds one task's dataset: give the ladder a folder of its own")
+    with locked(out):
+        if not overwrite and rung_folders(out) not in ([], folders):
+            raise BadInput(f"{out} holds other rungs: choose another --out, or pass --overwrite")
+        write_json(out / INDEX, Index(name=ladder.name, rungs=list(sizes)).model_dump())
 
 
-@contextmanager
-def writing(folder: Path) -> Iterator[None]:
+def write_folder(out: Path, wanted: Manifest, write: Callable[[Path, Manifest], None], overwrite: bool) -> Manifest:
+    """Make `out` hold the `wanted` dataset, keeping whatever an earlier command finished.
+
+    `write` makes the shards that are not there intact, and fills in any hashes that the manifest lacks.
+    """
     try:
-        with locked(folder):
-            yield
+        with locked(out):
+            earlier = _claim(out, wanted, overwrite)
+            if earlier and not overwrite and _is_whole(out, earlier) and not earlier.pin_fault:
+                return earlier
+            if earlier and overwrite and (out / MANIFEST).exists():  # An unfinished folder resumes all the same.
+                earlier = earlier.unhashed()
+            if earlier and not wanted.content_hash:  # Rows that are made here go on in the earlier shards.
+                wanted = earlier
+            _begin(out, wanted if wanted is earlier else wanted.unhashed())
+            write(out, wanted)
+            _finish(out, wanted)
+            return wanted
     except OSError as error:
         raise BadInput(
-            f"cannot write to {folder}: {error.strerror or error}\n"
+            f"cannot write to {out}: {error.strerror or error}\n"
             "Finished shards are kept: put that right and repeat the command to resume."
         ) from None
 
 
-def _other_dataset(folder: Path, old: Manifest) -> BadInput:
-    return BadInput(f"{folder} holds a different dataset ({old.title}): choose another folder, or pass --overwrite")
-
-
-def _in_the_way(path: Path) -> BadInput:
-    return BadInput(f"{path} is in the way, and seqbench did not write it: move it, or choose another folder")
-
-
 def refuse_early(folder: Path, overwrite: bool) -> None:
-    """Refuse a folder that `claim` would refuse whatever the imported rows turn out to be. Nothing is written."""
+    """Refuse a folder that no import could be written to, whatever its rows turn out to be. Nothing is written."""
     if folder.is_file():
         raise BadInput(f"cannot write to the folder {folder}: it is a file")
-    path = next(filter(Path.exists, (folder / UNFINISHED, folder / MANIFEST)), None)
-    if path and not overwrite and (old := parse_manifest(read_text(path), path, False)).task.preset != PRESET:
+    old = _earlier(folder)
+    if old is None:
+        _refuse_strangers([folder / CARD, folder / VOCABULARY, *shard_files(folder)], own=[])
+    elif old.task.preset != PRESET and not overwrite:
         raise _other_dataset(folder, old)
-    for needed in () if path else filter(os.path.lexists, (folder / CARD, folder / VOCABULARY, *shard_files(folder))):
-        raise _in_the_way(needed)
 
 
-def claim(folder: Path, wanted: Manifest, overwrite: bool) -> Manifest | None:
-    """The manifest of earlier work on the `wanted` dataset; or None, with the folder ready for a fresh start."""
+def _earlier(folder: Path) -> Manifest | None:
     finished = not (folder / UNFINISHED).exists()
     path = folder / (MANIFEST if finished else UNFINISHED)
     try:
-        old = parse_manifest(read_text(path), path, finished) if path.exists() else None
+        return parse_manifest(read_text(path), path, finished) if path.exists() else None
     except BadInput as error:
-        raise BadInput(
-            f"{error}\nSo seqbench cannot tell which files in {folder} are its own: choose another."
-        ) from None
-    own = {path, *_files(folder, old)} if old else set()
-    for needed in (folder / MANIFEST, *_files(folder, wanted), *shard_files(folder)):
-        if needed not in own and os.path.lexists(needed):
-            raise _in_the_way(needed)
+        raise BadInput(f"{error}\nSo seqbench cannot tell its own files in {folder}: choose another folder.") from None
+
+
+def _claim(folder: Path, wanted: Manifest, overwrite: bool) -> Manifest | None:
+    """The manifest of earlier work on the `wanted` dataset; or None, with the folder ready for a fresh start."""
+    old, finished = _earlier(folder), not (folder / UNFINISHED).exists()
+    own = [folder / (MANIFEST if finished else UNFINISHED), *_files(folder, old)] if old else []
+    _refuse_strangers([folder / MANIFEST, *_files(folder, wanted), *shard_files(folder)], own)
     if old is None:
         return None
-    same = is_same_task(old.generator, wanted.generator) and old.identity[1:] == wanted.identity[1:]
+    same = is_same_task(old.generator, wanted.generator) and (old.seed, old.rows) == (wanted.seed, wanted.rows)
     if same and (not finished or wanted.content_hash in ("", old.content_hash)):
         return old
     if not overwrite:
@@ -90,6 +106,16 @@ def claim(folder: Path, wanted: Manifest, overwrite: bool) -> Manifest | None:
     return None
 
 
+def _refuse_strangers(needed: list[Path], own: list[Path]) -> None:
+    for path in sorted(set(needed) - set(own)):
+        if os.path.lexists(path):
+            raise BadInput(f"{path} is in the way, and seqbench did not write it: move it, or choose another folder")
+
+
+def _other_dataset(folder: Path, old: Manifest) -> BadInput:
+    return BadInput(f"{folder} holds a different dataset ({old.title}): choose another folder, or pass --overwrite")
+
+
 def _files(folder: Path, manifest: Manifest) -> list[Path]:
     names = [CARD, *indexes(manifest), *(part.shard.path for part in manifest.parts())]
     return [folder / name for name in ([*names, VOCABULARY] if manifest.task.preset == PRESET else names)]
@@ -99,7 +125,7 @@ def _card_is_edited(folder: Path, manifest: Manifest) -> bool:
     return (folder / CARD).exists() and (folder / CARD).read_bytes() != card(manifest).encode()
 
 
-def is_whole(folder: Path, manifest: Manifest) -> bool:
+def _is_whole(folder: Path, manifest: Manifest) -> bool:
     """Whether every file is there at its full size. This reads no rows."""
     there = all(path.exists() for path in (folder / MANIFEST, *_files(folder, manifest)))
     return there and not any(size_fault(folder, part.shard) for part in manifest.parts())
@@ -111,13 +137,13 @@ def _reopen(folder: Path) -> None:
         os.replace(folder / MANIFEST, folder / UNFINISHED)
 
 
-def begin(folder: Path, manifest: Manifest) -> None:
+def _begin(folder: Path, manifest: Manifest) -> None:
     """Mark a claimed folder as unfinished, and drop any shards that cut the same rows in another way."""
     _reopen(folder)
     for path in set(shard_files(folder)) - set(_files(folder, manifest)):
         path.unlink()
-    if (folder / CARD).exists() and not _card_is_edited(folder, manifest):
-        (folder / CARD).unlink()  # `finish` writes it again, with the hash that the rows turn out to have.
+    if not _card_is_edited(folder, manifest):
+        (folder / CARD).unlink(missing_ok=True)  # It is written again, with the hash that the rows turn out to have.
     record(folder, manifest)
 
 
@@ -125,7 +151,12 @@ def record(folder: Path, manifest: Manifest) -> None:
     write_json(folder / UNFINISHED, manifest.model_dump())
 
 
-def finish(folder: Path, manifest: Manifest) -> None:
+def _finish(folder: Path, manifest: Manifest) -> None:
+    if manifest.pin_fault:
+        record(folder, manifest.unhashed())
+        raise CheckFailed(
+            f"{manifest.pin_fault}\n{folder} is left unfinished. If a second try fails, please report it."
+        )
     record(folder, manifest)
     for name, value in indexes(manifest).items():
         with atomic(folder / name, scratch=folder) as temporary:

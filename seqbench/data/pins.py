@@ -1,7 +1,7 @@
 """The hashes that every machine must reproduce. `python -m seqbench.data.pins [TASK...]` adds missing ones."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -18,28 +18,23 @@ from seqbench_generators.task import SPLITS, Rows, Task
 PATH = Path(__file__).with_name("pins.json")
 
 
-def key(task: Task) -> str:
-    return f"{task.label} v{task.version}"
-
-
 def pin(task: Task) -> dict[str, Any] | None:
     """The fingerprint, rows, sample_hash and content_hash of the task's preset, if it is pinned."""
     pins: dict[str, dict[str, Any]] = read_json(PATH)
-    return pins.get(key(task))
+    return pins.get(f"{task.label} v{task.version}")
 
 
 def pinned_hash(task: Task, seed: int, rows: Rows) -> str | None:
-    """The content hash that these rows must have, or None if they are not an official dataset."""
-    found = pin(task)
-    if found and (task.fingerprint, seed, list(rows)) == (found["fingerprint"], 0, found["rows"]):
-        return str(found["content_hash"])
+    """The content hash that these rows must have, or None if they are no preset's or rung's official dataset."""
+    wanted = task.fingerprint, list(rows), seed
+    for found in read_json(PATH).values():
+        if (found["fingerprint"], found["rows"], 0) == wanted:
+            return str(found["content_hash"])
     return None
 
 
-def ladder_pin(ladder: Ladder) -> list[list[str]] | None:
-    """The fingerprint and the content hash of each rung's official dataset, if the ladder is pinned."""
-    found: list[list[str]] | None = read_json(PATH).get(f"{ladder.name} ladder")
-    return found if found and [pin[0] for pin in found] == [rung.task.fingerprint for rung in ladder.rungs] else None
+def ladder_pin(ladder: Ladder) -> list[list[str | None]]:
+    return [[rung.task.fingerprint, pinned_hash(rung.task, 0, rung.official_rows)] for rung in ladder.rungs]
 
 
 def content_hash(task: Task, rows: Rows) -> str:
@@ -59,25 +54,31 @@ def sample_hash(task: Task) -> str:
     return content_hash(task, Rows(count, count, count))
 
 
-def _add(name: str, entry: object) -> None:
-    write_json(PATH, dict(sorted({**read_json(PATH), name: entry}.items())))
-    print(f"pinned {name}", flush=True)
+def _official(names: Sequence[str]) -> Iterator[tuple[str, Task, Rows]]:
+    """The key, task and row counts of the presets named, and of every ladder's rungs."""
+    tasks = [get_task(name) for name in names if "/" in name]
+    whole = [get_task(name).name for name in names or TASKS if "/" not in name]
+    for kind in VERSIONS:
+        if kind.name in whole:
+            tasks += [get_task(f"{kind.name}/{preset}", kind.version) for preset in kind.presets]
+    for task in tasks:
+        yield f"{task.label} v{task.version}", task, task.rows
+    for ladder in map(load_ladder, ladder_names()):
+        for place, rung in enumerate(ladder.rungs):
+            yield f"{ladder.name} ladder, rung {place}", rung.task, rung.official_rows
 
 
 def add_missing(names: Sequence[str]) -> None:
-    """Pin the presets named, where a bare name means all of a task's. A pin that exists is only checked."""
-    tasks = [get_task(name) for name in names if "/" in name]
-    whole = [get_task(name).name for name in names or TASKS if "/" not in name]
-    for kind in (kind for kind in VERSIONS if kind.name in whole):
-        tasks += [get_task(f"{kind.name}/{preset}", kind.version) for preset in kind.presets]
-    changed = []
-    for task in tasks:
-        entry = {"fingerprint": task.fingerprint, "rows": list(task.rows), "sample_hash": sample_hash(task)}
-        if (old := pin(task)) is None:
-            entry["content_hash"] = content_hash(task, task.rows)
-            _add(key(task), entry)
-        elif differences := [field for field in entry if entry[field] != old[field]]:
-            changed.append(f"{key(task)} ({', '.join(differences)})")
+    """A bare name means all of a task's presets. A pin that exists is only checked."""
+    pins, changed = read_json(PATH), []
+    for key, task, rows in _official(names):
+        entry = {"fingerprint": task.fingerprint, "rows": list(rows), "sample_hash": sample_hash(task)}
+        if key not in pins:
+            pins[key] = entry | {"content_hash": content_hash(task, rows)}
+            write_json(PATH, dict(sorted(pins.items())))
+            print(f"pinned {key}", flush=True)
+        elif differences := [field for field in entry if entry[field] != pins[key][field]]:
+            changed.append(f"{key} ({', '.join(differences)})")
     if changed:
         raise CheckFailed(
             f"these no longer match their pins: {'; '.join(changed)}\n"
@@ -85,17 +86,9 @@ def add_missing(names: Sequence[str]) -> None:
         )
 
 
-def add_missing_ladders() -> None:
-    for ladder in map(load_ladder, ladder_names()):
-        if (name := f"{ladder.name} ladder") not in read_json(PATH):
-            hashes = [[rung.task.fingerprint, content_hash(rung.task, rung.official_rows)] for rung in ladder.rungs]
-            _add(name, hashes)
-
-
 if __name__ == "__main__":
     try:
         add_missing(sys.argv[1:])
-        add_missing_ladders()
     except (BadInput, CheckFailed) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, BadInput) else 1)

@@ -1,48 +1,77 @@
 """Where a download comes from: the Hugging Face Hub, an http(s) URL, or any file system of fsspec's.
 
-HTTP uses the standard library, because fsspec's needs aiohttp, which nothing else here does.
+The Hub's own HTTP client, httpx2, does the requests. It follows proxies and redirects, and keeps a token from any
+other host. `hf_hub_download` is not used, as it neither resumes a file nor caps what it reads.
 """
 
-import math
+import logging
 import re
 import ssl
 import time
-from collections.abc import Callable, Generator
-from email.message import Message
-from email.utils import mktime_tz, parsedate_tz
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from email.utils import formatdate, parsedate_to_datetime
 from functools import partial
-from http.client import HTTPException, InvalidURL
 from pathlib import Path
-from typing import Any
-from urllib.error import HTTPError
-from urllib.parse import quote, unquote, urlsplit
-from urllib.request import HTTPRedirectHandler, HTTPSHandler, Request, build_opener
+from typing import TypeVar
+from urllib.parse import unquote
 
+import fsspec
+import httpx2
 import truststore
+from huggingface_hub import hf_hub_url, is_offline_mode
+from huggingface_hub.utils import build_hf_headers, parse_ratelimit_headers  # type: ignore[attr-defined]
 
-from seqbench.core.errors import BadInput
+from seqbench.core.errors import BadInput, CheckFailed
+from seqbench.core.progress import Bar
 from seqbench.data.manifest import MANIFEST
 
-CHUNK = 2**20
-TIMEOUT = 30
+PAUSES = (0.5, 1.0, 2.0, 4.0)
+"""Seconds before each further attempt."""
+MAX_WAIT = 900
+"""The most seconds to wait for a busy server. The Hub's rate limits last up to 300."""
+
 _HUB = re.compile(r"(?:hf://(?:datasets/)?)?(?P<id>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>[^/]+))?(?:/(?P<folder>.+))?")
 _HUB_PAGE = re.compile(r"^https://(?:huggingface\.co|hf\.co)/datasets/([^/]+/[^/]+)(?:/(?:tree|blob|resolve)/([^/]+))?")
-_USED_UP = re.compile(r";\s*r\s*=\s*0\s*;\s*t\s*=\s*(\d+)")  # RateLimit: "api";r=0;t=55 has no requests left for 55 s.
 
-Source = Callable[[str, int], Generator[bytes, None, None]]
+T = TypeVar("T")
+Source = Callable[[str, int], Iterator[bytes]]
 """Gives a named file's bytes from an offset on. They may stop short, with or without `Dropped`."""
 
 
 class Dropped(Exception):
-    """A failure that may pass, and so is worth another attempt."""
+    """A failure that may pass. A busy server gives `wait`, in seconds, which is 0 if it does not say how long."""
 
-
-class Busy(Dropped):
-    """The server wants no request for `seconds`, which is 0 if it does not say how long."""
-
-    def __init__(self, message: str, seconds: float) -> None:
+    def __init__(self, message: object, wait: float | None = None) -> None:
         super().__init__(message)
-        self.seconds = seconds
+        self.wait = wait
+
+
+def with_retries(attempt: Callable[[], T], what: str, received: Callable[[], int] = lambda: 0) -> T:
+    """Repeat `attempt` while it is Dropped. One that receives more bytes than any before it starts the counts again."""
+    pauses, furthest = list(PAUSES), received()
+    waits: list[float] = []
+    while True:
+        try:
+            return attempt()
+        except Dropped as fault:
+            if received() > furthest:
+                pauses, furthest, waits = list(PAUSES), received(), []
+            elif fault.wait is not None:
+                wait = max(fault.wait, min(2 ** len(waits), 60))
+                if sum(waits) + wait > MAX_WAIT:
+                    raise CheckFailed(
+                        f"gave up on {what} after waiting {sum(waits):.0f} s: {fault}\nThe next wait is {wait:,.0f} s, "
+                        f"and the limit is {MAX_WAIT} s in all. Repeat the command after that to resume."
+                    ) from None
+                with Bar.external_write_mode():
+                    logging.getLogger("seqbench").warning("waiting %.0f s to try %s again: %s", wait, what, fault)
+                time.sleep(wait)
+                waits.append(wait)
+            elif pauses:
+                time.sleep(pauses.pop(0))
+            else:
+                raise CheckFailed(f"gave up on {what}: {fault}\nRepeat the command to resume.") from None
 
 
 def open_source(text: str) -> Source:
@@ -62,22 +91,17 @@ def open_source(text: str) -> Source:
 
 
 def _url_source(text: str) -> Source:
-    try:
-        url = urlsplit(text)
-        usable = url.hostname and url.port != 0 and url.username is None
-    except ValueError:
-        usable = False
-    if not usable:
-        raise BadInput("--from must be a URL such as https://HOST[:PORT]/FOLDER, with no user name or password")
-    folder = quote(url.path, safe="/%:@+~").removesuffix(f"/{MANIFEST}").rstrip("/")
-    return lambda name, start: _get(url._replace(path=f"{folder}/{name}").geturl(), start)
+    address, mark, query = text.partition("#")[0].partition("?")
+    folder = address.removesuffix(f"/{MANIFEST}").rstrip("/")
+    with suppress(httpx2.InvalidURL, UnicodeError):
+        url = httpx2.URL(text)
+        if url.host and not url.userinfo and (url.port is None or 0 < url.port < 2**16):
+            return lambda name, start: _get(f"{folder}/{name}{mark}{query}", start, {"User-Agent": "seqbench"})
+    raise BadInput("--from must be a URL such as https://HOST[:PORT]/FOLDER, with no user name or password")
 
 
 def _hub_source(repo: str, revision: str, folder: str | None) -> Source:
-    """Plain requests: `hf_hub_download` would keep a second copy, and has no cap on what it reads."""
-    from huggingface_hub import constants, get_token, hf_hub_url
-
-    if constants.HF_HUB_OFFLINE:
+    if is_offline_mode():
         raise BadInput(f"there is no folder {repo} here, and HF_HUB_OFFLINE forbids asking the Hub for it")
     locate = partial(hf_hub_url, repo, subfolder=folder, repo_type="dataset", revision=revision)
     try:
@@ -85,93 +109,78 @@ def _hub_source(repo: str, revision: str, folder: str | None) -> Source:
     except ValueError as error:
         raise BadInput(f"there is no folder {repo} here, and it is not a Hub id: {error}") from None
     hint = f"\nThere is no folder {repo} here, so it was taken for a Hub id. A private dataset needs `hf auth login`."
-    return lambda name, start: _get(locate(name), start, get_token(), hint)
+    return lambda name, start: _get(locate(name), start, build_hf_headers(library_name="seqbench"), hint)
 
 
-class _Redirects(HTTPRedirectHandler):
-    """The Hub redirects both to itself and to storage servers. Only the Hub may see the token."""
-
-    def redirect_request(self, req: Request, *args: Any) -> Request | None:
-        new = super().redirect_request(req, *args)
-        if new and (new.type, new.host) != (req.type, req.host):
-            new.remove_header("Authorization")
-        return new
-
-
-def _get(url: str, start: int, token: str | None = None, hint: str = "") -> Generator[bytes, None, None]:
-    headers = {"User-Agent": "seqbench"}
-    if start:
-        headers["Range"] = f"bytes={start}-"
-    if token:
-        headers["Authorization"] = f"Bearer {token}"
-    opener = build_opener(_Redirects, HTTPSHandler(context=truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)))
+def _get(url: str, start: int, headers: Mapping[str, str], hint: str = "") -> Iterator[bytes]:
+    refusal = f"cannot fetch {url.partition('?')[0]}"  # A query may hold a secret.
+    headers = {**headers, "Accept-Encoding": "identity", **({"Range": f"bytes={start}-"} if start else {})}
+    trusted = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     try:
-        with opener.open(Request(url, headers=headers), timeout=TIMEOUT) as response:
-            skip = 0 if response.status == 206 else start  # A server that ignores Range starts over.
-            while chunk := response.read1(CHUNK):
+        with httpx2.stream("GET", url, headers=headers, verify=trusted, follow_redirects=True, timeout=30) as response:
+            code, wait = response.status_code, _wait_asked(response.headers)
+            status = f"HTTP Error {code}: {httpx2.codes.get_reason_phrase(code)}"
+            if code in (408, 416, 429) or response.is_server_error:
+                raise Dropped(status, wait if wait or code == 429 else None)
+            if not response.is_success:
+                raise BadInput(f"{refusal}: {status}{hint}")
+            skip = 0 if code == 206 else start  # A server that ignores Range starts over.
+            for chunk in response.iter_raw():
                 yield chunk[skip:]
                 skip = max(0, skip - len(chunk))
-            if response.length:
-                raise Dropped("the connection closed early")
-    except HTTPError as error:
-        error.close()
-        seconds = _wait_asked(error.headers)
-        if error.code == 429 or (error.code >= 500 and seconds):
-            raise Busy(str(error), seconds) from None
-        if error.code in (408, 416) or error.code >= 500:
-            raise Dropped(str(error)) from None
-        raise BadInput(f"cannot fetch {url.partition('?')[0]}: {error}{hint}") from None
-    except (InvalidURL, UnicodeError) as error:
-        raise BadInput(f"--from is not a valid URL: {error}") from None
-    except (OSError, HTTPException) as error:
-        reason = getattr(error, "reason", error)
-        if isinstance(reason, ssl.SSLCertVerificationError):
+    except (httpx2.TimeoutException, httpx2.NetworkError, httpx2.RemoteProtocolError) as error:
+        if _is_untrusted(error):
             raise BadInput(
-                f"cannot fetch {url.partition('?')[0]}: the server's certificate failed verification: {reason}\n"
+                f"{refusal}: the server's certificate failed verification: {error}\n"
                 "If you trust its issuer, add that to this system's certificates, or on Linux name it in SSL_CERT_FILE."
             ) from None
-        raise Dropped(str(reason)) from None
+        raise Dropped(error) from None
+    except BadInput:
+        raise
+    except (httpx2.HTTPError, httpx2.InvalidURL, ValueError, ImportError) as error:  # Of a redirect or a proxy.
+        raise BadInput(f"{refusal}: {error}") from None
 
 
-def _wait_asked(headers: Message) -> float:
+def _is_untrusted(error: BaseException | None) -> bool:
+    while error and not isinstance(error, ssl.SSLCertVerificationError):
+        error = error.__context__
+    return error is not None
+
+
+def _wait_asked(headers: Mapping[str, str]) -> float:
     """The longest wait in seconds that `Retry-After` or the Hub's `RateLimit` names, or 0."""
-    waits = [float(reset) + 1 for reset in _USED_UP.findall(headers.get("RateLimit", ""))]  # It may be rounded down.
-    after = headers.get("Retry-After", "").strip()
-    if after.isdecimal():
-        waits.append(float(after))
-    elif then := _timestamp(after):
-        now = _timestamp(headers.get("Date", "")) or time.time()  # The server's clock may differ from ours.
-        waits.append(math.ceil(then - now))
-    return max([0, *waits])
-
-
-def _timestamp(date: str) -> int | None:
-    try:
-        parts = parsedate_tz(date)
-        return mktime_tz(parts) if parts else None
-    except (ValueError, OverflowError):
-        return None
+    waits = [0.0]
+    with suppress(ValueError, OverflowError):
+        limit = parse_ratelimit_headers(headers)
+        if limit and not limit.remaining:
+            waits.append(limit.reset_in_seconds + 1.0)  # It may be rounded down.
+    with suppress(ValueError, OverflowError):
+        after = headers.get("Retry-After", "")
+        if after.isdecimal():
+            waits.append(float(after))
+        else:
+            now = parsedate_to_datetime(headers.get("Date") or formatdate(usegmt=True))  # Its clock may not be ours.
+            waits.append(parsedate_to_datetime(after).timestamp() - now.timestamp())
+    return max(waits)
 
 
 def _fsspec_source(text: str) -> Source:
-    from fsspec.core import url_to_fs
-
     try:
-        files, root = url_to_fs(text)
+        files, root = fsspec.url_to_fs(text)
     except Exception as error:  # Each file system raises its own kinds, and ImportError names the package it needs.
         raise BadInput(f"cannot open {text}: {error}") from None
 
-    def read(name: str, start: int) -> Generator[bytes, None, None]:
+    def read(name: str, start: int) -> Iterator[bytes]:
         try:
             with files.open(f"{root}/{name}" if root else name, "rb") as file:
                 file.seek(start)
-                while chunk := file.read(CHUNK):
+                while chunk := file.read(2**20):
                     yield chunk
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError, KeyError):
             raise BadInput(f"{text} has no file {name}: --from must name a whole dataset folder") from None
         except PermissionError as error:
             raise BadInput(f"cannot read {text}/{name}: {error}") from None
         except Exception as error:
-            raise Dropped(str(error)) from None
+            raise Dropped(error) from None
 
     return read

@@ -1,7 +1,6 @@
 """Checking a dataset folder against its manifest, its generator and its pin."""
 
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -10,32 +9,23 @@ from seqbench.core.errors import BadInput, CheckFailed
 from seqbench.core.names import counted
 from seqbench.core.progress import progress
 from seqbench.data.card import side_faults
-from seqbench.data.manifest import MANIFEST, UNFINISHED, Manifest, Part, read_manifest, require_finished
-from seqbench.data.output import shard_files
-from seqbench.data.shards import read_shard, sha256, size_fault
+from seqbench.data.folder import read_shard, sha256, shard_files, size_fault
+from seqbench.data.manifest import MANIFEST, UNFINISHED, Manifest, Part, read_manifest
 from seqbench.data.stream import ContentHash
 
 
 def verify(path: str | os.PathLike[str]) -> Manifest:
     """The manifest of a sound folder. CheckFailed lists every fault; BadInput means that there is no dataset."""
     folder = Path(path)
-    if not any((folder / name).exists() for name in (MANIFEST, UNFINISHED)):
-        require_finished(folder)
     try:
         manifest = read_manifest(folder)
     except BadInput as error:
-        raise CheckFailed(str(error)) from None
-    listed = {folder / part.shard.path for part in manifest.parts()}
-    faults = [
-        *row_faults(folder, manifest),
-        *pin_faults(manifest),
-        *side_faults(folder, manifest),
-        *(
-            f"{file} is not in the manifest, yet `datasets` would read it"
-            for file in shard_files(folder)
-            if file not in listed
-        ),
-    ]
+        if (folder / MANIFEST).exists() or (folder / UNFINISHED).exists():
+            raise CheckFailed(str(error)) from None
+        raise
+    strays = set(shard_files(folder)) - {folder / part.shard.path for part in manifest.parts()}
+    faults = [*row_faults(folder, manifest), *filter(None, [manifest.pin_fault]), *side_faults(folder, manifest)]
+    faults += [f"{file} is not in the manifest, yet `datasets` would read it" for file in sorted(strays)]
     if faults:
         raise CheckFailed(
             "\n  ".join([f"{folder} has {counted(len(faults), 'fault')}:", *faults])
@@ -44,15 +34,9 @@ def verify(path: str | os.PathLike[str]) -> Manifest:
     return manifest
 
 
-def pin_faults(manifest: Manifest) -> Iterator[str]:
-    if (pinned := manifest.pinned_hash) and pinned != manifest.content_hash:
-        label = manifest.generator.label
-        yield f"the content hash is {manifest.content_hash}, but that of the official {label} is pinned as {pinned}"
-
-
-def row_faults(folder: Path, manifest: Manifest) -> Iterator[str]:
+def row_faults(folder: Path, manifest: Manifest) -> list[str]:
     """The first fault of each shard or, if they have none, a fault of the content hash."""
-    content, sound = ContentHash(), True
+    content, faults = ContentHash(), []
     with progress(manifest.bytes, "verifying", "B", unit_scale=True) as bar:
         for part in manifest.parts():
             try:
@@ -60,11 +44,13 @@ def row_faults(folder: Path, manifest: Manifest) -> Iterator[str]:
             except (BadInput, OSError) as error:
                 fault = str(error)
             if fault:
-                sound = False
-                yield fault
+                faults.append(fault)
             bar.update(part.shard.bytes)
-    if sound and content.hexdigest() != manifest.content_hash:
-        yield f"the rows have the content hash {content.hexdigest()}, not the manifest's {manifest.content_hash}"
+    if not faults and content.hexdigest() != manifest.content_hash:
+        faults.append(
+            f"the rows have the content hash {content.hexdigest()}, not the manifest's {manifest.content_hash}"
+        )
+    return faults
 
 
 def _shard_fault(folder: Path, manifest: Manifest, part: Part, content: ContentHash) -> str | None:

@@ -1,8 +1,5 @@
 import importlib
-import os
 import pickle
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +8,7 @@ import pytest
 import seqbench
 from seqbench.core.errors import BadInput
 from seqbench.runner.parcel import pack
+from seqbench.tasks.own import Described
 from tests.gpu.published import spec_of
 from tests.seqbench.conftest import TINY, sets
 
@@ -34,6 +32,7 @@ class Majority(seqbench.OwnTask):
 def _majority(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("SEQBENCH_TASKS", "")
+    monkeypatch.setattr(Described, "floor_rows", 256)
     (tmp_path / "votes.py").write_text(MAJORITY + f"FOLDER = {str(tmp_path)!r}")
 
 
@@ -89,19 +88,17 @@ def test_from_a_file_through_generate_and_eval(cli, tiny_eval):
     )
 
 
-def test_a_stored_task_runs_no_code_until_it_is_named(cli, tiny_eval):
+def test_a_stored_task_runs_no_code_until_it_is_named(cli, tiny_eval, monkeypatch):
     assert cli("generate", "votes.py:Majority", "--out", "d", "--train", "4").code == 0
     tiny_eval("gla", "votes.py:Majority")
     Path("executed").unlink()
-
-    def fresh(*arguments, named=""):
-        command, env = [sys.executable, "-m", "seqbench", *arguments], os.environ | {"SEQBENCH_TASKS": named}
-        return subprocess.run(command, env=env, capture_output=True, text=True)
-
-    assert fresh("verify", "d").returncode == 0
-    assert "set SEQBENCH_TASKS=FILE.py:Majority" in fresh("ess", "run").stderr
+    monkeypatch.setenv("SEQBENCH_TASKS", "")
+    monkeypatch.setattr("seqbench.tasks.own._classes", {})  # As in a new process.
+    assert cli("verify", "d").code == 0
+    assert "set SEQBENCH_TASKS=FILE.py:Majority" in cli("ess", "run").err
     assert not Path("executed").exists()
-    assert fresh("verify", "d", named="votes.py:Majority").returncode == 0
+    monkeypatch.setenv("SEQBENCH_TASKS", "votes.py:Majority")
+    assert cli("verify", "d").code == 0
     assert Path("executed").exists()
 
 
@@ -181,7 +178,8 @@ class Memorized(seqbench.OwnTask):
 
 
 @pytest.mark.parametrize("table_rows", [300, 20_000])
-def test_the_rows_of_a_table_are_counted_from_their_repeats(table_rows):
+def test_the_rows_of_a_table_are_counted_from_their_repeats(table_rows, monkeypatch):
+    monkeypatch.setattr(Described, "floor_rows", 2048)
     task = seqbench.get_task(Memorized, table_rows=table_rows)
     assert np.exp(task.log_distinct_rows) == pytest.approx(table_rows, rel=0.25)
 

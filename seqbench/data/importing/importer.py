@@ -4,14 +4,15 @@ import re
 import warnings
 from collections.abc import Generator, Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from seqbench.core.errors import BadInput
-from seqbench.core.files import json_hash
+from seqbench.core.files import json_hash, write_json
 from seqbench.data import output
-from seqbench.data.generate import require_fit, write_dataset
+from seqbench.data.card import VOCABULARY
+from seqbench.data.generate import require_fit, write_shards
 from seqbench.data.importing.files import find_files
 from seqbench.data.importing.floors import fit_floor
 from seqbench.data.importing.reading import open_reader
@@ -20,6 +21,7 @@ from seqbench.data.importing.spool import Spool, open_spool
 from seqbench.data.manifest import Manifest
 from seqbench.data.stream import Batch, Span, cut
 from seqbench.tasks.imported import Imported, check_name, imported
+from seqbench.tasks.ladders import Ladder
 from seqbench_generators.rng import Array
 from seqbench_generators.scoring import IGNORE
 
@@ -28,20 +30,16 @@ _FEW_CLASSES = 32
 _BYTES_NGRAM, _TOKENS_NGRAM = 8, 2
 
 
-class Report(NamedTuple):
-    manifest: Manifest
-    lines: list[tuple[str, str]]
-    """How the source was understood."""
-
-
-def import_dataset(path: Path, out: Path, options: Options, overwrite: bool = False) -> Report:
-    """Nothing is written to `out` until every row has been read."""
+def import_dataset(
+    path: Path, out: Path, options: Options, overwrite: bool = False
+) -> tuple[Manifest, list[tuple[str, str]]]:
+    """The manifest, and how the source was understood. Nothing is written to `out` until every row has been read."""
     name = options.name or re.sub(r"[^\w.-]+", "-", out.resolve().name).strip(".-")[:80] or "data"
     check_name(name)
     output.refuse_early(out, overwrite)
     source = find_files(path, options.format, out, options.one_split)
     with open_spool() as spool:
-        with open_reader(source.format, options.encoding, options.quoting) as reader:
+        with open_reader(source.format, options.encoding, not options.no_quoting) as reader:
             encoder = Encoder(source, reader, options)
             encoder.fill(spool)
         held_out = _held_out(spool.counts, options)
@@ -61,15 +59,20 @@ def import_dataset(path: Path, out: Path, options: Options, overwrite: bool = Fa
         }
         params = _params(encoder, spool, len(labels)) | {"vocabulary_hash": json_hash(vocabulary)}
         task = imported(name, params)
-        require_fit(task, out, rows)
+        require_fit(task, rows)
+        output.prepare(out, Ladder.of(task), {"": sum(rows) * task.row_bytes}, overwrite)
 
         def batches(spans: Iterable[Span]) -> Generator[Batch, None, None]:
             return (_padded(task, spool, classes, span) for span in spans)
 
+        def write(folder: Path, manifest: Manifest) -> None:
+            write_shards(batches, folder, manifest)
+            write_json(folder / VOCABULARY, vocabulary)
+
         floor = fit_floor(task, lambda split: batches(cut(task, split, 0, getattr(rows, split))), labels)
         task = imported(name, params | {"stated_floor": floor})
-        manifest = write_dataset(task, out, rows, options.seed if held_out else 0, batches, overwrite, vocabulary)
-        return Report(manifest, _understood(encoder, spool, task, held_out))
+        plan = Manifest.plan(task, options.seed if held_out else 0, rows)
+        return output.write_folder(out, plan, write, overwrite), _understood(encoder, spool, task, held_out)
 
 
 def _check_labels(column: str, labels: list[str], seen: int, rows: int, guessed: bool) -> None:

@@ -8,7 +8,7 @@ import re
 import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -195,10 +195,13 @@ def open_reader(form: str, encoding: str | None, quoting: bool) -> Iterator[Read
     except LookupError:
         raise BadInput(f"unknown encoding {encoding!r}: try utf-8, utf-16 or cp1252") from None
     encoding = "utf-8-sig" if (encoding or "utf8").lower().replace("-", "") == "utf8" else str(encoding)
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # It would otherwise tell the Hub of each local file.
-    datasets.logging.set_verbosity(logging.CRITICAL)  # It logs each error that it also raises.
-    csv.field_size_limit(2**31 - 1)
-    with tempfile.TemporaryDirectory() as cache, warnings.catch_warnings():
+    counts, verbosity = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS, datasets.logging.get_verbosity()
+    with tempfile.TemporaryDirectory() as cache, warnings.catch_warnings(), ExitStack() as restore:
+        restore.callback(setattr, datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", counts)
+        restore.callback(datasets.logging.set_verbosity, verbosity)
+        restore.callback(csv.field_size_limit, csv.field_size_limit(2**31 - 1))
+        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # It would otherwise tell the Hub of each local file.
+        datasets.logging.set_verbosity(logging.CRITICAL)  # It logs each error that it also raises.
         warnings.filterwarnings("error", "Length of header or names")  # pandas would drop the cells that are too many.
         warnings.filterwarnings("ignore", "Both a converter and dtype")
         yield Reader(form, encoding, quoting, cache)

@@ -4,27 +4,17 @@ import fnmatch
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from seqbench.core.errors import BadInput
 from seqbench.core.names import choose, fold
 from seqbench.core.progress import progress
-from seqbench.data.importing.cells import (
-    KINDS,
-    Fault,
-    Inputs,
-    Targets,
-    are_copies,
-    guess_goal,
-    guess_kind,
-    is_empty,
-    load_tokenizer,
-)
+from seqbench.data.importing import cells
+from seqbench.data.importing.cells import KINDS, Fault, Inputs, Targets, is_empty
 from seqbench.data.importing.files import Source
 from seqbench.data.importing.reading import Reader, Record
 from seqbench.data.importing.spool import Spool
@@ -40,23 +30,22 @@ _TARGETS = ("targets", "target", "labels", "label", "y")
 _SAMPLE, _TEXT_LENGTH = 200, 256
 
 
-@dataclass(frozen=True)
-class Options:
-    """The flags of `seqbench import`, which docs/your-data.md explains."""
+class Options(NamedTuple):
+    """The flags of `seqbench import`, which docs/data.md explains."""
 
     inputs: str | None = None
     targets: str | None = None
     read: str | None = None
     predict: str | None = None
     tokenizer: str | None = None
-    drop: Sequence[str] = ()
+    drop: Sequence[str] | None = None
     length: int | None = None
     cut: bool = False
     bidirectional: bool = False
     ngram: int | None = None
     format: str | None = None
     encoding: str | None = None
-    quoting: bool = True
+    no_quoting: bool = False
     validation: int | None = None
     test: int | None = None
     one_split: bool = False
@@ -121,8 +110,8 @@ class Encoder:
         if not sample:
             raise BadInput(f"{file} has no rows")
 
-        tokenizer = options.tokenizer and load_tokenizer(options.tokenizer)
-        self.inputs = Inputs(self._kind(sample), tokenizer, options.drop)
+        tokenizer = options.tokenizer and cells.load_tokenizer(options.tokenizer)
+        self.inputs = Inputs(self._kind(sample), tokenizer, options.drop or ())
         self.goal = self._goal(sample)
         self.targets = Targets(self.goal, guessed=not options.predict)
         is_text = self.inputs.kind != "tokens" or source.format == "text"
@@ -151,7 +140,7 @@ class Encoder:
         if len(self.input_columns) > 1:
             return "numbers"
         values = [record.values[0] for record in sample if not is_empty(record.values[0])]
-        return guess_kind(values, for_next=not self.target_column)
+        return cells.guess_kind(values, for_next=not self.target_column)
 
     def _goal(self, sample: list[Record]) -> Goal:
         options = self.options
@@ -168,14 +157,14 @@ class Encoder:
             return "next"
         if goal == "next" or options.ngram:
             raise BadInput(f"{self.target_column} holds targets. For the next token and --ngram, pass --targets next")
-        known, trial = [], Inputs(self.inputs.kind, self.inputs.tokenizer, options.drop)
+        known, trial = [], Inputs(self.inputs.kind, self.inputs.tokenizer, self.inputs.drop)
         for inputs, targets in (record.values for record in sample):
             with suppress(Fault):  # `fill` reports the fault when it reaches this row.
                 known.append((targets, len(trial(inputs))))
-        if all(are_copies(*record.values) for record in sample):
+        if all(cells.are_copies(*record.values) for record in sample):
             advice = "To predict the next token, pass --targets next"
             warnings.warn(f"{self.target_column} is the same as the inputs in the first rows. {advice}", stacklevel=2)
-        return goal or guess_goal(known)
+        return goal or cells.guess_goal(known)
 
     def fill(self, spool: Spool) -> None:
         empty = 0

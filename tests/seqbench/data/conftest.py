@@ -4,18 +4,25 @@ from pathlib import Path
 
 import pytest
 
-from seqbench.data import generate, pins, stream
+from seqbench.data import manifest, pins, stream
+from seqbench.data.generate import generate as generate_ladder
+from seqbench.tasks import ladders
 from seqbench.tasks.lookup import get_task
 from seqbench_generators.task import Rows
 
 
+def generate(task, out, rows, seed=0, **options):
+    return generate_ladder(ladders.Ladder.of(task), Path(out), rows._asdict(), seed, **options)[Path(out)]
+
+
 @pytest.fixture(autouse=True)
 def _small(monkeypatch, tmp_path_factory):
-    """Shards of 40 rows in batches of 16 for the `task` fixture, and no pins but those that a test makes."""
+    """Shards of 40 rows in batches of 16 for the `task` fixture, and only the pins and ladders that a test makes."""
     monkeypatch.setattr(stream, "BATCH_BYTES", 16 * 192)
-    monkeypatch.setattr(generate, "SHARD_BYTES", 40 * 192)
+    monkeypatch.setattr(manifest, "SHARD_BYTES", 40 * 192)
     monkeypatch.setattr(pins, "PATH", tmp_path_factory.mktemp("pins") / "pins.json")
     pins.PATH.write_text("{}")
+    monkeypatch.setattr(ladders, "_FOLDER", pins.PATH.parent)
 
 
 @pytest.fixture
@@ -30,7 +37,7 @@ def task(monkeypatch):
 @pytest.fixture
 def made(task, tmp_path):
     """The folder of the official `task`, with 3 + 1 + 2 shards."""
-    generate.generate(task, tmp_path / "made", task.rows)
+    generate(task, tmp_path / "made", task.rows)
     return tmp_path / "made"
 
 

@@ -13,9 +13,11 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from huggingface_hub import constants
 
-from seqbench.data import download, generate, pins
+from seqbench.data import download, manifest, pins, sources
 from seqbench.data.folder import Folder
+from tests.seqbench.data.conftest import generate
 
 SHARD = "train/data-00001-of-00003.arrow"
 
@@ -64,7 +66,7 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def serve(made, monkeypatch):
     monkeypatch.setenv("no_proxy", "*")
-    monkeypatch.setattr(download, "PAUSES", (0, 0, 0))
+    monkeypatch.setattr(sources, "PAUSES", (0, 0, 0))
     servers = []
 
     def start(*script, redirect=lambda path: None, refuse=lambda name: None, tls=None):
@@ -110,7 +112,7 @@ def test_an_unreliable_server_still_gives_an_exact_copy(script, offsets, serve, 
 
 @pytest.mark.parametrize(
     ("misdeed", "message", "offset"),
-    [("wrong", "SHA-256", 0), ("whole drop", "closed early", 1000), ("busy", "503", 0)],
+    [("wrong", "SHA-256", 0), ("whole drop", "closed connection", 1000), ("busy", "503", 0)],
 )
 def test_gives_up_and_a_second_command_resumes(misdeed, message, offset, serve, fetch, made, contents):
     failed = fetch(serve(*[misdeed] * 99).url)
@@ -133,7 +135,7 @@ def slept(monkeypatch):
         pauses.append(seconds)
         assert len(pauses) < 100, "it retries for ever"
 
-    monkeypatch.setattr(download, "time", SimpleNamespace(sleep=sleep))
+    monkeypatch.setattr(sources, "time", SimpleNamespace(sleep=sleep))
     return pauses
 
 
@@ -258,6 +260,7 @@ def test_bad_sources_are_explained_before_any_file_is_made(made, serve, fetch):
         ([made / "train"], "has no file manifest.json"),
         (["nosuch://x"], "Protocol not known"),
         (["http://127.0.0.1:port/x"], "must be a URL"),
+        (["http://me:secret@127.0.0.1/x"], "no user name or password"),
         (["hf://x"], "OWNER/NAME"),
         ([" "], "empty"),
     ]:
@@ -285,24 +288,60 @@ def test_forged_rows_are_refused_and_generate_does_not_adopt_them(made, forge, f
 
 def test_a_source_with_other_shards_replaces_unfinished_work(task, serve, fetch, monkeypatch, contents):
     fetch(serve(*["busy"] * 99).url)
-    monkeypatch.setattr(generate, "SHARD_BYTES", 10**6)
-    generate.generate(task, Path("recut"), task.rows)
+    monkeypatch.setattr(manifest, "SHARD_BYTES", 10**6)
+    generate(task, Path("recut"), task.rows)
     assert fetch("recut").code == 0
     assert contents("copy") == contents("recut")
 
 
-def test_without_a_source_the_official_dataset_is_built_and_held_to_its_pin(made, cli, fetch, contents, caplog):
-    assert cli("download", "mqar", "--out", "unpinned").code == 0
-    assert "no pinned hash" in caplog.text
+def test_without_a_source_the_official_dataset_is_built_and_held_to_its_pin(made, cli, fetch, contents):
+    assert cli("download", "mqar", "--out", "unpinned").code == 2
     pins.add_missing(["mqar/mini"])
     assert "the official dataset" in cli("download", "mqar", "--out", "built").out
     assert contents("built") == contents(made)
     assert cli("download", "mqar", "--out", "other", "--set", "task.kv_pairs=2").code == 2
     pins.PATH.write_text(pins.PATH.read_text().replace(Folder(made).content_hash, "0" * 64))
-    for failed in (cli("download", "mqar", "--out", "copy"), fetch(made)):
+    for failed in (cli("download", "mqar", "--out", "copy"), cli("generate", "mqar", "--out", "copy"), fetch(made)):
         assert failed.code == 1
         assert "pinned" in failed.err
         assert not Path("copy/manifest.json").exists()
+
+
+@pytest.fixture
+def hub_at(monkeypatch):
+    """The library has read HF_ENDPOINT and HF_HUB_OFFLINE by now, so its constants are set."""
+
+    def point(url, offline=False):
+        monkeypatch.setenv("HF_TOKEN", "made-up")
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
+
+    return point
+
+
+def test_a_web_server_gets_no_token_and_is_reached_though_the_hub_is_offline(serve, fetch, hub_at):
+    server = serve()
+    hub_at(server.url, offline=True)
+    assert "HF_HUB_OFFLINE" in fetch("someone/recall").err
+    assert fetch(server.url).code == 0
+    assert {token for *_, token in server.seen} == {None}
+
+
+def test_a_proxy_is_used_unless_the_host_is_exempt(serve, fetch, monkeypatch):
+    server, proxy = serve(), serve(refuse=lambda name: (403, {}))
+    monkeypatch.setenv("http_proxy", proxy.url)
+    monkeypatch.setenv("no_proxy", "localhost")
+    assert "403" in fetch(server.url).err
+    assert (proxy.seen[0][0], server.seen) == (f"{server.url}/manifest.json", [])
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    assert (fetch(server.url).code, len(proxy.seen)) == (0, 1)
+
+
+def test_a_secret_in_the_query_is_never_printed(serve, fetch):
+    for server in (serve(refuse=lambda name: (403, {})), serve(*["busy"] * 9), serve(redirect=lambda path: path)):
+        failed = fetch(f"{server.url}?key=secret")
+        assert (failed.code > 0, "secret" in failed.err, "Traceback" in failed.err) == (True, False, False)
 
 
 @pytest.mark.parametrize(
@@ -312,7 +351,7 @@ def test_without_a_source_the_official_dataset_is_built_and_held_to_its_pin(made
         ("hf://datasets/someone/recall@v2/small", "/datasets/someone/recall/resolve/v2/small"),
     ],
 )
-def test_the_hub_gets_the_token_and_its_storage_does_not(source, prefix, serve, made, tmp_path):
+def test_the_hub_gets_the_token_and_its_storage_does_not(source, prefix, serve, fetch, made, contents, hub_at):
     storage = serve("drop")
 
     def redirect(path):
@@ -321,11 +360,9 @@ def test_the_hub_gets_the_token_and_its_storage_does_not(source, prefix, serve, 
         return None
 
     hub = serve(redirect=redirect)
-    env = {"HF_ENDPOINT": hub.url, "HF_TOKEN": "made-up", "HF_HOME": str(tmp_path / "hf"), "HF_HUB_OFFLINE": "0"}
-    params = [f"--set=task.{key}={value}" for key, value in Folder(made).task.params.items()]
-    command = [sys.executable, "-m", "seqbench", "download", "mqar", "--from", source, "--out", "copy", *params]
-    subprocess.run(command, cwd=tmp_path, env=os.environ | env, check=True)
-    assert Folder(tmp_path / "copy").content_hash == Folder(made).content_hash
+    hub_at(hub.url)
+    assert fetch(source).code == 0
+    assert contents("copy") == contents(made)
     assert hub.seen[0][0] == f"{prefix}/manifest.json"
     assert {token for *_, token in hub.seen} == {"Bearer made-up"}
     assert {token for *_, token in storage.seen} == {None}

@@ -5,9 +5,9 @@ import pytest
 
 from seqbench.core.errors import BadInput
 from seqbench.data.folder import Folder
-from seqbench.data.generate import generate
 from seqbench.tasks.lookup import get_task
 from seqbench_generators.task import Rows
+from tests.seqbench.data.conftest import generate
 
 SHARD = "train/data-00001-of-00003.arrow"
 

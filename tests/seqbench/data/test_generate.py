@@ -13,13 +13,12 @@ import pytest
 
 from seqbench.core import limits
 from seqbench.core.errors import BadInput
-from seqbench.data import generate as generating
-from seqbench.data import stream
+from seqbench.data import manifest, stream
 from seqbench.data.folder import Folder
-from seqbench.data.generate import generate
 from seqbench.data.verify import verify
 from seqbench.tasks.lookup import get_task
 from seqbench_generators.task import SPLITS, Rows
+from tests.seqbench.data.conftest import generate
 
 
 def stamps(folder, pattern="*/*.arrow"):
@@ -82,7 +81,7 @@ def test_bytes_do_not_depend_on_workers_batches_or_shards(task, made, tmp_path, 
         generate(task, tmp_path / str(workers), task.rows, workers=workers)
         assert contents(tmp_path / str(workers)) == contents(made)
     monkeypatch.setattr(stream, "BATCH_BYTES", 1)
-    monkeypatch.setattr(generating, "SHARD_BYTES", 10**6)
+    monkeypatch.setattr(manifest, "SHARD_BYTES", 10**6)
     arrays = [array for split, count in task.rows._asdict().items() for array in task.batch(split, 0, count)]
     expected = hashlib.sha256(b"".join(hashlib.sha256(array).digest() for array in arrays)).hexdigest()
     assert generate(task, tmp_path / "recut", task.rows).content_hash == Folder(made).content_hash == expected
@@ -130,7 +129,7 @@ def test_resumes_after_a_full_disk(flags, made, cli, contents):
 
 def test_resumes_after_sigkill(tmp_path, monkeypatch):
     task, rows, out = get_task("mqar/64"), Rows(200_000, 1, 1), tmp_path / "data"
-    script = "from seqbench import cli; import seqbench.data.generate as g; g.SHARD_BYTES = 2**20; cli.main()"
+    script = "from seqbench import cli; import seqbench.data.manifest as g; g.SHARD_BYTES = 2**20; cli.main()"
     flags = ["--out", out, "--train", "200000", "--validation", "1", "--test", "1", "--workers", "1"]
     with subprocess.Popen([sys.executable, "-c", script, "generate", "mqar/64", *flags]) as child:
         while child.poll() is None and len(stamps(out)) < 3:
@@ -230,12 +229,12 @@ def test_warns_when_splits_must_overlap(tmp_path):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_memory_is_bounded_and_torch_is_not_loaded(tmp_path):
-    """1.2 GB of 46 MB rows, with as many workers as a large machine would have."""
+    """650 MB of 46 MB rows, with as many workers as a large machine would have."""
     script = """
 import json, os, sys
 from seqbench.cli import main
 os.sched_getaffinity, os.fsync = lambda _: range(64), lambda _: None
-for words in ("generate shift/1m --out big --train 24 --validation 1 --test 1 --workers 64",
+for words in ("generate shift/1m --out big --train 12 --validation 1 --test 1 --workers 64",
               "generate mqar --out a --train 9", "download mqar --out b --from a", "verify b"):
     try:
         main(words.split())
@@ -248,5 +247,5 @@ print(json.dumps([peak, sorted({"torch", "datasets"} & set(sys.modules))]))
     for shard in tmp_path.glob("big/*/*.arrow"):
         shard.unlink()
     peak, loaded = json.loads(done.stdout.splitlines()[-1])
-    assert peak < 10**9
+    assert peak < 550 * 10**6
     assert not loaded

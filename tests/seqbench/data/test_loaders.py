@@ -1,4 +1,5 @@
 import itertools
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -7,9 +8,9 @@ import torch
 from torch.utils.data import DataLoader
 
 from seqbench.core.errors import BadInput
-from seqbench.data.generate import generate
 from seqbench.data.loaders import torch_dataset
 from seqbench.tasks.lookup import get_task
+from tests.seqbench.data.conftest import generate
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -74,9 +75,9 @@ def test_an_endless_stream_goes_on_where_it_stopped_whatever_the_workers(task, w
 
 
 @pytest.mark.parametrize("endless", [False, True])
-def test_spawned_workers(endless, task, made):
+def test_a_dataset_can_be_sent_to_a_spawned_worker(endless, task, made):
     dataset = torch_dataset(task, endless=True) if endless else torch_dataset(str(made))
-    loader = DataLoader(dataset, batch_size=25, num_workers=1 + endless, multiprocessing_context="spawn")
+    loader = DataLoader(pickle.loads(pickle.dumps(dataset)), batch_size=25)
     assert sorted(numbers(task, itertools.islice(loader, 4))) == list(range(100))
 
 

@@ -13,11 +13,9 @@ from seqbench.tasks import ladders
 
 
 @pytest.fixture(autouse=True)
-def _one_small_ladder(task, monkeypatch, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ladders")
-    (folder / "pairs.toml").write_text('task = "mqar"\nlevel = "kv_pairs"\nrungs = [2, 8]\nuntrained = [16]')
-    monkeypatch.setattr(ladders, "_FOLDER", folder)
-    pins.add_missing_ladders()
+def _one_small_ladder(task):
+    pins.PATH.with_name("pairs.toml").write_text('task = "mqar"\nlevel = "kv_pairs"\nrungs = [2, 8]\nuntrained = [16]')
+    pins.add_missing(["mqar/mini"])
 
 
 def test_each_rung_is_a_dataset_with_the_rows_that_a_run_sees(cli):
@@ -39,16 +37,19 @@ def test_a_copy_is_the_official_ladder(cli, contents):
 
 
 def test_rows_that_are_not_the_pinned_ones_are_left_unfinished(cli):
+    assert cli("generate", "pairs", "--out", "earlier").code == 0
     stored = json.loads(pins.PATH.read_text())
-    stored["pairs ladder"][1][1] = "0" * 64
+    stored["pairs ladder, rung 0"]["content_hash"] = "0" * 64
     pins.PATH.write_text(json.dumps(stored))
+    assert "pinned" in cli("verify", "earlier").err
     code, _, err = cli("download", "pairs", "--out", "d")
-    assert (code, "rung-8 does not have the pinned rows" in err, cli("verify", "d").code != 0) == (1, True, True)
+    assert (code, "rung-2 is left unfinished" in err, cli("verify", "d").code != 0) == (1, True, True)
 
 
 def test_what_is_not_official_or_is_in_the_way_is_refused(cli, made):
     assert "no official dataset" in cli("download", "pairs", "--out", "d", "--set", "task.vocab_size=64").err
     assert "a folder of its own" in cli("generate", "pairs", "--out", made).err
+    assert "no file rung-2/manifest.json" in cli("download", "pairs", "--out", "d", "--from", made).err
     assert not Path("d").exists()
 
 

@@ -6,10 +6,10 @@ import pytest
 from seqbench.core.errors import CheckFailed
 from seqbench.data import pins
 from seqbench.data.folder import Folder
-from seqbench.data.generate import generate
 from seqbench.data.verify import verify
 from seqbench.tasks.lookup import get_task
 from seqbench_generators.task import Rows
+from tests.seqbench.data.conftest import generate
 
 
 def test_every_fault_is_listed(made, cli):

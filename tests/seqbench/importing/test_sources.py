@@ -1,6 +1,7 @@
 import csv
 import gzip
 import json
+import logging
 from pathlib import Path
 
 import datasets
@@ -231,6 +232,13 @@ def test_a_folder_is_verified_repaired_and_never_replaced_unasked(cli, imported)
     assert "holds a different dataset" in cli("import", "a.jsonl", "--out", "data").err
     assert imported("a.jsonl", "--overwrite").folder.content_hash != first
     assert "needs no import" in cli("import", "data", "--out", "again").err
+
+
+def test_an_import_leaves_the_libraries_settings_as_they_were(imported):
+    usual, verbosity = csv.field_size_limit(1000), datasets.logging.get_verbosity()
+    imported(saved("a.csv", TABLE))
+    assert csv.field_size_limit(usual) == 1000
+    assert datasets.logging.get_verbosity() == verbosity < logging.CRITICAL
 
 
 def test_a_row_group_of_parquet_is_not_read_whole(tmp_path):

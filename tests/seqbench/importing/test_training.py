@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import seqbench
 from seqbench.records.folder import read_spec
-from seqbench.tasks.imported_scoring import repeats
+from seqbench.tasks.imported import repeats
 from seqbench.train.batches import model_inputs, training_rows
 from tests.seqbench.conftest import TINY, sets
 from tests.seqbench.importing.conftest import ragged, write_lines
