@@ -64,14 +64,19 @@ def with_retries(attempt: Callable[[], T], what: str, received: Callable[[], int
                         f"gave up on {what} after waiting {sum(waits):.0f} s: {fault}\nThe next wait is {wait:,.0f} s, "
                         f"and the limit is {MAX_WAIT} s in all. Repeat the command after that to resume."
                     ) from None
-                with Bar.external_write_mode():
-                    logging.getLogger("seqbench").warning("waiting %.0f s to try %s again: %s", wait, what, fault)
-                time.sleep(wait)
                 waits.append(wait)
+                _sleep(wait, what, fault)
             elif pauses:
-                time.sleep(pauses.pop(0))
+                _sleep(pauses.pop(0), what, fault)
             else:
                 raise CheckFailed(f"gave up on {what}: {fault}\nRepeat the command to resume.") from None
+
+
+def _sleep(seconds: float, what: str, fault: Dropped) -> None:
+    level = logging.INFO if fault.wait is None else logging.WARNING
+    with Bar.external_write_mode():
+        logging.getLogger("seqbench").log(level, "waiting %g s to try %s again: %s", seconds, what, fault)
+    time.sleep(seconds)
 
 
 def open_source(text: str) -> Source:

@@ -1,4 +1,4 @@
-"""The commands of docs/real-benchmarks.md, on small files that are laid out as the real ones."""
+"""The manual's recipes for real benchmarks, on small files that are laid out as the real ones."""
 
 import csv
 import io
@@ -70,8 +70,8 @@ def lay_out_speech_and_books():
 def test_every_recipe(cli, monkeypatch):
     lay_out_long_range_arena()
     lay_out_speech_and_books()
-    Path("dlr.toml").write_text(blocks("real-benchmarks", "toml")[0])
-    for program, *words in map(shlex.split, "".join(blocks("real-benchmarks", "sh")).splitlines()):
+    Path("dlr.toml").write_text(blocks("data#real-benchmarks", "toml")[0])
+    for program, *words in map(shlex.split, "".join(blocks("data#real-benchmarks", "sh")).splitlines()):
         if program == "python":
             monkeypatch.setattr("sys.argv", words)
             runpy.run_path(str(ROOT / "examples" / words[0]), run_name="__main__")
