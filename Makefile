@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 PIP := $(BIN)/pip install --no-compile --constraint constraints.txt
+# The requirements in one of pyproject.toml's dependency groups. Python 3.11's own pip has no --group.
+group = $$($(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["dependency-groups"]["$(1)"])')
 
 # Triton is kept apart, so that it neither replaces the one that torch chose nor slows the other tests.
 TRITON := .venv/triton
@@ -17,11 +19,14 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 
+# deptry first holds the source to its own dependencies, and then everything to all that is declared.
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/deptry seqbench generators baselines --optional-dependencies-dev-groups dev
+	$(BIN)/deptry . --non-dev-dependency-groups oracles,triton,authors
 
 bench: $(READY)
 	for name in generators steps scans layers ess state importing leaderboard report commands; do $(BIN)/python -m benchmarks.$$name || exit; done
@@ -37,7 +42,7 @@ fla-all: $(TRITON)/.ready
 
 # The published layers against those of their authors' code that needs Triton, or a process of its own.
 oracles: $(TRITON)/.ready
-	$(PIP) --no-deps --upgrade --target .venv/oracles flash-linear-attention==0.6.2 rwkv==0.8.32 minGRU-pytorch==0.2.1
+	$(PIP) --no-deps --upgrade --target .venv/oracles $(call group,authors)
 	PYTHONPATH=$(TRITON):.venv/oracles $(BIN)/pytest tests/baselines/authors.py
 
 fits: $(READY)
@@ -50,7 +55,6 @@ gpu:
 cluster: $(READY)
 	$(BIN)/pytest tests/cluster/real.py
 
-# mambapy and fla-core are oracles in the tests, which need none of their dependencies.
 # Few of the installed modules are ever imported, so Python compiles them as it goes.
 $(READY): pyproject.toml constraints.txt
 	@echo "Installing torch and the other packages into .venv."
@@ -58,9 +62,9 @@ $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(if $(CPU_ONLY),$(PIP) --no-deps --index-url https://download.pytorch.org/whl/cpu torch)
 	$(PIP) --editable '.[dev,lm,slurm,tensorboard,wandb]'
-	$(PIP) --no-deps mambapy fla-core
+	$(PIP) --no-deps $(call group,oracles)
 	touch $@
 
 $(TRITON)/.ready: | $(READY)
-	$(BIN)/pip install --no-compile --no-deps --upgrade --target $(TRITON) triton==3.6.0
+	$(BIN)/pip install --no-compile --no-deps --upgrade --target $(TRITON) $(call group,triton)
 	touch $@
