@@ -4,13 +4,14 @@ It prints each row of its tables as soon as it has it. On a CPU it times what ex
 """
 
 import sys
+from functools import partial
 from importlib import import_module
 
 import torch
 
 from benchmarks.work import both_passes, milliseconds, training_step
 from seqbench import Attention, use_backend
-from seqbench.train.capture import CapturedStep, Graphs
+from seqbench.train.capture import CapturedSteps, Graphs
 from seqbench_baselines.operators import fla
 from tests.gpu.recurrences import FORMS, features
 
@@ -86,10 +87,11 @@ def steps(device):
     header("A training step on mqar/mini, in ms. Target: a ratio of 5.", "Model", "Eager", "Captured", "Ratio")
     for model in ("attention", "dlr", "s6", "gla", "gated-deltanet"):
         eager, learner, batch = training_step(model, "mqar", {}, device)
-        step = CapturedStep(learner)
+        step = CapturedSteps(learner)
         for _ in range(4):
             step([batch], 1e-4)
-        plain, captured = one_call([eager, step.replay and (lambda s=step, b=batch: s([b], 1e-4))], device)
+        replay = partial(step, [batch], 1e-4) if step.replayed else None
+        plain, captured = one_call([eager, replay], device)
         row(model, plain, captured, captured and plain / captured)
 
 

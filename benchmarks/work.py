@@ -7,7 +7,8 @@ import torch
 
 from benchmarks.timing import in_turns
 from seqbench import get_task
-from seqbench.core.devices import keep_freed_memory, synchronize
+from seqbench.core.devices import synchronize
+from seqbench.core.limits import keep_freed_memory
 from seqbench.layers.build import build_model
 from seqbench.layers.resolve import resolve
 from seqbench.train.batches import make_batches
