@@ -58,5 +58,6 @@ def test_the_short_convolution_is_causal_and_depthwise(taps, length):
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
 def test_generated_code_gives_the_same_outputs(device):
     model, tokens = build(layers=1, short_conv=3).to(device), TOKENS[:, :4].to(device)
+    options = {"cpp.vec_isa_ok": False}  # This spares torch's trials of the CPU's vector instructions, which are slow.
     with torch.no_grad():
-        assert_near(torch.compile(model)(tokens), model(tokens), 1e-4 if device == "cpu" else 2e-2)
+        assert_near(torch.compile(model, options=options)(tokens), model(tokens), 1e-4 if device == "cpu" else 2e-2)

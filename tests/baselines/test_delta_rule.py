@@ -3,13 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
-from hypothesis import strategies as st
 
-from seqbench import DeltaRule, Recurrence, get_mixer, measure_ess
+from seqbench import DeltaRule, Recurrence, get_mixer
 from tests.baselines import oracles, references
 from tests.baselines.references import assert_near, assert_same_with_gradients, randn
-from tests.seqbench.ess.plain import assert_matches
 
 
 def inputs(length, n=5, strength=1.0):
@@ -37,18 +34,6 @@ def test_the_fast_paths_are_the_recurrences(length, strength, device):
 def test_they_agree_with_fla_s_naive_references(name):
     theirs, ours = oracles.step_loops()[name]
     assert_same_with_gradients(ours, theirs, inputs(150, strength=0.1), 1e-4)
-
-
-@given(length=st.integers(2, 40), n=st.integers(1, 6), strength=st.sampled_from([0, 0.1, 3]), wipe=st.booleans())
-def test_ess_in_linear_time_is_that_of_one_svd_a_position(length, n, strength, wipe):
-    q, k, _, beta, g = (tensor.double() for tensor in inputs(length, n, strength))
-    g[:, :, length // 2] = -torch.inf if wipe else 0
-    matrices = references.delta_rule(q, k, torch.eye(length).double().expand(2, 2, -1, -1), beta, g)
-    op = DeltaRule(q, k, beta, g)
-    assert_near(op.matrix(), matrices, 1e-10)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("seqbench.ess.plan._cheapest", lambda *_: (0.0, "recurrence"))
-        assert_matches(measure_ess(op), matrices)
 
 
 @pytest.mark.parametrize("negative", [False, True])

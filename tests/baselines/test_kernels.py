@@ -256,11 +256,11 @@ def test_the_bits_do_not_depend_on_the_threads_or_on_what_memory_held(name, monk
     wanted = with_gradients(function, inputs)
     monkeypatch.setattr(launch, "_LEAST_SHARE", 1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    torch._C._set_deterministic_algorithms(True)  # torch.empty then fills with NaN.
+    torch.use_deterministic_algorithms(True)  # torch.empty then fills with NaN.
     try:
         assert all(map(torch.equal, with_gradients(function, inputs), wanted))
     finally:
-        torch._C._set_deterministic_algorithms(False)
+        torch.use_deterministic_algorithms(False)
 
 
 @every_kernel

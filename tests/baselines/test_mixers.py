@@ -101,9 +101,23 @@ def test_no_tensor_strays_onto_the_cpu(name, options):
     assert x.grad.shape == x.shape
 
 
-@every_mixer
+ONE_FOR_EACH_OPERATOR = [
+    *("attention", "local-attention", "dlr", "dlr-prod", "gated-conv", "lara", "lstm"),
+    *("gla", "mamba2", "mamba-block", "gated-deltanet", "deltaproduct", "rwkv7", "mamba3"),
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "device"),
+    [(name, "cpu") for name in ONE_FOR_EACH_OPERATOR]
+    + [pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in MIXERS],
+)
 def test_it_can_be_compiled(name, device):
-    """On the CPU this traces both passes. The code generator, which needs a C++ compiler, has a test of its own."""
+    """On the CPU this traces both passes. The code generator, which needs a C++ compiler, has a test of its own.
+
+    Tracing is slow, and only operators and shared parts act otherwise under it. Every mixer also runs without values,
+    on the meta device.
+    """
     torch.compiler.reset()
     mixer, x = build(name).to(device), randn(2, 6, 12).to(device).requires_grad_()
     compiled = torch.compile(mixer, backend="aot_eager" if device == "cpu" else "inductor")

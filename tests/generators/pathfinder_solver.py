@@ -31,8 +31,12 @@ class Reading:
 
 
 def solve(task: Pathfinder, image_row: Array) -> Array:
+    return labels_of(task, read(task, image_row))
+
+
+def labels_of(task: Pathfinder, reading: Reading) -> Array:
     labels = np.zeros((task.size, task.size), np.uint8)
-    for path in read(task, image_row).mains:
+    for path in reading.mains:
         labels[path.ink] = 2 if len(path.discs) == 2 else 1
     return labels.ravel()
 

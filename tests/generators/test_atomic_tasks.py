@@ -17,7 +17,7 @@ ATOMIC = [name for name, task in TASKS.items() if task.scoring.metric == "r2"]
 @example(length=2, other=1)
 def test_at_other_parameters(name, length, other):
     length = max(length, 3) if name in ("context-shift", "solve", "solve-fixed") else length
-    extra = {"shifts": min(other, length), "selected": other, "dim": 1 if other % 2 else 3}
+    extra = {"shifts": min(other, length), "selected": other, "dim": 1 if other % 2 else 4}
     task = get_task(
         name, seq_len=length, **{key: value for key, value in extra.items() if key in TASKS[name].model_fields}
     )

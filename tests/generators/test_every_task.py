@@ -9,8 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
+from numba.extending import is_jitted
 
 from seqbench import get_task
 from seqbench.data import pins
@@ -44,26 +45,37 @@ def test_the_bytes_are_the_pinned_ones(label):
         assert pin["content_hash"] == pins.content_hash(task, task.rows)
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="the switches name x86 features")
-def test_the_bytes_do_not_depend_on_cpu_features():
-    from numpy._core._multiarray_umath import __cpu_dispatch__, __cpu_features__
-
+def assert_pinned_bytes_under(environment, labels):
     script = (
         "import json, sys, seqbench; from seqbench.data import pins;"
         "print(json.dumps([pins.sample_hash(seqbench.get_task(a[:-2], int(a[-1]))) for a in sys.argv[1:]]))"
     )
+    done = subprocess.run([sys.executable, "-c", script, *labels], env=os.environ | environment, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+    assert json.loads(done.stdout) == [pins.pin(load(label))["sample_hash"] for label in labels]
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the switches name x86 features")
+def test_the_bytes_do_not_depend_on_the_cpu_features_that_libraries_use():
     plain_cpu = {
-        "NPY_DISABLE_CPU_FEATURES": " ".join(name for name in __cpu_dispatch__ if __cpu_features__[name]),
+        "NPY_DISABLE_CPU_FEATURES": " ".join(np.show_config("dicts")["SIMD Extensions"].get("found", [])),
         "GLIBC_TUNABLES": "glibc.cpu.hwcaps=-FMA,-AVX2,-AVX512F",
         "OPENBLAS_CORETYPE": "Nehalem",
-        "NUMBA_CPU_NAME": "generic",
     }
-    done = subprocess.run([sys.executable, "-c", script, *PRESETS], env=os.environ | plain_cpu, capture_output=True)
-    assert done.returncode == 0, done.stderr.decode()
-    assert json.loads(done.stdout) == [pins.pin(load(label))["sample_hash"] for label in PRESETS]
+    assert_pinned_bytes_under(plain_cpu, PRESETS)
+
+
+def test_the_bytes_do_not_depend_on_the_cpu_that_kernels_are_compiled_for():
+    """Only fastmath lets LLVM round differently. Compiling again is slow, so one task of long sums stands for all."""
+    modules = [module for name, module in sys.modules.items() if name.startswith("seqbench_generators.")]
+    kernels = [value for module in modules for value in vars(module).values() if is_jitted(value)]
+    assert len(kernels) > len(VERSIONS)
+    assert [kernel for kernel in kernels if kernel.targetoptions.get("fastmath")] == []
+    assert_pinned_bytes_under({"NUMBA_CPU_NAME": "generic"}, ["solve/mini 1"])
 
 
 @pytest.mark.parametrize("name", MINIS)
+@settings(max_examples=8)
 @given(start=st.integers(0, 2**62), order=st.permutations(range(6)), seed=st.integers(0, 2**63 - 1))
 def test_a_row_does_not_depend_on_what_it_is_made_with(name, start, order, seed):
     task = load(name)

@@ -31,10 +31,15 @@ def test_at_any_size(size, spare, scored):
     solved("fuzzy-recall", 2, seq_len=6 * (1 + size % 5) + spare, vocab_size=11 + size, longest=1 + size % 5)
 
 
-@pytest.mark.parametrize(("size", "cells"), [(4, 2), (4, 4), (8, 16), (16, 64), (100, 64)])
+@pytest.mark.parametrize(("size", "cells"), [(4, 2), (4, 4), (8, 16), (100, 64)])
 @pytest.mark.parametrize("scored", ["all", "ends"])
 def test_a_grid_is_made_up_to_its_limits(size, cells, scored):
     solved("pathfinder-grid", size=size, cells=cells, scored=scored)
+
+
+def test_the_longest_paths_find_room_in_the_smallest_grid_that_allows_them():
+    task = get_task("pathfinder-grid", size=16, cells=64)
+    assert_solved(task, *task.batch("test", 0, 1))
 
 
 @pytest.mark.parametrize(
@@ -118,9 +123,9 @@ def test_every_rung_is_solved_and_the_lowest_has_its_pinned_rows(name):
     ladder = load_ladder(name)
     for rung in ladder.rungs:
         assert_solved(rung.task, *rung.task.batch("test", 0, 2))
-    pinned = pins.ladder_pin(ladder)
-    assert pinned is not None, "pin a new ladder with: python -m seqbench.data.pins"
-    assert pinned[0][1] == pins.content_hash(ladder.rungs[0].task, ladder.rungs[0].official_rows)
+    pinned = [pins.pinned_hash(rung.task, 0, rung.official_rows) for rung in ladder.rungs]
+    assert None not in pinned, "pin a new ladder with: python -m seqbench.data.pins"
+    assert pinned[0] == pins.content_hash(ladder.rungs[0].task, ladder.rungs[0].official_rows)
 
 
 @pytest.mark.parametrize("name", ["overwrite", "copy", "modular-arithmetic", "hops", "listops"])

@@ -14,12 +14,13 @@ from seqbench.tasks.lookup import warn_of_overlap
 from tests.generators.solvers import assert_solved
 
 # The edges of each integer type. Each new type is a new compilation, so there are few.
-VOCABULARIES = st.sampled_from([31, 256, 32_769, 70_001])
+VOCABULARIES = st.sampled_from([31, 256, 70_001])
 
 
 @given(st.integers(1, 14), st.integers(0, 20), VOCABULARIES, st.sampled_from(["zero", "random"]), st.floats(0, 2))
 @example(1, 0, 4, "random", 0.01)
 @example(14, 0, 30, "zero", 2.0)
+@example(14, 3, 32_769, "random", 0.5)
 def test_mqar_at_other_parameters(pairs, spare, vocab, filler, power):
     task = get_task("mqar", seq_len=4 * pairs + 2 * spare, kv_pairs=pairs, vocab_size=vocab, filler=filler, power=power)
     inputs, targets = task.batch("train", 0, 8)
