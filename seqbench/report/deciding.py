@@ -6,6 +6,7 @@ from functools import reduce
 from itertools import product
 from operator import sub
 
+from seqbench.records.shipped import shipped_entries
 from seqbench.report.stats import TIE
 from seqbench.report.table import Score
 from seqbench.runner.suites import full_suite, load_suite, suite_names
@@ -47,15 +48,25 @@ def new_runs(sides: Sequence[Score]) -> int:
 
 
 def _eval(side: Score, count: int, out: str) -> str:
-    suite = full_suite(str(side.task.suite))
-    only = [word for score in side.tasks for word in ("--only", score.task.key)]
-    seeds = [] if suite in suite_names() and count == len(load_suite(suite).seeds) else ["--seeds", str(count)]
-    return shlex.join(["seqbench", "eval", *side.model.arguments, "--suite", suite, *only, *seeds, "--out", out])
+    name, keys = full_suite(str(side.task.suite)), [score.task.key for score in side.tasks]
+    suite = load_suite(name) if name in suite_names() else None
+    only = [] if suite and len(keys) == len(suite.tasks) else [word for key in keys for word in ("--only", key)]
+    seeds = [] if suite and count == len(suite.seeds) else ["--seeds", str(count)]
+    return shlex.join(["seqbench", "eval", *side.model.arguments, "--suite", name, *only, *seeds, "--out", out])
+
+
+def _report(folders: Sequence[str], entries: Sequence[Score], by_ability: bool) -> str:
+    """Of those folders, beside the entries that are not run again."""
+    words = ["seqbench", "report", *dict.fromkeys(folders)]
+    for entry in entries:
+        suite, name = str(entry.task.suite), entry.model.name.partition(" ")[0]
+        words += ["--against", name] if name in shipped_entries(suite) else [f"leaderboard/submissions/{suite}/{name}"]
+    return shlex.join([*words, "--groups" if by_ability else "--compare"])
 
 
 def command(sides: Sequence[Score], bar: float = 0.0, tie: float = TIE) -> str:
     """It is in words where the command that made the runs is not known."""
-    counts = zip(sides, seeds_needed(sides, bar, tie), strict=True)
+    counts = list(zip(sides, seeds_needed(sides, bar, tie), strict=True))
     more = [(side, count) for side, count in counts if count > len(side.seeds)]
     # An entry has one seed at a rate that it did not choose. The full suite meets its three at the chosen one.
     more = [(side, count) for side, count in more if not (_is_entry(side) and len(side.seeds) == 1)] or more
@@ -63,6 +74,8 @@ def command(sides: Sequence[Score], bar: float = 0.0, tie: float = TIE) -> str:
         return "repeat " + " and ".join(f"{side.model.label} with {count} seeds in all" for side, count in more)
     folders = [side.model.folder.as_posix() for side in sides if side.model.folder] or ["runs/more"]
     steps = [_eval(s, count, s.model.folder.as_posix() if s.model.folder else folders[0]) for s, count in more]
-    if any(side is not sides[0] for side, _ in more):
-        steps.append(shlex.join(["seqbench", "report", *dict.fromkeys(folders), "--groups"]))
-    return " && ".join(steps)
+    if any(side is not sides[0] or _is_entry(side) for side, _ in more):  # Otherwise the new verdict has the answer.
+        kept = [side for side, count in counts if _is_entry(side) and count == len(side.seeds)]
+        steps.append(_report(folders, kept, bool(sides[0].parts)))
+    too_close = all(count == _COUNTS[-1] for _, count in counts)
+    return " && ".join(steps) + ("  # Even this may be too few." if too_close else "")

@@ -4,11 +4,10 @@ import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from seqbench.core.names import counted
 from seqbench.records.ladder import SOLVED
 from seqbench.records.verdict import mean
 from seqbench.report.baselines import CONTROL, HEADLINE
-from seqbench.report.deciding import command
+from seqbench.report.deciding import command, new_runs
 from seqbench.report.stats import TIE, Interval, Outcome
 from seqbench.report.table import OVERALL, Score, abilities, gap, grouped, overall
 from seqbench.report.tables import Table, listed, number
@@ -107,8 +106,8 @@ def _sentences(name: str, found: Sequence[Ability]) -> list[str]:
     best, *middle, worst = sorted(each, key=lambda ability: ability.merit, reverse=True)
     middle = middle if best.standing != worst.standing else []
     return [
-        f"{name} is at its best on {_extreme(best, middle)}.",
-        f"It is at its worst on {_extreme(worst, middle)}.",
+        f"{'Against the baselines, ' if whole.headline else ''}{name} does best at {_extreme(best, middle)}.",
+        f"It does worst at {_extreme(worst, middle)}.",
         f"Over all {len(each)} abilities {result}.",
     ]
 
@@ -141,12 +140,12 @@ def _match_row(own: Score, match: Match) -> list[str]:
 
 
 def _commands(found: Sequence[Ability]) -> Iterator[str]:
-    """Under each heading, the command for those undecided comparisons."""
+    """Headings, each with the command for those undecided comparisons, the cheapest first."""
     undecided = [(a.own, match.rival) for a in found for match in a.matches if match.gap.outcome() == "undecided"]
-    for text, pairs in grouped(undecided, command).items():
+    for text, pairs in grouped(sorted(undecided, key=new_runs), command).items():
         names = listed(dict.fromkeys(own.task.name for own, _ in pairs))
         yield f"  {names} against {listed(dict.fromkeys(rival.model.name for _, rival in pairs))}:"
-        yield f"    {number(text)}"
+        yield "    " + number(text).replace(" && ", " &&\n    ")
 
 
 def paragraph(text: str) -> str:
@@ -186,5 +185,5 @@ def closing(found: Sequence[Ability]) -> str:
     if found[0].matches and len(first.seeds) == 1:
         key.append("One seed shows no spread, so the intervals assume that of the less steady baselines.")
     commands = list(_commands(found))
-    heading = f"To decide {counted(len(commands) // 2, 'open question')}, each with the fewest runs that could do it:"
+    heading = "More seeds could decide what is undecided. These are the cheapest commands that may do it:"
     return "\n\n".join(filter(None, [paragraph(" ".join(key)), commands and "\n".join([heading, *commands])]))

@@ -110,7 +110,9 @@ def test_more_seeds_go_where_the_noise_is_and_are_just_enough():
     assert seeds_needed(pair) == (8, 3)  # With 6, the margin is 2.57 × 0.1 / √6 = 0.105, and the gap is 0.099.
     assert command(pair) == "seqbench eval --model Mine --suite ladder-v1 --only recall --seeds 8 --out out"
     steps = command([ladder("Mine", "recall", steady), ladder("gla", "recall", noisy)]).split(" && ")
-    assert steps == [command(pair).replace("Mine", "gla"), "seqbench report out --groups"]
+    assert steps == [command(pair).replace("Mine", "gla"), "seqbench report out --compare"]
+    entries = [ladder("dlr", "recall", steady), ladder("gla", "recall", noisy)]
+    assert command(entries).endswith("--seeds 8 --out runs/more && seqbench report runs/more --against dlr --compare")
 
 
 def test_a_quick_look_is_decided_by_the_full_suite_on_that_ability_alone():
