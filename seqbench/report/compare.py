@@ -9,8 +9,8 @@ from seqbench.core.names import choose, counted
 from seqbench.records.flat import columns
 from seqbench.records.spec import told_lengths
 from seqbench.report.baselines import with_usual_noise
-from seqbench.report.collect import differing, task_names
 from seqbench.report.deciding import command, new_runs
+from seqbench.report.naming import differing, task_names
 from seqbench.report.results import seed_columns
 from seqbench.report.sizes import row_sizes
 from seqbench.report.stats import TIE, Interval

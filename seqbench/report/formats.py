@@ -7,8 +7,9 @@ from typing import Any
 
 from seqbench.records.flat import columns
 from seqbench.report import verdict
-from seqbench.report.collect import NO_VERDICT, Found, is_unfinished, model_label
+from seqbench.report.collect import NO_VERDICT, Found, is_unfinished
 from seqbench.report.compare import Comparison
+from seqbench.report.naming import model_label
 from seqbench.report.reading import of_found, of_verdict
 from seqbench.report.results import run_table, seed_columns, several_places
 from seqbench.report.tables import Section, Table

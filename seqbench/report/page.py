@@ -7,9 +7,10 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 
 from seqbench.records.verdict import mean
-from seqbench.report.collect import Found, model_label, task_names
+from seqbench.report.collect import Found
 from seqbench.report.drawing import draw
 from seqbench.report.figures import data_url
+from seqbench.report.naming import model_label, task_names
 from seqbench.report.points import PAGE, absent, gaps
 from seqbench.report.results import speed_table, with_notes
 from seqbench.report.table import Score, grouped

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from seqbench.records.result import NEVER_MEASURED, Result
-from seqbench.report.collect import task_names
+from seqbench.report.naming import task_names
 from seqbench.report.summary import metric_name
 from seqbench.report.table import Score, grouped
 from seqbench.runner.suites import is_frontier
@@ -41,9 +41,9 @@ class Point(NamedTuple):
 def point(score: Score, panel: str, x_name: str, x: float, seeds: Sequence[float] = (), **more: Any) -> Point:
     """By default, of the score itself."""
     seeds, label = seeds or score.counted, score.model.label
-    fields = {"series": label, "y_name": metric_name(score.task.metric), "failed": bool(score.failure)} | more
-    ends = {"y": statistics.fmean(seeds), "low": min(seeds), "high": max(seeds)}
-    return Point(panel, x_name=x_name, x=x, model=label, **ends | fields)
+    mean, y_name = statistics.fmean(seeds), metric_name(score.task.metric)
+    usual = Point(panel, label, x_name, x, y_name, mean, min(seeds), max(seeds), "", label, bool(score.failure))
+    return usual._replace(**more)
 
 
 def absent(score: Score, panel: str, reason: str | None) -> Point:

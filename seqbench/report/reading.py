@@ -15,7 +15,8 @@ from seqbench.records.folder import read_spec
 from seqbench.records.result import Result
 from seqbench.records.spec import MEASUREMENTS, TaskSpec, TrainConfig
 from seqbench.records.verdict import Finished, Size, TaskVerdict, best_rate
-from seqbench.report.collect import Found, differing, is_unfinished, model_label, settings_of
+from seqbench.report.collect import Found, is_unfinished
+from seqbench.report.naming import differing, model_label, settings_of
 from seqbench.report.table import Model, Score, Seed, Task, grouped
 from seqbench.runner.suites import SuiteTask, load_suite
 from seqbench.tasks.ladders import Ladder

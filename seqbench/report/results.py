@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from seqbench.records.flat import columns, flat
 from seqbench.records.result import NEVER_MEASURED, NO_OPERATOR, Result
 from seqbench.records.verdict import Verdict, mean
-from seqbench.report.collect import is_unfinished, settings_of, varying_keys
+from seqbench.report.collect import is_unfinished
+from seqbench.report.naming import settings_of, varying_keys
 from seqbench.report.summary import reach_text
 from seqbench.report.table import Score
 from seqbench.report.tables import Cell, Table, at_least, number, setting_text
@@ -29,8 +30,10 @@ def state_cells(runs: Sequence[Result]) -> list[Cell]:
     """The mixers' measured state and the whole model's bytes, as means over the runs."""
     mixers, whole = [run.memory.state for run in runs], [run.memory.model_state for run in runs]
     return [
-        at_least(mean(each and each.size for each in mixers), any(each.lower_bound for each in mixers if each)),
-        at_least(mean(each and each.bytes for each in whole), any(each.lower_bound for each in whole if each)),
+        at_least(
+            mean(each.size if each else None for each in mixers), any(each.lower_bound for each in mixers if each)
+        ),
+        at_least(mean(each.bytes if each else None for each in whole), any(each.lower_bound for each in whole if each)),
     ]
 
 

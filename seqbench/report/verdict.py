@@ -8,7 +8,7 @@ from seqbench.core.names import counted
 from seqbench.records.verdict import Finished, Verdict, mean, mean_and_spread
 from seqbench.report import words
 from seqbench.report.baselines import CONTROL, HEADLINE, rivals_of, with_usual_noise
-from seqbench.report.collect import model_label
+from seqbench.report.naming import model_label
 from seqbench.report.reading import of_verdict
 from seqbench.report.results import length_notes, speed_table, state_cells, state_notes, with_notes
 from seqbench.report.table import Score, grouped, overall

@@ -184,6 +184,7 @@ def closing(found: Sequence[Ability]) -> str:
         )
     if found[0].matches and len(first.seeds) == 1:
         key.append("One seed shows no spread, so the intervals assume that of the less steady baselines.")
-    commands = list(_commands(found))
+    if not (commands := list(_commands(found))):
+        return paragraph(" ".join(key))
     heading = "More seeds could decide what is undecided. These are the cheapest commands that may do it:"
-    return "\n\n".join(filter(None, [paragraph(" ".join(key)), commands and "\n".join([heading, *commands])]))
+    return "\n".join([paragraph(" ".join(key)), "", heading, *commands])
