@@ -3,10 +3,10 @@
 from matplotlib.figure import Figure
 
 from seqbench.core.settings import Settings
+from seqbench.report import drawing
 from seqbench.report.claims import Claim, Comparison
-from seqbench.report.figures import log_axis
+from seqbench.report.points import KINDS, Point
 from seqbench.studies.lab import Lab
-from seqbench.studies.panels import lines, panels, with_legend
 from seqbench.studies.rows import Row, Rows
 
 _FALL, _LEAD = 0.3, 0.1
@@ -45,11 +45,9 @@ def judge(rows: Rows) -> list[Claim]:
     return [Claim("DLR's R² falls once the length is well past N.", falls), Claim("DLR-prod holds far longer.", leads)]
 
 
-def draw(rows: Rows) -> Figure:
-    states = rows.by("state")
-    figure, found = panels(1, len(states))
-    for axes, (state, own) in zip(found, states.items(), strict=True):
-        lines(axes, own.by("model"), "length", "score")
-        log_axis(axes)
-        axes.set(title=f"N = {state}", xlabel="length", ylabel="test R²", ylim=(-0.05, 1.05))
-    return with_legend(figure)
+def draw(rows: Rows) -> Figure | None:
+    points = []
+    for (state, model, length), own in rows.by("state", "model", "length").items():
+        mean, scores = own.mean("score").value, own.column("score")
+        points.append(Point(f"N = {state}", model, "length", length, "test R²", mean, min(scores), max(scores)))
+    return drawing.draw(points, KINDS["length"])

@@ -14,7 +14,7 @@ from seqbench.report.tables import Table
 from seqbench.studies.lab import Lab, LabelledRun
 from seqbench.studies.panels import dots, panels, with_legend
 from seqbench.studies.rows import Row, Rows
-from seqbench.studies.sizes import FULL, PUBLISHED, QUICK, doubling, mqar
+from seqbench.studies.sizes import FULL, PUBLISHED, QUICK, ladder_up_to, mqar
 from seqbench.train.memory import SATURATED, SOLVED
 
 RECURRENT = ["la", "wla", "gla"]
@@ -38,9 +38,8 @@ def _quick(lab: Lab) -> tuple[Tasks, list[Settings]]:
 def _full(lab: Lab) -> tuple[Tasks, list[Settings]]:
     tasks: Tasks = []
     for demand, length in [(4, 64), (8, 64), (16, 64), (4, 128), (8, 128), (16, 128), (32, 128)]:
-        rungs = [{"copy_tokens": min(demand, steps // 4), "seq_len": steps} for steps in doubling(8, length)]
         tasks.append((demand, mqar(lab, demand, length) | {"train.steps": 1500}))
-        tasks.append((demand, FULL | lab.ladder("selective-copy", rungs, vocab_size=64)))
+        tasks.append((demand, ladder_up_to(lab, "selective-copy", "copy_tokens", demand, length, vocabulary=64)))
     for size, length in itertools.product((4, 8, 16), (16, 32)):
         own = {"tasks": "compression", "task.vocab_size": size, "task.seq_len": length}
         tasks.append((size, FULL | own | {"train.batch_size": 1024 // length}))
@@ -52,14 +51,11 @@ def _published(lab: Lab) -> tuple[Tasks, list[Settings]]:
     copy = PUBLISHED | {"tasks": "selective-copy/mad", "task.vocab_size": 8192}
     tasks: Tasks = []
     for demand, length in itertools.product((16, 32, 64, 128), (512, 1024, 2048)):
-        tasks += [
-            (demand, mqar(lab, demand, length)),
-            (demand, copy | {"task.copy_tokens": demand, "task.seq_len": length}),
-        ]
+        tasks.append((demand, mqar(lab, demand, length)))
+        tasks.append((demand, copy | {"task.copy_tokens": demand, "task.seq_len": length}))
     for size, length in itertools.product((16, 32, 64, 128), (32, 64, 128)):
-        tasks.append(
-            (size, PUBLISHED | {"tasks": "compression/paper", "task.vocab_size": size, "task.seq_len": length})
-        )
+        own = {"tasks": "compression/paper", "task.vocab_size": size, "task.seq_len": length}
+        tasks.append((size, PUBLISHED | own))
     return tasks, [{"models": [*RECURRENT, "attention"], "model.width": [64, 128, 256, 512], "model.heads": [4, 8]}]
 
 
@@ -94,9 +90,8 @@ def judge(rows: Rows) -> list[Claim]:
     across, within = [], []
     for task, own in rows.by("task").items():
         leads = [_advantage(own.where(model=model), model) for model in RECURRENT]
-        across.append(
-            Claim(f"On {task}, ESS over the demand tracks a recurrence's accuracy better than TSS does.", leads)
-        )
+        text = f"On {task}, ESS over the demand tracks a recurrence's accuracy better than TSS does."
+        across.append(Claim(text, leads))
         rises = _for_recurrences(own, "within_training", "mean rank correlation over a run's validations")
         within.append(Claim(f"On {task}, a recurrence's ESS rises with its accuracy as it trains.", rises))
     unsolved = rows.where(lambda row: row["normalized"] < SOLVED)

@@ -1,14 +1,13 @@
 """What a study works with: a folder, machines, a size, and the user's own model or text."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from seqbench.core.files import json_hash, write_text
 from seqbench.core.settings import Settings
 from seqbench.records.result import Result
+from seqbench.report.reading import score_of
 from seqbench.runner.machines import Machines, running, search_rates
 from seqbench.runner.suites import Search
 from seqbench.runner.sweep import plan_sweep, read_grid
@@ -27,15 +26,15 @@ class LabelledRun(NamedTuple):
 
     def row(self) -> Row:
         """A ladder's run is scored on its longest rung, where its ESS is from. A failed run scores the floor."""
-        result, memory = self.result, self.result.memory
-        score, floor = result.score, result.metrics["floor"]
+        result, found = self.result, score_of([self.result])
+        score, floor = found.mean, found.task.floor
         if result.rungs:
             top = max(result.rungs, key=lambda rung: (rung.length, rung.level))
-            score, floor = top.score, top.floor
-        score = floor if score is None else score
-        own = {"model": result.model.name, "task": result.task.name, "seed": result.seed, "lr": result.train["lr"]}
+            floor = top.floor
+            score = floor if top.score is None else top.score
+        own = {"model": result.model.name, "task": result.task.name, "seed": result.seed, "lr": found.lr}
         scores = {"status": result.status, "score": score, "normalized": normalized(score, floor)}
-        return own | self.labels | scores | {"ess": memory.ess, "tss": memory.tss}
+        return own | self.labels | scores | {"ess": found.seeds[0].ess, "tss": found.seeds[0].tss}
 
 
 @dataclass
@@ -57,14 +56,6 @@ class Lab:
     def seeds(self, quick: int, full: int, published: int = 3) -> Settings:
         return {"seeds": list(range(self.pick(quick, full, published)))}
 
-    def ladder(self, task: str, rungs: Sequence[Settings], **params: int) -> Settings:
-        """The axis of a sweep that trains on these rungs in turn. Each must be longer than the last."""
-        tables = ", ".join(map(_inline_table, rungs))
-        text = f'task = "{task}"\nlevel = "seq_len"\nparams = {_inline_table(params)}\nrungs = [{tables}]\n'
-        path = self.out.absolute() / "ladders" / f"{task}-{json_hash(text)[:8]}.toml"
-        write_text(path, text)
-        return {"ladders": str(path)}
-
     def run(self, sweeps: list[tuple[Row, Settings]]) -> list[LabelledRun]:
         """Run sweeps, each with labels for its rows.
 
@@ -85,10 +76,6 @@ class Lab:
             for own, (_, chosen) in zip(labels, found, strict=True)
             for spec in chosen
         ]
-
-
-def _inline_table(values: Settings) -> str:
-    return "{ " + ", ".join(f"{key} = {value}" for key, value in values.items()) + " }"
 
 
 def __getattr__(name: str) -> object:

@@ -14,9 +14,10 @@ from seqbench.core.settings import Settings, flatten
 from seqbench.data.folder import Folder
 from seqbench.layers.recipes import recipe_settings
 from seqbench.records.shipped import shipped_entries
+from seqbench.report.baselines import CONTROL, baselines
 from seqbench.report.claims import Claim, Comparison
-from seqbench.report.comparison import CONTROL
 from seqbench.report.stats import bootstrap, spearman
+from seqbench.report.table import abilities, overall
 from seqbench.report.tables import Table
 from seqbench.runner.suites import load_suite
 from seqbench.studies.corpus import standard_library, write_corpus
@@ -50,23 +51,19 @@ _SIZES: dict[str, tuple[int, Settings]] = {
 """The length of a row, and what replaces the ladders' recipe."""
 
 
-def abilities() -> list[str]:
-    return list(dict.fromkeys(task.group for task in load_suite(LADDERS).tasks))
-
-
 def board_layers() -> dict[str, tuple[Settings, Row]]:
     """By the entry's name: the layer with the options that it has on the ladders, and its scores on the board."""
     found: dict[str, tuple[Settings, Row]] = {}
     for suite in (LADDERS, MINI):
-        for name, entry in shipped_entries(suite).items():
+        for name, tasks in baselines(suite).items():
+            entry = shipped_entries(suite)[name]
             model = entry.model_name(Path())
             recipe = {k: v for k, v in recipe_settings(load_ladder("recall"), model).items() if not k.endswith("_rows")}
             options = recipe | flatten({"model": entry.submission.model.options})
             scores = found.setdefault(name, ({"models": model} | options, {}))[1]
-            scores[suite] = entry.submission.score
-            for ability in abilities() if suite == LADDERS else ():
-                ladders = (task.key for task in load_suite(suite).tasks if task.group == ability)
-                scores[ability] = statistics.fmean(entry.submission.tasks[key].mean for key in ladders)
+            scores[suite] = overall(tasks.values()).mean
+            if suite == LADDERS:
+                scores |= {ability: score.mean for ability, score in abilities(tasks.values()).items()}
     return found
 
 
@@ -162,7 +159,8 @@ def _modulation(layers: dict[str, Rows]) -> list[Claim]:
 
 
 def tables(rows: Rows) -> dict[str, Table]:
-    predictors = dict.fromkeys((LADDERS, *abilities(), "parameters"), _layers(rows, LADDERS))
+    groups = [task.group for task in load_suite(LADDERS).tasks]
+    predictors = dict.fromkeys((LADDERS, *groups, "parameters"), _layers(rows, LADDERS))
     predictors[MINI] = _layers(rows, MINI)
     ranks = [[key, *(str(own.correlation(key, measure)) for measure in MEASURES)] for key, own in predictors.items()]
     means = [
@@ -176,11 +174,11 @@ def tables(rows: Rows) -> dict[str, Table]:
 
 
 def draw(rows: Rows) -> Figure:
-    figure, (overall, repeats, dips) = panels(1, 3, width=5.4, height=5.4)
+    figure, (everywhere, repeats, dips) = panels(1, 3, width=5.4, height=5.4)
     lines(dips, _by_offset(rows), "offset", "percent")
     dips.set(xlabel="tokens after the separator", ylabel=f"total ESS at {TOLERANCE:g}, in percent of that far from it")
     dips.legend(frameon=False, fontsize=8)
-    for axes, score, measure in ((overall, LADDERS, "perplexity"), (repeats, "recall", "repeat_perplexity")):
+    for axes, score, measure in ((everywhere, LADDERS, "perplexity"), (repeats, "recall", "repeat_perplexity")):
         points = {row["layer"]: (row[score], math.exp(-row[measure])) for row in _layers(rows, LADDERS)}
         axes.plot(*zip(*points.values(), strict=True), "o", markersize=4)
         axes.set(xlabel=f"score on {score}", ylabel=f"test {MEASURES[measure]}", xmargin=0.25)

@@ -1,5 +1,6 @@
 """Settings that the ESS studies share. docs/evidence.md gives the reasons."""
 
+from seqbench.core.files import json_hash, write_text
 from seqbench.core.settings import Settings
 from seqbench.studies.lab import Lab
 
@@ -26,8 +27,6 @@ FULL: Settings = {
 }
 PUBLISHED: Settings = {"model.width": 128, "train.lr": [1e-4, 4.64e-4, 2.15e-3, 1e-2]}
 
-_MQAR_VOCABULARY = 128
-
 
 def mqar(lab: Lab, pairs: int, length: int | None = None) -> Settings:
     """By default as short as the pairs allow.
@@ -41,9 +40,14 @@ def mqar(lab: Lab, pairs: int, length: int | None = None) -> Settings:
         return QUICK | task | {"tasks": "mqar", "task.vocab_size": 64}
     if lab.size == "published":
         return PUBLISHED | task | {"tasks": "mqar/paper"}
-    rungs = [{"kv_pairs": min(pairs, steps // 4), "seq_len": steps} for steps in doubling(8, length)]
-    return FULL | lab.ladder("mqar", rungs, vocab_size=_MQAR_VOCABULARY)
+    return ladder_up_to(lab, "mqar", "kv_pairs", pairs, length, vocabulary=128)
 
 
-def doubling(first: int, last: int) -> list[int]:
-    return [first * 2**k for k in range((last // first).bit_length())]
+def ladder_up_to(lab: Lab, task: str, key: str, demand: int, length: int, vocabulary: int) -> Settings:
+    """The full size's training, on rungs that double in length from 8. `key` is a quarter of it, up to `demand`."""
+    lengths = [8 * 2**k for k in range((length // 8).bit_length())]
+    rungs = ", ".join(f"{{ {key} = {min(demand, steps // 4)}, seq_len = {steps} }}" for steps in lengths)
+    text = f'task = "{task}"\nlevel = "seq_len"\nparams = {{ vocab_size = {vocabulary} }}\nrungs = [{rungs}]\n'
+    path = lab.out.absolute() / "ladders" / f"{task}-{json_hash(text)[:8]}.toml"
+    write_text(path, text)
+    return FULL | {"ladders": str(path)}

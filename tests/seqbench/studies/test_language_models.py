@@ -7,7 +7,9 @@ import torch
 
 from seqbench import Recurrence
 from seqbench.data.folder import Folder
+from seqbench.records.shipped import shipped_entries
 from seqbench.runner.machines import Machines
+from seqbench.runner.suites import load_suite
 from seqbench.studies import corpus, language_models, separators
 from seqbench.studies.lab import Lab
 
@@ -70,9 +72,10 @@ def test_every_layer_of_both_boards_has_its_scores_and_its_options():
     layers = language_models.board_layers()
     assert len(layers) >= 24
     assert (layers["dlr"][0]["model.state"], layers["deltanet-negative"][0]["model.negative"]) == (8, True)
-    for _, scores in layers.values():
-        if "ladder-v1" in scores:
-            assert np.mean([scores[key] for key in language_models.abilities()]) == pytest.approx(scores["ladder-v1"])
+    for name, entry in shipped_entries("ladder-v1").items():
+        scores, tasks = layers[name][1], entry.submission.tasks
+        recall = [tasks[task.key].mean for task in load_suite("ladder-v1").tasks if task.group == "recall"]
+        assert (scores["ladder-v1"], scores["recall"]) == pytest.approx((entry.submission.score, np.mean(recall)))
 
 
 def test_ess_falls_to_nothing_where_a_layer_wipes_its_state(tmp_path, inline, monkeypatch):

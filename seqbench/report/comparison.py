@@ -1,1 +1,0 @@
-from seqbench.report.baselines import CONTROL as CONTROL
