@@ -23,20 +23,27 @@ def test_list(cli):
     assert "Gated linear attention" in cli("list", "models").out
 
 
-@pytest.mark.parametrize(
-    ("arguments", "unwanted"),
-    [
-        ("--help", "torch numba datasets matplotlib"),
-        ("list", "torch datasets matplotlib"),
-        ("generate mqar --out d --train 9", "torch datasets matplotlib"),
-        ("eval --model none --task cumsum --set train.steps=1", "datasets matplotlib"),
-    ],
-)
-def test_a_command_loads_only_what_it_needs(arguments, unwanted, tmp_path):
-    command = [sys.executable, "-X", "importtime", "-m", "seqbench", *arguments.split()]
-    log = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
-    assert all(line.startswith("import time:") for line in log.splitlines())  # Otherwise quiet off a terminal.
-    assert not {line.rpartition("|")[2].strip() for line in log.splitlines()} & set(unwanted.split())
+def test_a_command_loads_only_what_it_needs_and_bad_input_does_not_wait_for_torch(tmp_path):
+    bad = ["--task mqarr", "--task mqar --set train.lr=-1", "--task mqar --workers 2", "--data nowhere", "--suite x"]
+    commands = [
+        ("--help", 0, "torch numba datasets matplotlib"),
+        ("list", 0, "torch datasets matplotlib"),
+        ("generate mqar --out d --train 9", 0, "torch datasets matplotlib"),
+        *((f"eval --model gla {words}", 2, "torch") for words in bad),
+        ("eval --model none --task cumsum --set train.steps=1 --set train.test_rows=8", 0, "datasets matplotlib"),
+    ]
+    script = f"""import sys
+from seqbench.cli import main
+for words, code, unwanted in {commands}:
+    try:
+        main(words.split())
+    except SystemExit as stop:
+        assert (stop.code, sys.modules.keys() & unwanted.split()) == (code, set()), words
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    lines = done.stderr.splitlines()
+    assert all(line.startswith(("error: ", "Choose from")) for line in lines)  # Otherwise quiet off a terminal.
 
 
 @pytest.mark.parametrize("name", TASKS)
@@ -90,6 +97,7 @@ def test_show_draws_and_does_not_overwrite(cli, name):
         ("eval --model mine.py --task mqar", "mine.py:ClassName"),
         ("eval --model mine.py:Mine --task mqar", "no file"),
         ("eval --model no.such:Mine --task mqar", "no module"),
+        ("eval --model gla --task mqar --seeds 5", "--only and --seeds go with --suite"),
         ("eval --model gla --data nowhere", "nowhere"),
         ("eval --model gla --suite mini-v2", "Did you mean 'mini-v1'"),
         ("eval --model gla --suite mini-v1 --set model.width=8", "frozen"),

@@ -1,19 +1,16 @@
 """What a user's code and the system can do to a command."""
 
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
+import seqbench
+from seqbench.cli import main
+from seqbench.core.settings import gather
 from tests.seqbench.conftest import TINY, sets
 
 IDENTITY = "def forward(self, x): return x"
-
-
-def command(*words, **options):
-    return subprocess.run([sys.executable, "-m", "seqbench", *words], capture_output=True, text=True, **options)
 
 
 @pytest.mark.parametrize("words", ["check", "eval --task cumsum", "eval --suite tiny-v1"])
@@ -30,22 +27,28 @@ def test_a_mixer_that_exits_is_a_failure_with_its_traceback(cli, tiny_suite, lay
     assert (code, "mine.py" in err, "SystemExit" in err) == (1, True, True)
 
 
-def test_what_a_mixer_prints_stays_out_of_the_results(tiny_eval, layer_file):
+def test_what_a_mixer_prints_stays_out_of_the_results(layer_file, tmp_path, capfd):
     methods = "print('loaded')\ndef forward(self, x): return self.mix(x, x)\ndef mix(self, x, values): return values"
     model = layer_file(methods, "print('built'); __import__('os').write(1, b'compiled')")
-    tiny_eval(model, "cumsum")
-    done = command("ess", "run", "--model", model, "--json")
-    assert json.loads(done.stdout)["ess"] == 0
-    assert all(word in done.stderr for word in ("loaded", "built", "compiled"))
+    seqbench.evaluate(model, "cumsum", gather(None, TINY), out=tmp_path / "run")
+    capfd.readouterr()
+    with pytest.raises(SystemExit):
+        main(["ess", str(tmp_path / "run"), "--model", model, "--json"])
+    out, err = capfd.readouterr()
+    assert json.loads(out)["ess"] == 0
+    assert all(word in err for word in ("loaded", "built", "compiled"))
 
 
-def test_a_file_that_cannot_be_written_gets_one_line_and_the_run_resumes(tiny_eval):
+def test_a_file_that_cannot_be_written_gets_one_line_and_the_run_resumes(cli, tiny_eval):
     resource = pytest.importorskip("resource")
-    wanted = tiny_eval(out="calm")
-    words = ["eval", "--model", "gla", "--task", "mqar", "--out", "run", *sets(*TINY)]
-    done = command(*words, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (20_480, 20_480)))
-    (line,) = done.stderr.splitlines()
-    assert (done.returncode, "checkpoint-2.safetensors: File too large" in line) == (1, True)
+    wanted, limits = tiny_eval(out="calm"), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_480, limits[1]))
+    try:
+        code, _, err = cli("eval", "--model", "gla", "--task", "mqar", "--out", "run", *sets(*TINY))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    (line,) = err.splitlines()
+    assert (code, "checkpoint-2.safetensors: File too large" in line) == (1, True)
     assert tiny_eval()["metrics"] == wanted["metrics"]
 
 

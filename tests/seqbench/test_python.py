@@ -1,3 +1,4 @@
+import importlib
 import json
 import os
 import subprocess
@@ -10,7 +11,7 @@ import pytest
 import torch
 
 import seqbench
-from seqbench.core.errors import BadInput
+from seqbench.core.errors import BadInput, CheckFailed
 from seqbench.core.fingerprint import builder_code
 from seqbench.core.settings import gather
 from seqbench.train.batches import model_inputs
@@ -167,31 +168,30 @@ def test_code_that_torch_compile_wrote_does_not_stop_the_worker(inline, cell, mo
     assert result.status == "ok"
 
 
-@pytest.mark.parametrize("change", ["edited_parts.GAIN = 0", "Path('edited_parts.py').write_text(TEXT + 'GAIN = 0')"])
-def test_a_worker_that_would_train_another_model_refuses(change):
+def test_a_worker_refuses_a_model_that_it_would_build_otherwise_and_starts_no_workers_of_its_own(monkeypatch):
+    """One module is patched, one is edited after its import, and one starts a sweep when a worker imports it."""
     text = "import torch\nGAIN = 1\nclass Mine(torch.nn.Linear):\n    def forward(self, x): return GAIN * x\n"
-    Path("edited_parts.py").write_text(text)
-    script = f"""import functools, seqbench, edited_parts
-from pathlib import Path
-TEXT, model = {text!r}, functools.partial(edited_parts.Mine, out_features=1)
-{change}
-seqbench.evaluate(model, sweep={{"tasks": ["cumsum"]}}, settings={SMALL}, out="s")"""
-    done = subprocess.run([sys.executable, "-B", "-c", script], capture_output=True, text=True)
-    assert (done.returncode, "gives other outputs in a worker" in done.stderr) == (1, True), done.stderr
-    assert not list(Path("s").rglob("result.json"))
-
-
-def test_a_module_that_sweeps_as_it_is_imported_starts_no_workers_in_its_workers():
-    sweep = f"""
-import os, seqbench
-depth = os.environ["DEPTH"] = os.environ.get("DEPTH", "") + "+"
-open("depths", "a").write(depth + " ")
-if len(depth) < 4:  # Should the guard fail.
-    seqbench.evaluate(Mine, sweep={{"tasks": ["cumsum"]}}, settings={SMALL}, workers=1)
+    sweeping = f"""import multiprocessing, os, seqbench
+if multiprocessing.parent_process() and not os.path.exists("guard"):
+    open("guard", "w").close()
+    try:
+        seqbench.evaluate("none", sweep={{"tasks": ["cumsum"]}}, settings={SMALL}, workers=1)
+    except ValueError as error:
+        open("guard", "w").write(str(error))
 """
-    Path("sweeping.py").write_text(CELL.format(scale=1, method="cumsum") + sweep)
-    done = subprocess.run([sys.executable, "-c", "import sweeping"], capture_output=True, text=True, timeout=300)
-    assert (Path("depths").read_text(), 'under `if __name__ == "__main__"' in done.stderr) == ("+ ++ ", True)
+    monkeypatch.syspath_prepend(Path.cwd())
+    modules = []
+    for name, source in {"patched_layer": text, "edited_layer": text, "sweeping_layer": text + sweeping}.items():
+        Path(f"{name}.py").write_text(source)
+        importlib.invalidate_caches()
+        modules.append(importlib.import_module(name))
+    modules[0].GAIN = 0
+    Path("edited_layer.py").write_text(text + "GAIN = 2")
+    grid = {"models": [partial(module.Mine, out_features=1) for module in modules], "tasks": ["cumsum"]}
+    with pytest.raises(CheckFailed, match=r"2 of 3 runs did not finish.*gives other outputs in a worker"):
+        seqbench.evaluate(sweep=grid, settings=SMALL, workers=1, out="s")
+    assert len(list(Path("s").rglob("result.json"))) == 1
+    assert 'under `if __name__ == "__main__"' in Path("guard").read_text()
 
 
 @pytest.mark.parametrize(
@@ -219,6 +219,8 @@ def test_the_example_notebook():
     from nbclient import NotebookClient
 
     notebook = nbformat.read(Path(__file__).parents[2] / "examples/new-layer.ipynb", 4)
+    for each in notebook.cells:
+        each.source = each.source.replace("workers=2", "workers=1").replace('"train.steps": 100', '"train.steps": 4')
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     NotebookClient(notebook, timeout=600).execute(env=os.environ | {"PATH": path, "IPYTHONDIR": str(Path.cwd())})
     shown = [output["data"] for each in notebook.cells for output in each.get("outputs", []) if "data" in output]

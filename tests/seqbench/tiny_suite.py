@@ -1,4 +1,4 @@
-"""A suite small enough for tests. Run as a module, this is the command line with that suite added."""
+"""A suite small enough for tests. As a module with the arguments FOLDER inline|workers, it is the command line."""
 
 import shutil
 import sys
@@ -41,7 +41,10 @@ def suite_folder(parent):
 
 if __name__ == "__main__":
     from seqbench.cli import main
-    from seqbench.runner import suites
+    from seqbench.runner import machines, suites
+    from tests.seqbench.conftest import InlinePool
 
     suites._FOLDER = Path(sys.argv[1])
-    main(sys.argv[2:])
+    if sys.argv[2] == "inline":
+        machines.LocalPool = InlinePool
+    main(sys.argv[3:])

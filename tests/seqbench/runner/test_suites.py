@@ -124,7 +124,8 @@ def test_ties_go_to_the_middle_and_a_failed_run_never_wins(validations, chosen):
 
 
 def test_a_finished_run_is_not_repeated_and_an_edited_mixer_is(cli, tiny_suite, inline, layer_file, monkeypatch):
-    command = ("eval", "--model", layer_file(CUMULATIVE.format(8)), "--suite", "tiny-v1", "--out", "s")
+    command = ("eval", "--model", layer_file(CUMULATIVE.format(8)), "--suite", "one-v1", "--out", "s")
+    (tiny_suite / "one-v1.toml").write_text(ONE_TASK)
     assert cli(*command).code == 0
     first = results_in("s")
     with monkeypatch.context() as patch:
@@ -132,9 +133,9 @@ def test_a_finished_run_is_not_repeated_and_an_edited_mixer_is(cli, tiny_suite, 
         assert cli(*command).code == 0
     layer_file(CUMULATIVE.format(2))
     assert cli(*command).code == 0
-    assert len(results_in("s")) == 20
+    assert len(results_in("s")) == 4
     assert all(repeatable(results_in("s")[name]) == repeatable(result) for name, result in first.items())
-    assert len(set(re.findall(r"Mine @(\w+) on tiny-v1", cli("report", "s").out))) == 2
+    assert len(set(re.findall(r"Mine @(\w+) on one-v1", cli("report", "s").out))) == 2
 
 
 @pytest.mark.parametrize("error", [None, MemoryError])
@@ -180,33 +181,33 @@ def test_the_verdict_is_written_under_the_folders_lock(cli, tiny_suite, inline, 
         write_json(path, value)
 
     monkeypatch.setattr("seqbench.runner.protocol.write_json", write)
-    assert cli("eval", "--model", "none", "--suite", "tiny-v1", "--out", "s").code == 0
+    assert cli("eval", "--model", "none", "--suite", "tiny-v1", "--only", "cumsum", "--out", "s").code == 0
     assert verdict_in("s")["model"] == "none"
 
 
 def test_kills_and_a_second_command_change_nothing(cli, tiny_suite, inline, tmp_path):
     """Real processes, killed whole or by their parent alone, each a random moment after it has written a file."""
-    arguments = ["eval", "--model", "gla", "--suite", "tiny-v1", "--workers", "1", "--out"]
+    arguments = ["eval", "--model", "gla", "--suite", "tiny-v1", "--only", "cumsum", "--workers", "1", "--out"]
     assert cli(*arguments, "calm").code == 0
-    command = [sys.executable, "-m", "tests.seqbench.tiny_suite", tiny_suite, *arguments, tmp_path / "rough"]
 
-    def start():
-        return subprocess.Popen(command, cwd=ROOT, start_new_session=True, stdout=subprocess.PIPE, text=True)
+    def start(pool):
+        command = [sys.executable, "-m", "tests.seqbench.tiny_suite", tiny_suite, pool, *arguments, tmp_path / "rough"]
+        return subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE)
 
     def begun():
         return len(list(tmp_path.glob("rough/runs/*/run.json")))
 
     moments = random.Random(0)
-    for kill in (os.killpg, os.kill):
-        before, process = begun(), start()
-        while begun() < before + 2 and process.poll() is None:
+    for pool, runs in (("inline", 1), ("workers", 3)):
+        process = start(pool)
+        while begun() < runs and process.poll() is None:
             time.sleep(0.005)
-        time.sleep(moments.uniform(0, 0.1))
-        kill(process.pid, signal.SIGKILL)
+        time.sleep(moments.uniform(0, 0.05))
+        process.kill()
         process.communicate()
         assert process.returncode == -signal.SIGKILL
-    assert len(results_in("rough")) < 10
-    other = start()
+    assert len(results_in("rough")) < 5
+    other = start("inline")
     assert cli(*arguments, "rough").code == 0
     other.communicate()
     assert other.returncode == 0

@@ -77,7 +77,7 @@ def test_a_bad_grid_is_refused_before_any_work(cli, text, message):
     assert message in err
 
 
-def test_a_worker_that_raises_exits_or_is_killed_stops_no_other_and_is_tried_again(cli, layer_file):
+def test_a_worker_that_raises_exits_or_is_killed_stops_no_other_and_is_tried_again(cli, layer_file, request):
     methods = """
     def forward(self, x):
         step = len(x) == 4 and self.training and next(self.steps)  # Only in training, past the checks.
@@ -95,6 +95,7 @@ def test_a_worker_that_raises_exits_or_is_killed_stops_no_other_and_is_tried_aga
     steps = [json.loads(path.read_text())["step"] for path in Path("s").glob("runs/*/checkpoint.json")]
     assert sorted(steps) == [2, 2, 4]
     Path("trouble").unlink()
+    request.getfixturevalue("inline")
     assert sweep(cli, grid, "--out", "s", "--workers", "1").code == 0
     assert [r["metrics"] for r in results()] == [results()[0]["metrics"]] * 4
 
