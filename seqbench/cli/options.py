@@ -13,41 +13,27 @@ if TYPE_CHECKING:
     from seqbench.tasks.ladders import Ladder
     from seqbench_generators.task import Task
 
+
+def option(flag: str, metavar: str, text: str, **limits: Any) -> Any:
+    return typer.Option(flag, metavar=metavar, help=text, **limits)
+
+
 TaskName = Annotated[
     str | None, typer.Argument(metavar="[TASK]", help="name/preset; a bare name means mini. Or file.py:Class.")
 ]
-LadderName = Annotated[
-    str | None, typer.Option("--ladder", metavar="NAME|FILE.toml", help="One task at several difficulties.")
-]
-OutFolder = Annotated[Path, typer.Option("--out", metavar="DIR", help="The folder to write.")]
-Assignments = Annotated[
-    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a setting. Repeatable.")
-]
-Config = Annotated[Path | None, typer.Option("--config", metavar="FILE.toml", help="The same keys as --set.")]
-Seed = Annotated[int, typer.Option("--seed", min=0, max=2**63 - 1, metavar="S", help="The random seed.")]
-Workers = Annotated[
-    int | None, typer.Option("--workers", min=1, max=1024, metavar="W", help="How many work side by side.")
-]
-Device = Annotated[str, typer.Option("--device", metavar="D", help="auto, cpu, cuda, cuda:N or mps.")]
+LadderName = Annotated[str | None, option("--ladder", "NAME|FILE.toml", "One task at several difficulties.")]
+OutFolder = Annotated[Path, option("--out", "DIR", "The folder to write.")]
+Assignments = Annotated[list[str] | None, option("--set", "KEY=VALUE", "Override a setting. Repeatable.")]
+Config = Annotated[Path | None, option("--config", "FILE.toml", "The same keys as --set.")]
+Seed = Annotated[int, option("--seed", "S", "The random seed.", min=0, max=2**63 - 1)]
+Workers = Annotated[int | None, option("--workers", "W", "How many work side by side.", min=1, max=1024)]
+Device = Annotated[str, option("--device", "D", "auto, cpu, cuda, cuda:N or mps.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what seqbench wrote there before.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-ModelName = Annotated[
-    str,
-    typer.Option("--model", metavar="MODEL", help="A baseline, file.py:NAME or module:NAME; a,b for a hybrid."),
-]
-OwnModel = Annotated[
-    str | None, typer.Option("--model", metavar="MODEL", help="Where your own class is, if the run is of one.")
-]
-Slurm = Annotated[
-    Path | None, typer.Option("--slurm", metavar="FILE.toml", help="Send the runs to Slurm with these job settings.")
-]
-Only = Annotated[
-    list[str] | None, typer.Option("--only", metavar="TASK", help="Only this task of the suite. Repeatable.")
-]
-
-
-def option(flag: str, metavar: str, text: str) -> Any:
-    return typer.Option(flag, metavar=metavar, help=text)
+ModelName = Annotated[str, option("--model", "MODEL", "A baseline, file.py:NAME or module:NAME; a,b for a hybrid.")]
+OwnModel = Annotated[str | None, option("--model", "MODEL", "Where your own class is, if the run is of one.")]
+Slurm = Annotated[Path | None, option("--slurm", "FILE.toml", "Send the runs to Slurm with these job settings.")]
+Only = Annotated[list[str] | None, option("--only", "TASK", "Only this task of the suite. Repeatable.")]
 
 
 def task_or_ladder(

@@ -3,13 +3,13 @@
 import itertools
 import math
 import os
-import time
+import timeit
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
+import torch
 
 from seqbench.core.errors import BadInput, Forbidden
 from seqbench.core.names import choose
@@ -22,12 +22,9 @@ from seqbench.records.spec import LIST_KEYS, RunSpec
 from seqbench.runner.machines import Machines, running
 from seqbench.runner.subjects import Subject
 from seqbench.tasks.ladders import is_ladder_file
-from seqbench.train.batches import any_rows, training_batches
 from seqbench.train.conditions import conditions
-from seqbench.train.course import open_course
-from seqbench.train.fitting import fit
+from seqbench.train.course import Course
 from seqbench.train.identity import RunFolders
-from seqbench.train.learner import Learner
 from seqbench.train.run import preflight
 
 MAX_RUNS = 10_000
@@ -44,20 +41,15 @@ class Sweep(NamedTuple):
     skipped: list[str]
     """The combinations that were left out."""
 
-    def skipped_lines(self) -> list[str]:
-        return []
 
-
-def read_grid(sweep: str | os.PathLike[str] | Mapping[str, Any], overrides: Settings, model: Any = None) -> Grid:
-    if isinstance(sweep, Mapping):
-        return grid_of(sweep, overrides, "the sweep", Path(), model)
-    return grid_of(read_toml(Path(sweep)), overrides, str(sweep), Path(sweep).parent, model)
-
-
-def grid_of(
-    given: Mapping[str, Any], overrides: Settings, where: str, folder: Path, model: ModelArgument | None = None
+def read_grid(
+    sweep: str | os.PathLike[str] | Mapping[str, Any], overrides: Settings, model: ModelArgument | None = None
 ) -> Grid:
-    """`model` goes before the other models. Files are found relative to `folder`."""
+    """`model` goes before the other models. Files are found relative to the sweep's own."""
+    if isinstance(sweep, Mapping):
+        given, where, folder = sweep, "the sweep", Path()
+    else:
+        given, where, folder = read_toml(Path(sweep)), str(sweep), Path(sweep).parent
     table, axes = {}, dict[str, Any](seeds=[0])
     for key, value in given.items():
         name = choose(key.partition(".")[0], _AXES + SECTIONS, f"key in {where}:")
@@ -160,31 +152,27 @@ def _shape(spec: RunSpec) -> str:
     return spec.with_train(lr=1.0, weight_decay=0.0).model_copy(update={"seed": 0}).id
 
 
+def _seconds_a_row(spec: RunSpec, device: torch.device) -> float:
+    """From three steps on a few rows of the longest rung."""
+    main, tokens = Course(spec, device).main, 2**13 if device.type == "cpu" else 2**20
+    rows = max(1, min(spec.train.batch_size // spec.train.accumulation, tokens // main.task.length))
+    course = Course(main.spec.with_train(compile=False, batch_size=rows, accumulation=1), device)
+    with conditions(spec, device):
+        learner = course.learner(build_model(spec.model, main.task), course.cut())
+        pieces = [piece.to(device) for piece in course.batches(0, learner.cut.pieces, 1)]
+        return min(timeit.repeat(lambda: float(learner.train_step(pieces, 0.0)), number=1, repeat=3)) / rows
+
+
 def estimate_seconds(specs: list[RunSpec], out: Path | None, machines: Machines) -> dict[str, float]:
-    """By id, the time here of each run that `out` lacks, from a few timed steps on a few rows of each shape."""
-    device, per_row = machines.local_device(), {}
-    if out:
-        folders = RunFolders(out / "runs", device)
-        specs = [spec for spec in specs if not folders.of(spec).result]
-    for shape, spec in {_shape(spec): spec for spec in specs}.items():
-        task, tokens = open_course(spec, device).main.task, 2**13 if device.type == "cpu" else 2**20
-        rows = max(1, min(spec.train.batch_size // spec.train.accumulation, tokens // task.length))
-        config = spec.train.model_copy(update={"compile": False, "batch_size": rows, "accumulation": 1})
-        source = any_rows(spec, task)
-        with conditions(spec, device):
-            cut = fit(spec.model_copy(update={"train": config}), task, source, device)
-            pieces = [p.to(device) for p in training_batches(task, *source("train", np.arange(rows)), cut.pieces)]
-            learner = Learner(build_model(spec.model, task), task, config, device, cut=cut)
-            taken: list[float] = []
-            while len(taken) < 2 or (len(taken) < 4 and sum(taken) < 1):
-                started = time.perf_counter()
-                float(learner.train_step(pieces, 0.0))
-                taken.append(time.perf_counter() - started)
-        per_row[shape] = min(taken) / rows
-
-    def rows_seen(spec: RunSpec) -> float:
-        train = spec.train  # Scoring a row costs about a third of training on it.
+    """By id, the time on this machine of each run that `out` lacks. Scoring a row costs a third of training on it."""
+    device, per_row, seconds = machines.local_device(), {}, {}
+    folders = out and RunFolders(out / "runs", device)
+    for spec in specs:
+        if folders and folders.of(spec).result:
+            continue
+        if (shape := _shape(spec)) not in per_row:
+            per_row[shape] = _seconds_a_row(spec, device)
+        train = spec.train
         scored = (train.evaluations + 1) * (train.validation_rows or 0) + (train.test_rows or 0)
-        return train.steps * train.batch_size + scored * (len(spec.ladder.rungs) if spec.ladder else 1) / 3
-
-    return {spec.id: per_row[_shape(spec)] * rows_seen(spec) for spec in specs}
+        seconds[spec.id] = per_row[shape] * (train.steps * train.batch_size + scored * len(spec.rungs) / 3)
+    return seconds
