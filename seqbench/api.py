@@ -15,10 +15,12 @@ from typing import TYPE_CHECKING, Any, overload
 from seqbench.core.errors import BadInput
 from seqbench.core.names import validate
 from seqbench.core.settings import Settings, flatten, section
+from seqbench.core.user_code import forget_files
 from seqbench.records.folder import RESULT_NAME
 from seqbench.records.result import Result, require_none_leaked
 from seqbench.records.spec import Part, RunSpec, TrainConfig
 from seqbench.records.stored import read_stored
+from seqbench.records.verdict import Verdict
 from seqbench.report.notebook import ShownResult, ShownResults, ShownVerdict
 from seqbench.runner.subjects import Subject
 from seqbench.runner.suites import Suite, load_suite
@@ -99,28 +101,36 @@ def evaluate(  # type: ignore[misc]
     if slurm and out is None and within is None:
         raise BadArguments("`slurm` needs `out`, a folder that the cluster's nodes can see")
 
+    def machines() -> Machines:
+        """From here on, torch is loaded."""
+        from seqbench.layers.classes import look_again
+        from seqbench.runner.machines import Machines
+
+        look_again()
+        return Machines(str(device), workers, Path(slurm) if slurm else None, callback)
+
+    forget_files()
     folder = None if out is None else Path(out)
-    if suite is not None:
-        chosen = load_suite(suite).only([only] if isinstance(only, str) else only)
-        chosen = chosen if seeds is None else chosen.with_seeds(seeds)
-    elif sweep is None:
-        subjects = [Subject("task", task), Subject("ladder", ladder), Subject("data", data)]
-        what, stored = next(subject for subject in subjects if subject.name is not None).open(given)
-        validate(TrainConfig, {"batch_size": 2**20} | section(given, "train"), "train")  # Whatever its recipe's batch.
-
-    from seqbench.layers.classes import look_again
-    from seqbench.layers.resolve import resolve
-    from seqbench.runner.machines import Machines
-
-    look_again()
-    machines = Machines(str(device), workers, Path(slurm) if slurm else None, callback)
     if sweep is not None:
-        return _sweep(model, sweep, given, machines, folder)
+        return _sweep(model, sweep, given, machines(), folder)
     assert model is not None
     if suite is not None:
-        return _suite(model, chosen, given, machines, folder, within)
-    spec = resolve(model, what, given, seed, machines.local_device(), stored)
-    return _run(spec, machines, folder, within, overwrite)
+        chosen = load_suite(suite).only([only] if isinstance(only, str) else only)
+        return _suite(model, chosen if seeds is None else chosen.with_seeds(seeds), given, machines(), folder, within)
+    subjects = [Subject("task", task), Subject("ladder", ladder), Subject("data", data)]
+    what, stored = next(subject for subject in subjects if subject.name is not None).open(given)
+    validate(TrainConfig, {"batch_size": 2**20} | section(given, "train"), "train")  # Whatever its recipe's batch.
+    chosen_device = machines().local_device()
+
+    from seqbench.layers.resolve import resolve
+    from seqbench.train.identity import RunFolders
+    from seqbench.train.run import check_and_run
+
+    spec = resolve(model, what, given, seed, chosen_device, stored)
+    place = folder or (within and RunFolders(within, chosen_device))
+    result, folder = check_and_run(spec, place, chosen_device, overwrite, callback)
+    _remember(result, spec, folder)
+    return ShownResult.of(result, folder)
 
 
 def _remember(result: Result, spec: RunSpec, out: Path | None) -> None:
@@ -130,15 +140,14 @@ def _remember(result: Result, spec: RunSpec, out: Path | None) -> None:
         _made[result.id] = out.absolute(), spec.model.parts, held(spec.model.parts)
 
 
-def _run(spec: RunSpec, machines: Machines, out: Path | None, within: Path | None, overwrite: bool) -> ShownResult:
-    from seqbench.train.identity import RunFolders
-    from seqbench.train.run import check_and_run
+def _accept(results: list[Result], specs: list[RunSpec], out: Path | None, verdict: Verdict | None = None) -> None:
+    from seqbench.report.results import fault_warnings
 
-    device = machines.local_device()
-    place = out or (within and RunFolders(within, device))
-    result, folder = check_and_run(spec, place, device, overwrite, machines.callback)
-    _remember(result, spec, folder)
-    return ShownResult.of(result, folder)
+    require_none_leaked(results)
+    for result, spec in zip(results, specs, strict=True):
+        _remember(result, spec, out)
+    for fault in fault_warnings(results, verdict):
+        warnings.warn(fault, stacklevel=4)
 
 
 def _suite(
@@ -146,7 +155,6 @@ def _suite(
 ) -> ShownVerdict:
     from seqbench.leaderboard.verdicts import draw_verdict, verdict_sections
     from seqbench.report.page import data_url
-    from seqbench.report.results import fault_warnings
     from seqbench.runner.protocol import plan_suite, run_suite
 
     trials = plan_suite(suite, model, options, machines)
@@ -154,12 +162,8 @@ def _suite(
     with tempfile.TemporaryDirectory() as scratch:
         finished = run_suite(suite, trials, options, out or Path(scratch), machines)
         results = list(finished.results.values())
-        require_none_leaked(results)
+        _accept(results, [trials[0].base] * len(results), out, finished.verdict)
         drawn = draw_verdict(finished)
-    for result in results:
-        _remember(result, trials[0].base, out)
-    for fault in fault_warnings(results, finished.verdict):
-        warnings.warn(fault, stacklevel=3)
     sections = list(verdict_sections(finished))
     text, page = "\n\n".join(part.text() for part in sections), "".join(part.html() for part in sections)
     if drawn:
@@ -172,19 +176,18 @@ def _suite(
 def _sweep(
     model: ModelArgument | None, sweep: Place | Mapping[str, Any], given: Settings, machines: Machines, out: Path | None
 ) -> ShownResults:
-    from seqbench.report.results import fault_warnings
-    from seqbench.runner.sweep import plan_sweep, read_grid, run_sweep
+    from seqbench.runner.machines import running
+    from seqbench.runner.sweep import plan_sweep, read_grid
 
     grid = read_grid(sweep, given, model)
     with tempfile.TemporaryDirectory() as scratch:
         machines.require_ready(out or Path(scratch))
-        plan = plan_sweep(grid, machines)
-        results = run_sweep(plan, out or Path(scratch), machines)
-    require_none_leaked(results)
-    for result, (_, spec) in zip(results, plan.runs, strict=True):
-        _remember(result, spec, out)
-    for fault in fault_warnings(results):
-        warnings.warn(fault, stacklevel=3)
+        specs = [spec for _, spec in plan_sweep(grid, machines).runs]
+        with running(out or Path(scratch), machines, specs) as runner:
+            runner.train(specs)
+            runner.time(specs)
+    results = [runner.results[spec.id] for spec in specs]
+    _accept(results, specs, out)
     return ShownResults(map(ShownResult.of, results))
 
 
@@ -209,6 +212,7 @@ def load_model(run: Result | Place, model: ModelArgument | None = None) -> nn.Mo
     from seqbench.layers.classes import adopt, look_again, relocated
     from seqbench.train.stored import checked_model, stored_run
 
+    forget_files()
     look_again()
     if isinstance(run, Result):
         if run.id not in _made:

@@ -17,9 +17,8 @@ from seqbench.core.settings import SECTIONS, Settings, flatten, read_toml, secti
 from seqbench.layers.build import build_model
 from seqbench.layers.classes import ModelArgument, locate_parts, split_models
 from seqbench.layers.resolve import resolve, takes
-from seqbench.records.result import Result
 from seqbench.records.spec import LIST_KEYS, RunSpec
-from seqbench.runner.machines import Machines, running
+from seqbench.runner.machines import Machines
 from seqbench.runner.subjects import Subject
 from seqbench.tasks.ladders import is_ladder_file
 from seqbench.train.conditions import conditions
@@ -137,14 +136,6 @@ def plan_sweep(grid: Grid, machines: Machines) -> Sweep:
     for combination, reason in skipped.items():
         warnings.warn(f"skipped {combination}: {reason}", stacklevel=4)
     return Sweep(list(runs.values()), list(skipped))
-
-
-def run_sweep(plan: Sweep, out: Path, machines: Machines) -> list[Result]:
-    specs = [spec for _, spec in plan.runs]
-    with running(out, machines, specs) as runner:
-        runner.train(specs)
-        runner.time(specs)
-    return [runner.results[spec.id] for spec in specs]
 
 
 def _shape(spec: RunSpec) -> str:

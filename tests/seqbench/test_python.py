@@ -228,6 +228,18 @@ def test_the_example_notebook():
     assert seqbench.load_results("runs")["status"].to_pylist() == ["ok"] * 3
 
 
+def test_a_task_s_file_is_run_again_at_each_call(monkeypatch):
+    sample = "def sample(self, rng): return (x := rng.normal(size=(8, 1))), K * x"
+    Path("own.py").write_text(
+        f"import os, seqbench\nK = int(os.environ['K'])\nclass Own(seqbench.OwnTask):\n    {sample}"
+    )
+    errors = []
+    for k in "12":
+        monkeypatch.setenv("K", k)
+        errors.append(seqbench.evaluate("none", "own.py:Own", gather(None, TINY)).metrics["mse"])
+    assert errors[0] != errors[1]
+
+
 def test_settings_are_a_dict():
     with pytest.raises(BadInput, match="settings must be a dict"):
         seqbench.evaluate("gla", "mqar", ["train.lr=1"])
