@@ -26,6 +26,7 @@ from seqbench.cli.options import (
 )
 from seqbench.cli.output import emit
 from seqbench.core.errors import BadInput, CheckFailed
+from seqbench.core.limits import keep_freed_memory
 from seqbench.core.names import choose
 from seqbench.core.settings import gather, section
 from seqbench.report.tables import Table
@@ -85,7 +86,6 @@ def eval_(
     settings = gather(config, assignments)
 
     from seqbench.api import BadArguments, evaluate
-    from seqbench.core.devices import keep_freed_memory
 
     keep_freed_memory()
     what = {"data": data, "ladder": ladder, "suite": suite, "only": only or (), "seed": seed, "seeds": seeds}

@@ -16,8 +16,9 @@ from typing import NamedTuple
 
 import torch
 
-from seqbench.core.devices import is_usable, keep_freed_memory, pick_device, release_memory
+from seqbench.core.devices import is_usable, pick_device, release_memory
 from seqbench.core.errors import BadInput, CheckFailed, explain_error
+from seqbench.core.limits import keep_freed_memory
 from seqbench.records.result import Result
 from seqbench.records.spec import RunSpec
 from seqbench.runner.parcel import unpack
