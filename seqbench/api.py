@@ -130,7 +130,7 @@ def evaluate(  # type: ignore[misc]
     place = folder or (within and RunFolders(within, chosen_device))
     result, folder = check_and_run(spec, place, chosen_device, overwrite, callback)
     _remember(result, spec, folder)
-    return ShownResult.of(result, folder)
+    return ShownResult.showing(result, folder)
 
 
 def _remember(result: Result, spec: RunSpec, out: Path | None) -> None:
@@ -153,8 +153,6 @@ def _accept(results: list[Result], specs: list[RunSpec], out: Path | None, verdi
 def _suite(
     model: ModelArgument, suite: Suite, options: Settings, machines: Machines, out: Path | None, within: Path | None
 ) -> ShownVerdict:
-    from seqbench.leaderboard.verdicts import draw_verdict, verdict_sections
-    from seqbench.report.page import data_url
     from seqbench.runner.protocol import plan_suite, run_suite
 
     trials = plan_suite(suite, model, options, machines)
@@ -163,14 +161,7 @@ def _suite(
         finished = run_suite(suite, trials, options, out or Path(scratch), machines)
         results = list(finished.results.values())
         _accept(results, [trials[0].base] * len(results), out, finished.verdict)
-        drawn = draw_verdict(finished)
-    sections = list(verdict_sections(finished))
-    text, page = "\n\n".join(part.text() for part in sections), "".join(part.html() for part in sections)
-    if drawn:
-        page += f'<img src="{data_url(drawn[0])}" alt="The score on each rung" style="max-width: 100%">'
-    if out:
-        text += f"\n\ndrawn in {drawn[1]}\nsaved in {out}" if drawn else f"\n\nsaved in {out}"
-    return ShownVerdict.of(finished.verdict, results, text, page)
+        return ShownVerdict.showing(finished, is_kept=out is not None)
 
 
 def _sweep(
@@ -188,7 +179,7 @@ def _sweep(
             runner.time(specs)
     results = [runner.results[spec.id] for spec in specs]
     _accept(results, specs, out)
-    return ShownResults(map(ShownResult.of, results))
+    return ShownResults(map(ShownResult.showing, results))
 
 
 def load_results(*folders: Place | Sequence[Place]) -> pa.Table:

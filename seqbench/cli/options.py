@@ -11,7 +11,6 @@ from seqbench.core.settings import gather, section
 
 if TYPE_CHECKING:
     from seqbench.tasks.ladders import Ladder
-    from seqbench_generators.task import Task
 
 
 def option(flag: str, metavar: str, text: str, **limits: Any) -> Any:
@@ -38,9 +37,9 @@ Only = Annotated[list[str] | None, option("--only", "TASK", "Only this task of t
 
 def task_or_ladder(
     name: str | None, ladder: str | None, config: Path | None, assignments: list[str] | None
-) -> "Task | Ladder":
+) -> "Ladder":
     """For a command that takes only `task.*` keys. A ladder needs no --ladder unless a task has its name."""
-    from seqbench.tasks.ladders import is_ladder_file, ladder_names, load_ladder
+    from seqbench.tasks.ladders import Ladder, is_ladder_file, ladder_names, load_ladder
     from seqbench.tasks.lookup import get_task
     from seqbench_generators.registry import TASKS
 
@@ -49,4 +48,4 @@ def task_or_ladder(
     params = section(gather(config, assignments, ["task"]), "task")
     if name is None or is_ladder_file(name) or fold(name) in set(ladder_names()) - set(TASKS):
         return load_ladder(str(ladder or name), params)
-    return get_task(name, **params)
+    return Ladder.of(get_task(name, **params))

@@ -1,14 +1,13 @@
 """What `evaluate` returns: the stored records, which also show themselves at a prompt and in a notebook."""
 
 import html
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
 
 from pydantic import BaseModel, PrivateAttr
 
 from seqbench.records.result import Result
-from seqbench.records.verdict import Verdict
+from seqbench.records.verdict import Finished, Verdict
 from seqbench.report.summary import run_tables, run_title
 from seqbench.report.tables import Table
 
@@ -33,7 +32,7 @@ class ShownResult(LikeJson, Result):
     _folder: Path | None = PrivateAttr(None)
 
     @classmethod
-    def of(cls, result: Result, folder: Path | None = None) -> Self:
+    def showing(cls, result: Result, folder: Path | None = None) -> Self:
         shown = cls(**dict(result))
         shown._folder = folder
         return shown
@@ -64,10 +63,22 @@ class ShownVerdict(LikeJson, Verdict):
     _results: ShownResults = PrivateAttr(default_factory=ShownResults)
 
     @classmethod
-    def of(cls, verdict: Verdict, results: Iterable[Result], text: str, page: str) -> Self:
-        shown = cls(**dict(verdict))
-        shown._results, shown._text, shown._html = ShownResults(map(ShownResult.of, results)), text, page
-        return shown
+    def showing(cls, finished: Finished, is_kept: bool) -> Self:
+        """This also saves the suite's picture beside the verdict's file."""
+        from seqbench.report.figures import data_url
+        from seqbench.report.verdict import save_picture, shown
+
+        verdict, sections = cls(**dict(finished.verdict)), shown(finished)
+        verdict._results = ShownResults(map(ShownResult.showing, finished.results.values()))
+        verdict._text = "\n\n".join(section.text() for section in sections)
+        verdict._html = "".join(section.html() for section in sections)
+        places = f"saved in {finished.path.parent}"
+        if drawn := save_picture(finished):
+            verdict._html += f'<img src="{data_url(drawn[0])}" alt="The score on each rung" style="max-width: 100%">'
+            places = f"drawn in {drawn[1]}\n{places}"
+        if is_kept:
+            verdict._text += f"\n\n{places}"
+        return verdict
 
     @property
     def results(self) -> ShownResults:

@@ -13,10 +13,9 @@ from seqbench.core.names import choose, counted, fold, validate
 from seqbench.core.settings import Settings, section
 from seqbench.layers.classes import ModelArgument, locate_parts
 from seqbench.layers.resolve import has_whole_model, model_keys, require_length, resolve
-from seqbench.records.result import Result
 from seqbench.records.spec import LENGTH_KEYS, MEASUREMENTS, ModelSpec, RunSpec, TrainConfig
 from seqbench.records.stored import read_stored
-from seqbench.records.verdict import VERDICT_PATTERN, TaskVerdict, Verdict, judge
+from seqbench.records.verdict import VERDICT_PATTERN, Finished, TaskVerdict, Verdict, judge
 from seqbench.runner.machines import Machines, Runner, running, search_rates
 from seqbench.runner.suites import Suite, SuiteTask
 from seqbench.tasks.ladders import Ladder
@@ -38,14 +37,6 @@ class Trial(NamedTuple):
     base: RunSpec
     grid: dict[float, RunSpec]
     """The first seed's runs, by rate."""
-
-
-class Finished(NamedTuple):
-    verdict: Verdict
-    results: dict[str, Result]
-    """By their ids."""
-    path: Path
-    """Of the verdict's file."""
 
 
 def plan_suite(suite: Suite, model: ModelArgument, options: Settings, machines: Machines) -> list[Trial]:

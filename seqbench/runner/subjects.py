@@ -29,22 +29,14 @@ class Subject(NamedTuple):
             return task, None
         if params:
             raise BadInput(f"task.{next(iter(params))} cannot be set with --data: the folder fixes the task")
-        return _open_folder(Path(self.name))
+
+        from seqbench.data.verify import verify  # It is slow to import.
+
+        manifest = verify(Path(self.name))
+        task, _, rows = manifest.identity
+        return task, (DataSpec(path=str(Path(self.name).resolve()), content_hash=manifest.content_hash), rows)
 
     def settable(self) -> set[str]:
         if self.kind == "data":
             return set()
         return {f"task.{key}" for key in Ladder.of(self.open({})[0]).top.settable}
-
-
-def _open_folder(path: Path) -> tuple[Task, tuple[DataSpec, Rows]]:
-    from seqbench.data.rungs import rung_folders
-    from seqbench.data.verify import verify
-
-    if rungs := rung_folders(path):
-        raise BadInput(
-            f"{path} holds a ladder: name one rung, as in --data {rungs[0]}, or draw its rows with --ladder NAME"
-        )
-    manifest = verify(path)
-    task, _, rows = manifest.identity
-    return task, (DataSpec(path=str(path.resolve()), content_hash=manifest.content_hash), rows)

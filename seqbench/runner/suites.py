@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -144,11 +145,13 @@ def suite_names() -> list[str]:
     return sorted(path.stem for path in _FOLDER.glob("*.toml"))
 
 
+@cache
 def full_suite(name: str) -> str:
     """The suite whose baselines `name` is compared with: a quick look's full suite, or else itself."""
     return (name in suite_names() and load_suite(name).look_at) or name
 
 
+@cache
 def is_frontier(name: str) -> bool:
     return name in suite_names() and load_suite(name).frontier
 
