@@ -14,7 +14,7 @@ from pydantic import ConfigDict, create_model
 from torch import nn
 
 from seqbench.core.errors import BadInput
-from seqbench.core.names import choose, validate
+from seqbench.core.names import choose, fold, validate
 from seqbench.core.sources import OURS
 from seqbench_baselines.config import BackboneConfig
 
@@ -40,6 +40,9 @@ class Arguments(NamedTuple):
     @property
     def whole_model(self) -> bool:
         return self.first.name == "task"
+
+    def declares(self, name: str) -> bool:
+        return fold(name) in map(fold, self.options)
 
 
 def unwrapped(builder: Builder) -> Builder:

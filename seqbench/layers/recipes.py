@@ -1,7 +1,6 @@
 """The settings that a task's preset gives a model, read from recipes.toml."""
 
 import tomllib
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -9,31 +8,24 @@ from seqbench.core.settings import Settings, flatten
 from seqbench.tasks.ladders import Ladder
 from seqbench_generators.task import Task
 
+_RECIPES = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
 _LADDER_TOKENS = 1024
 
 
-@cache
-def _recipes() -> dict[str, dict[str, Any]]:
-    return tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
-
-
-def _lineage(recipe: str) -> list[dict[str, Any]]:
-    """The recipe and those that it builds on, the most general first."""
-    tables = [_recipes()[recipe]]
-    while "base" in tables[0]:
-        tables.insert(0, _recipes()[tables[0]["base"]])
-    return tables
-
-
-def recipe_settings(task: Task | Ladder, mixer: str | None) -> Settings:
-    """A ladder of `mini` rungs has a recipe of its own, and any other that of its rungs' preset."""
-    if isinstance(task, Task):
-        return _settings(task.presets[task.preset].recipe, mixer) | dict(task.presets[task.preset].settings)
-    if not task.top.preset.endswith("mini"):
-        return recipe_settings(task.top, mixer)
-    rows = max(2, round(_LADDER_TOKENS / task.top.length))
+def recipe_settings(ladder: Ladder, mixer: str | None) -> Settings:
+    """A ladder of `mini` rungs has a recipe of its own. Any other, and a plain task, has that of its preset."""
+    task = ladder.top
+    if ladder.single or not task.preset.endswith("mini"):
+        preset = task.presets[task.preset]
+        return _settings(preset.recipe, mixer) | dict(preset.settings)
+    rows = max(2, round(_LADDER_TOKENS / task.length))
     counts = {"train.batch_size": rows, "train.validation_rows": 8 * rows, "train.test_rows": 32 * rows}
     return _settings("ladder", mixer) | counts
+
+
+def recipe_epochs(task: Task) -> int | None:
+    tables = _lineage(task.presets[task.preset].recipe)
+    return next((table["epochs"] for table in reversed(tables) if "epochs" in table), None)
 
 
 def _settings(recipe: str, mixer: str | None) -> Settings:
@@ -46,6 +38,7 @@ def _settings(recipe: str, mixer: str | None) -> Settings:
     return settings
 
 
-def recipe_epochs(task: Task) -> int | None:
-    tables = _lineage(task.presets[task.preset].recipe)
-    return next((table["epochs"] for table in reversed(tables) if "epochs" in table), None)
+def _lineage(recipe: str) -> list[dict[str, Any]]:
+    """The recipe and those that it builds on, the most general first."""
+    table = _RECIPES[recipe]
+    return [*_lineage(table["base"]), table] if "base" in table else [table]

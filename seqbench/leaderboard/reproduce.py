@@ -11,9 +11,8 @@ from seqbench.core.names import choose, fold
 from seqbench.core.sources import text_hash
 from seqbench.layers.check import check_model
 from seqbench.leaderboard.scoring import agrees, tolerance
-from seqbench.leaderboard.submit import hardware_of
-from seqbench.leaderboard.validate import Reader
-from seqbench.records.entry import REPRODUCTIONS, SOURCE, SUBMISSIONS, Entry, Reproduction
+from seqbench.leaderboard.validate import Reader, place_of
+from seqbench.records.entry import REPRODUCTIONS, SOURCE, SUBMISSIONS, Entry, Reproduction, hardware_of
 from seqbench.records.provenance import versions
 from seqbench.records.result import require_none_leaked
 from seqbench.report.tables import Table
@@ -24,7 +23,7 @@ from seqbench.runner.suites import load_suite
 
 def find_entry(reader: Reader, board: Path, name: str) -> Entry:
     """`name` is SUITE/NAME, or a NAME that one suite has. One on the board comes before those that ship."""
-    folders = {f"{path.parent.name}/{path.name}": path for path in sorted((board / SUBMISSIONS).glob("*/*"))}
+    folders = {place_of(path): path for path in sorted((board / SUBMISSIONS).glob("*/*"))}
     places = [*folders, *reader.shipped(board)]
     if "/" not in name:
         name = choose(name, dict.fromkeys(place.partition("/")[2] for place in places), f"entry of {board}:")
@@ -74,7 +73,7 @@ def reproduce(
         format=1,
         by=by,
         entry_hash=entry.content_hash,
-        hardware=hardware_of(list(results.values())),
+        hardware=hardware_of(results.values()),
         versions=versions(),
         scores={task.key: found.scores for task, found in zip(suite.tasks, verdict.tasks, strict=True)},
     )

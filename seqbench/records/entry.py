@@ -2,13 +2,14 @@
 
 import json
 import shlex
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
 from seqbench.core.files import json_hash
-from seqbench.records.result import hardware_text
+from seqbench.records.result import Result, Throughput, hardware_text
 
 NAME_PATTERN = r"^[A-Za-z0-9]([A-Za-z0-9._+-]{0,62}[A-Za-z0-9])?$"
 SUBMISSION_NAME, TASKS, SOURCE = "submission.json", "tasks", "source"
@@ -41,6 +42,11 @@ class Hardware(Strict):
         return hardware_text(self.device, self.name, self.threads)
 
 
+def hardware_of(results: Iterable[Result]) -> list[Hardware]:
+    found = [Hardware.of(result.hardware) for result in results]
+    return list({str(hardware): hardware for hardware in found}.values())
+
+
 class RunRecord(Strict):
     id: str = Field(pattern="^[0-9a-f]{16}$")
     """A hash of the entry's source, and of the run's settings, rate, seed and device."""
@@ -64,6 +70,11 @@ class Speed(Strict):
     train_tokens_per_s: float = Field(gt=0, le=1e18)
     eval_tokens_per_s: float = Field(gt=0, le=1e18)
     hardware: Hardware
+
+    @classmethod
+    def of(cls, timed: Throughput) -> "Speed":
+        rates = {key: round(getattr(timed, key), 1) for key in ("train_tokens_per_s", "eval_tokens_per_s")}
+        return cls(**rates, hardware=Hardware.of(timed.hardware))
 
 
 class State(Strict):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from seqbench.core.errors import BadInput
 from seqbench.records.entry import SUBMISSION_NAME, SUBMISSIONS, TASKS, Entry, Submission, TaskRuns
-from seqbench.records.result import read_stored
+from seqbench.records.stored import read_stored
 
 _IN_A_WHEEL = Path(__file__).with_name("entries")  # pyproject.toml has the build put the board's submissions here.
 FOLDER = _IN_A_WHEEL if _IN_A_WHEEL.is_dir() else Path(__file__).parents[2] / "leaderboard" / SUBMISSIONS
