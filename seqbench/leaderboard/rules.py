@@ -13,7 +13,7 @@ from seqbench.records.entry import MixerSource, ModelSource, RunRecord, Submissi
 from seqbench.records.ladder import area
 from seqbench.records.spec import Part, RunSpec, TrainConfig
 from seqbench.records.stored import entry_ids, may_have_lacked_memory
-from seqbench.records.verdict import mean_and_spread
+from seqbench.report.table import Model, Score, Seed, Task
 from seqbench.runner.suites import Suite, SuiteTask
 from seqbench.tasks.ladders import Ladder
 from seqbench_baselines.backends import Backend
@@ -49,10 +49,6 @@ class TaskRules:
     @cached_property
     def ladder(self) -> Ladder:
         return Ladder.of(self.task.load())
-
-    @property
-    def what(self) -> Ladder:
-        return self.ladder
 
     def spec(self, mixer: MixerSource) -> RunSpec:
         """What `eval` would train for this mixer alone. Submitted code is never loaded: `none` stands in for it."""
@@ -167,9 +163,13 @@ class TaskRules:
                     text = f"is {value!r:.60}, and the entry's command would give {wanted!r:.60}"
                     yield f"options.{index}.{key}", text
 
+    def score(self, seeds: list[float | None]) -> Score:
+        task = Task(self.task.label, "", floor=self.ladder.floor, group=self.task.group)
+        return Score(Model(""), task, [Seed(score) for score in seeds])
+
     def summary(self, runs: list[RunRecord]) -> TaskSummary:
         """For runs that follow the protocol."""
         _, rate = self._rates(runs)
         assert rate is not None
-        mean, spread = mean_and_spread([run.score for run in runs if run.lr == rate], self.ladder.floor)
-        return TaskSummary(lr=rate, mean=mean, spread=spread)
+        score = self.score([run.score for run in runs if run.lr == rate])
+        return TaskSummary(lr=rate, mean=score.mean, spread=score.spread)

@@ -17,7 +17,6 @@ from seqbench.core.names import explain, fold
 from seqbench.core.sources import OTHER_FILES, import_root, is_library, own_texts, text_hash
 from seqbench.layers.classes import relocated
 from seqbench.leaderboard.rules import TaskRules, recorded_settings
-from seqbench.leaderboard.scoring import TaskScores, standing
 from seqbench.leaderboard.validate import Reader, source_of
 from seqbench.records import entry as schema
 from seqbench.records.folder import RESULT_NAME, read_spec
@@ -49,7 +48,6 @@ def submit(
     if any(result.status == "ok" and not result.tested_for_leaks for result in every):
         raise BadInput("these runs' trained weights were never tested for leaks: repeat `eval`, which trains nothing")
     specs = {run: _spec(folder / run, model_name) for run in results}
-    score = standing(TaskScores(task.group, task.floor, task.scores) for task in verdict.tasks).score
     try:
         model, source = _model(list(specs.values()), verdict)
         tasks = {
@@ -65,7 +63,7 @@ def submit(
             model=model,
             hardware=schema.hardware_of(every),
             versions=every[0].versions,
-            score=score if len(tasks) == len(rules) else None,
+            score=reader.overall(verdict.suite, {key: task.scores for key, task in judged.items()}),
             tasks={key: schema.TaskSummary(lr=t.lr, mean=t.mean, spread=t.spread) for key, t in judged.items()},
         )
     except ValidationError as error:
@@ -148,7 +146,8 @@ def _model(specs: list[RunSpec], verdict: Verdict) -> tuple[schema.ModelSource, 
     if not all(file.is_file() for file in files.values()):
         raise changed
 
-    top = Path(os.path.commonpath([import_root(each) for file in files.values() for each in own_texts(file)] or [""]))
+    roots = [import_root(each) for file in files.values() for each in own_texts(file)]
+    top = Path(os.path.commonpath(roots)) if roots else Path()
     mixers = []
     for part in model.parts:
         file = files[part.location].relative_to(top).as_posix() if part.location else None

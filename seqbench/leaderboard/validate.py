@@ -2,10 +2,10 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic import ValidationError
 
@@ -16,7 +16,6 @@ from seqbench.core.names import counted, fold
 from seqbench.core.sources import code_hash, joint_hash, own_texts, text_hash
 from seqbench.layers.classes import baseline_hash
 from seqbench.leaderboard.rules import SLACK, TaskRules
-from seqbench.leaderboard.scoring import TaskScores, standing
 from seqbench.records.entry import (
     NAME_PATTERN,
     REPRODUCTIONS,
@@ -33,6 +32,7 @@ from seqbench.records.entry import (
 )
 from seqbench.records.shipped import shipped_entries
 from seqbench.records.stored import entry_source_hash, is_newer
+from seqbench.report.table import overall
 from seqbench.report.tables import number
 from seqbench.runner.suites import load_suite, suite_names
 from seqbench_baselines.registry import MIXERS
@@ -67,13 +67,10 @@ class Reader:
         if faults := list(dict.fromkeys(self.faults)):
             raise CheckFailed("\n  ".join([f"{counted(len(faults), 'fault')}:", *map(str, faults)]))
 
-    def scores(self, entry: Entry) -> dict[str, TaskScores]:
-        rules = self.rules[entry.submission.suite]
-        return {
-            key: TaskScores(each.task.group, each.ladder.floor, [run.score for run in entry.chosen(key)])
-            for key, each in rules.items()
-            if key in entry.tasks
-        }
+    def overall(self, suite: str, seeds: Mapping[str, list[float | None]]) -> float | None:
+        """An entry's score, from each task's by seed. None if it lacks a task."""
+        rules = self.rules[suite]
+        return overall([rules[key].score(seeds[key]) for key in rules]).mean if len(seeds) == len(rules) else None
 
     def board(self, board: Path) -> list[Entry]:
         """The entries in its folders."""
@@ -84,9 +81,12 @@ class Reader:
         for folder in folders:
             if (twin := seen.setdefault(fold(place_of(folder)), folder)) != folder:
                 self.fault(folder, "", f"has a name too like that of {twin.name}")
-        of_others = {*map(place_of, self._entry_folders(board / REPRODUCTIONS))} - {*map(place_of, folders)}
-        for place in sorted(of_others - self.shipped(board).keys()) if of_others else ():
-            self.fault(board / REPRODUCTIONS / place, "", "reproduces an entry that is not there")
+        reruns = self._entry_folders(board / REPRODUCTIONS)
+        if elsewhere := [folder for folder in reruns if not (board / SUBMISSIONS / place_of(folder)).is_dir()]:
+            shipped = self.shipped(board)
+            for folder in elsewhere:
+                if place_of(folder) not in shipped:
+                    self.fault(folder, "", "reproduces an entry that is not there")
         return [entry for entry in map(self.entry, folders) if entry]
 
     def shipped(self, board: Path) -> dict[str, Entry]:
@@ -117,7 +117,7 @@ class Reader:
         for key, name in {"suite": home.parent.name, "name": home.name}.items():
             if on_a_board and getattr(submission, key) != name:
                 self.fault(path, key, f"is {getattr(submission, key)!r}, and its folder is {name!r}")
-        if (rules := self.rules.get(submission.suite)) is None:
+        if submission.suite not in self.rules:
             self.fault(path, "suite", f"is {submission.suite!r}, and the ranked suites are {', '.join(self.rules)}")
             return None
         listed = {SUBMISSION_NAME, *(f"{SOURCE}/{name}" for name in submission.model.files)}
@@ -126,8 +126,8 @@ class Reader:
         self._check_source(folder, submission)
         entry = Entry(folder, submission, self._tasks(folder, submission), [])
         if len(self.faults) == before:
-            score = standing(self.scores(entry).values()).score if len(entry.tasks) == len(rules) else None
-            self._check_stated(path, "score", submission.score, score, SLACK)
+            seeds = {key: [run.score for run in entry.chosen(key)] for key in entry.tasks}
+            self._check_stated(path, "score", submission.score, self.overall(submission.suite, seeds), SLACK)
         if len(self.faults) > before:
             return None
         return self._reproduced(entry, home.parents[2]) if on_a_board else entry
@@ -139,14 +139,16 @@ class Reader:
             path, rules = folder / TASKS / f"{key}.json", self.rules[submission.suite].get(key)
             if rules is None:
                 self.fault(head, f"tasks.{key}", f"is not a task of {submission.suite}")
-            elif record := self._parse(TaskRuns, path):
-                faults = list(rules.faults(submission, record))
-                if not faults:
-                    found[key], faults = record, list(rules.option_faults(submission.model, record, options_seen))
-                    for field, true in rules.summary(record.runs):
-                        slack = 0 if field == "lr" else SLACK
-                        self._check_stated(head, f"tasks.{key}.{field}", getattr(stated, field), true, slack)
-                self.faults += [Fault(path, *fault) for fault in faults]
+            elif (record := self._parse(TaskRuns, path)) is None:
+                continue
+            elif faults := [Fault(path, *fault) for fault in rules.faults(submission, record)]:
+                self.faults += faults
+            else:
+                found[key] = record
+                self.faults += [Fault(path, *f) for f in rules.option_faults(submission.model, record, options_seen)]
+                for field, true in rules.summary(record.runs):
+                    slack = 0 if field == "lr" else SLACK
+                    self._check_stated(head, f"tasks.{key}.{field}", getattr(stated, field), true, slack)
         return found
 
     def _check_stated(self, path: Path, field: str, stated: float | None, true: float | None, slack: float) -> None:
@@ -218,7 +220,7 @@ class Reader:
 
     def _parse(self, form: type[Form], path: Path) -> Form | None:
         try:
-            content = json.loads(read_text(path), object_pairs_hook=_no_repeats, parse_constant=_no_constant)
+            content = json.loads(read_text(path), object_pairs_hook=_no_repeats)
             if is_newer(content, form):
                 self.fault(path, "format", f"is {content['format']}, which is newer than this seqbench: upgrade it")
                 return None
@@ -260,7 +262,3 @@ def _no_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
     if len(found := dict(pairs)) < len(pairs):
         raise ValueError("a key is given twice")
     return found
-
-
-def _no_constant(text: str) -> NoReturn:
-    raise ValueError(f"{text} is not a finite number")

@@ -1,7 +1,5 @@
 """The files of a submission and of a reproduction. leaderboard/schema/ publishes these as JSON Schema."""
 
-import json
-import shlex
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
@@ -188,12 +186,3 @@ class Entry(NamedTuple):
         """What --model takes, with the entry's files in `source`."""
         mixers = self.submission.model.mixers
         return ",".join(f"{(source / m.file).as_posix()}:{m.name}" if m.file else m.name for m in mixers)
-
-    def command(self) -> str:
-        entry = self.submission
-        source = Path("leaderboard", SUBMISSIONS, entry.suite, entry.name, SOURCE)
-        words = ["seqbench", "eval", "--model", self.model_name(source), "--suite", entry.suite]
-        words += [
-            w for key, value in entry.model.options.items() for w in ("--set", f"model.{key}={json.dumps(value)}")
-        ]
-        return shlex.join(words + [w for task in entry.tasks if entry.score is None for w in ("--only", task)])

@@ -63,13 +63,6 @@ def board(_submitted, cli, tiny_suite, inline, tmp_path, monkeypatch):
     return lambda *args: cli("leaderboard", *args)
 
 
-@pytest.fixture(autouse=True)
-def _shipped_entries_as_stored():
-    """Some tests edit them in memory."""
-    yield
-    shipped._baselines_in.cache_clear()
-
-
 @contextlib.contextmanager
 def editing(path):
     content = json.loads(Path(path).read_text())

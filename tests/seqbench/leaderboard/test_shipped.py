@@ -1,10 +1,10 @@
 import csv
+import json
 import shutil
 from pathlib import Path
 
 import pytest
 
-from seqbench.leaderboard.validate import Reader
 from seqbench.records.shipped import shipped_entries
 from tests.seqbench.leaderboard.conftest import ENTRIES, REAL, clone, ship
 
@@ -20,9 +20,18 @@ def table(suite="tiny-v1"):
     return {row["entry"]: row for row in csv.DictReader(Path(f"site/{suite}.csv").read_text().splitlines())}
 
 
-def test_a_shipped_entry_is_the_one_on_the_real_board():
-    entry, real = shipped_entries("ladder-v1")["gla"], Reader().entry(REAL / "submissions/ladder-v1/gla")
-    assert (entry.submission, entry.tasks, entry.content_hash) == (real.submission, real.tasks, real.content_hash)
+def test_every_entry_of_the_project_ships():
+    for suite in (REAL / "submissions").iterdir():
+        heads = [json.loads(path.read_bytes()) for path in suite.glob("*/submission.json")]
+        assert {head["name"] for head in heads if head["author"] == "seqbench"} <= set(shipped_entries(suite.name))
+
+
+def test_a_clone_s_own_board_may_be_unsound(board, monkeypatch):
+    monkeypatch.setattr("seqbench.records.shipped.FOLDER", ENTRIES.parent.resolve())
+    (ENTRIES / "gla/tasks/cumsum.json").write_text("{")
+    (ENTRIES / "mine/submission.json").write_text("[]")
+    code, _, err = board("build", "--out", "site")
+    assert (code, "2 faults" in err, shipped_entries("tiny-v1")) == (1, True, {})
 
 
 def test_only_whole_baselines_ship(shipped):

@@ -1,19 +1,23 @@
+import html
+import re
 import shlex
-import shutil
 from pathlib import Path
 
 import pytest
 
-from seqbench.leaderboard.rows import boards
-from seqbench.leaderboard.validate import Reader
-from seqbench.records.folder import read_spec
+from seqbench.leaderboard.board import read_boards
 from seqbench.train.learner import Learner
 from tests.seqbench.leaderboard.conftest import ENTRIES, editing, ship
 
 
 def row(name):
-    reader = Reader()
-    return next(row for row in boards(reader, reader.board(Path("leaderboard")))[0].rows if row.name == name)
+    return next(row for row in read_boards(Path("leaderboard"))[0].rows if row.name == name)
+
+
+@pytest.fixture
+def unchecked(monkeypatch):
+    """`check` would take longer than the rerun."""
+    monkeypatch.setattr("seqbench.leaderboard.reproduce.check_model", lambda *_: [])
 
 
 @pytest.mark.parametrize(
@@ -47,20 +51,20 @@ def test_failed_runs_are_submitted_and_count_as_the_floor(board, cli, monkeypatc
     monkeypatch.setattr(Learner, "train_step", lambda *args, step=Learner.train_step: step(*args) * float("nan"))
     assert cli("eval", "--model", "la", "--suite", "tiny-v1", "--out", "la").code == 0
     assert board("--board", "leaderboard", "submit", "la", "--name", "la").code == 0
-    assert (row("la").standing.score, row("la").ess, row("la").speed) == (0, None, None)
+    assert (row("la").overall.mean, row("la").ess, row("la").speed) == (0, None, None)
     assert board("build", "--out", "site").code == 0
 
 
-def test_only_somebody_else_can_mark_a_row(board):
+def test_only_somebody_else_can_mark_a_row(board, unchecked):
     code, out, err = board("reproduce", "MINE", "--by", "the-tests", "--only", "cumsum")
     assert (code, out.count("agrees")) == (0, 1)
     assert err.startswith("This will execute the entry's code")
     assert row("mine").status == "self-reported"
     assert board("reproduce", "mine", "--by", "Another Test", "--only", "cumsum").code == 0
     assert row("mine").status == "reproduced on 1 of 2 tasks"
-    assert board("reproduce", "tiny-v1/mine", "--by", "Another Test").code == 0
+    assert board("reproduce", "tiny-v1/mine", "--by", "Another Test", "--out", "runs/mine").code == 0
     assert row("mine").status == "reproduced"
-    assert row("mine").entry.reproductions[0].scores["cumsum"] == row("mine").scores["cumsum"].seeds
+    assert row("mine").entry.reproductions[0].scores["cumsum"] == row("mine").scores["cumsum"].scores
     with editing(ENTRIES / "mine/tasks/cumsum.json") as task:
         task["speed"] = None
     assert row("mine").status == "reproduced"
@@ -69,7 +73,7 @@ def test_only_somebody_else_can_mark_a_row(board):
     assert "entry_hash is that of another version" in board("validate").err
 
 
-def test_invented_scores_are_disputed(board):
+def test_invented_scores_are_disputed(board, unchecked):
     for path in Path("runs/half").rglob("result.json"):
         with editing(path) as result:
             result["metrics"]["r2"] = 0.99
@@ -90,18 +94,27 @@ def test_an_entry_that_fails_the_check_is_not_rerun(board, cli):
     assert (code, "odd lengths" in err, Path("leaderboard/reproductions").exists()) == (1, True, False)
 
 
-def test_the_command_on_an_entry_s_page_makes_the_same_runs(board, cli):
-    first = {read_spec(path.parent).id for path in Path("runs/mine").rglob("run.json")}
-    shutil.rmtree("runs")
-    assert cli(*shlex.split(row("mine").entry.command())[1:]).code == 0
-    specs = [read_spec(path.parent) for path in Path("runs").rglob("run.json")]
-    assert {spec.id for spec in specs} == first
-    made = {spec.with_model(behaviour="").id for spec in specs}
-    assert made == {run.id for task in row("mine").entry.tasks.values() for run in task.runs}
+def test_the_command_on_an_entry_s_page_names_the_same_runs(board, cli):
+    assert board("build", "--out", "site").code == 0
+    command = re.search("<pre>(.*?)</pre>", Path("site/entries/tiny-v1/mine.html").read_text(encoding="utf-8"))[1]
+    Path("mine.py").unlink()
+    before = sorted(Path("runs/mine/runs").iterdir())
+    assert cli(*shlex.split(html.unescape(command))[1:], "--out", "runs/mine").code == 0
+    assert sorted(Path("runs/mine/runs").iterdir()) == before
+
+
+def test_a_verdict_with_more_seeds_is_passed_over(board, cli):
+    (own,) = Path("runs/half").glob("*.verdict.json")
+    more = ("--suite", "tiny-v1", "--only", "cumsum", "--seeds", "4", "--out", "runs/half")
+    assert cli("eval", "--model", "dlr", *more).code == 0
+    assert board("submit", "runs/half", "--name", "again").code == 0
+    own.unlink()
+    code, _, err = board("submit", "runs/half", "--name", "third")
+    assert (code, "without --seeds" in err) == (2, True)
 
 
 def test_a_suite_ends_with_where_the_layer_stands(board, cli, monkeypatch):
     ship(monkeypatch)
     out = cli("eval", "--model", "gla", "--suite", "tiny-v1", "--out", "runs/gla").out
-    lines = [line.split() for line in out.partition("Overall")[2].splitlines()[2:4]]
-    assert [(line[0], line[-4]) for line in lines] == [("1=", f"{row('gla').standing.score:.3f}")] * 2
+    theirs = next(line for line in out.partition("\noverall")[2].splitlines() if "against gla" in line).split()
+    assert theirs[3:5] == [f"{row('gla').overall.mean:.2f}", "+0.00"]

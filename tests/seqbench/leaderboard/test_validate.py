@@ -8,13 +8,20 @@ from pathlib import Path
 import jsonschema
 import pytest
 
+from seqbench.leaderboard.board import boards
 from seqbench.leaderboard.refresh import derived_files
-from seqbench.leaderboard.rows import boards
 from seqbench.leaderboard.validate import Reader
 from seqbench.records.folder import read_spec
 from tests.seqbench.leaderboard.conftest import ENTRIES, REAL, clone, editing
 
 TASK, HEAD = "tasks/cumsum.json", "submission.json"
+STORED = REAL.parent / "tests/stored"
+
+
+def change(path, field, value):
+    *parents, last = (int(key) if key.isdigit() else key for key in field.split("."))
+    with editing(path) as content:
+        functools.reduce(operator.getitem, parents, content)[last] = value
 
 
 def test_the_real_board_is_valid_and_what_follows_from_it_is_current():
@@ -30,12 +37,43 @@ def test_the_longest_length_has_a_score_of_its_own_and_cannot_be_left_out(tmp_pa
             for run in content["runs"]:
                 run["score_at_length"] = scores
     reader = Reader()
-    table = boards(reader, [reader.entry(folder)])[0].table(None)
+    table = boards([reader.entry(folder)])[0].table(None)
     assert table.rows[0][table.header.index("at longest length")] == pytest.approx(0.25)
     with editing(folder / "tasks/parity.json") as content:
         content["runs"][0]["score_at_length"] = {"64": -0.5}
     assert reader.entry(folder) is None
     assert [fault.field for fault in reader.faults] == ["runs.0.score_at_length", "runs.0.score_at_length.64"]
+
+
+@pytest.mark.parametrize(
+    ("entry", "file", "field", "value", "fault"),
+    [
+        ("format-1/leaderboard/submissions/pair-v1/hybrid", TASK, "options.1.heads", 1, "runs.0.id"),
+        ("format-1/leaderboard/submissions/pair-v1/hybrid", HEAD, "model.source_hash", "0" * 64, "runs.0.id"),
+        ("format-2/leaderboard/submissions/pair-v1/layer", HEAD, "model.source_hash", "0" * 64, "model.source_hash"),
+        ("format-2/leaderboard/submissions/pair-v1/layer", HEAD, "format", 3, "model.source_hash"),
+    ],
+)
+def test_an_old_entry_is_valid_until_it_is_changed(tmp_path, tiny_suite, entry, file, field, value, fault):
+    shutil.copy(STORED / "format-1/pair-v1.toml", tiny_suite)
+    folder, reader = shutil.copytree(STORED / entry, tmp_path / "entry"), Reader()
+    assert reader.entry(folder)
+    change(folder / file, field, value)
+    assert (reader.entry(folder), reader.faults[0].field) == (None, fault)
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "fault"),
+    [
+        ("runs.0.rungs", [1.0], "runs.0.rungs"),
+        ("runs.0.rungs.0", 0.5, "runs.0.score"),
+        ("train.precision", "bf16", "train.precision"),
+    ],
+)
+def test_a_ladder_s_rungs_and_precision_are_checked(tmp_path, field, value, fault):
+    folder, reader = shutil.copytree(REAL / "submissions/frontier-v1/gla", tmp_path / "entry"), Reader()
+    change(folder / "tasks/recall-w16.json", field, value)
+    assert (reader.entry(folder), [each.field for each in reader.faults]) == (None, [fault])
 
 
 def test_a_submission_has_every_run_and_follows_the_published_schema(board):
@@ -75,6 +113,7 @@ def test_files_as_windows_saves_them_still_pass(board):
         ("gla", TASK, "fingerprint", "0" * 16, "fingerprint is '0000"),
         ("gla", TASK, "train.steps", 99, "train.steps is 99, and tiny-v1 fixes it at 12"),
         ("gla", TASK, "train.decay_penalty", 1, "train.decay_penalty is 1, and tiny-v1 fixes it at the default"),
+        ("gla", TASK, "train.precision", "bf16", "runs.0.id is not the id"),
         ("gla", TASK, "backbone.width", 16, "backbone.width is 16"),
         ("gla", TASK, "options.0.heads", 4, "runs.0.id is not the id"),
         ("gla", TASK, "options", [], "options has 0 items"),
@@ -82,7 +121,8 @@ def test_files_as_windows_saves_them_still_pass(board):
         ("gla", TASK, "runs.0.score", 1.01, "runs.0.score is 1.01: must be less than or equal to 1"),
         ("gla", "tasks/selective-copy.json", "runs.0.score", -0.1, "runs.0.score is -0.1, and accuracy is at least 0"),
         ("gla", TASK, "runs.0.score", "0.5", "runs.0.score is '0.5': must be a valid number"),
-        ("gla", TASK, "runs.0.score", float("nan"), "is not valid JSON: NaN"),
+        ("gla", TASK, "runs.0.score", float("nan"), "runs.0.score is nan: must be a finite number"),
+        ("gla", TASK, "train.clip", 1e999, "train.clip.float is inf: must be a finite number"),
         ("gla", TASK, "runs.0.status", "diverged", "runs.0.validation must be null"),
         ("gla", TASK, "runs.0.best_step", 13, "runs.0.best_step is 13, past the budget"),
         ("gla", TASK, "runs.0.score_at_length", {"99": 1.0}, "runs.0.score_at_length has the lengths ['99']"),
@@ -105,9 +145,7 @@ def test_files_as_windows_saves_them_still_pass(board):
     ],
 )
 def test_a_fault_is_named_with_its_file_and_field(board, entry, file, field, value, message):
-    *parents, last = (int(key) if key.isdigit() else key for key in field.split("."))
-    with editing(ENTRIES / entry / file) as content:
-        functools.reduce(operator.getitem, parents, content)[last] = value
+    change(ENTRIES / entry / file, field, value)
     code, _, err = board("validate")
     assert (code, f"{ENTRIES / entry / file}: {message}" in err) == (1, True), err
 
