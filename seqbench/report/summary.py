@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from seqbench.core.limits import size_text
 from seqbench.records.folder import RESULT_NAME
 from seqbench.records.ladder import reach
-from seqbench.records.result import Memory, Result, Speed
+from seqbench.records.result import Memory, Result, Speed, Throughput
 from seqbench.report.tables import Cell, Table, at_least, number
 
 if TYPE_CHECKING:
@@ -55,27 +55,19 @@ def decoding_text(speed: Speed) -> str:
 
 
 def rung_table(result: Result) -> Table:
-    assert result.ladder is not None
     rows: list[list[Cell]] = []
     for rung in result.rungs:
         note, state = f"failed: {rung.reason}" if rung.reason else "" if rung.trained else "untrained", rung.state
         sizes = [at_least(state.size, state.lower_bound), state.used] if state else [None, None]
         rows.append([rung.level, rung.length, rung.score, rung.floor, rung.ess, rung.tss, *sizes, note])
-    header = [result.ladder.unit, "length", metric_name(result.task_metric), "floor", "ESS", "TSS", "state", "used", ""]
+    header = [result.unit, "length", metric_name(result.task_metric), "floor", "ESS", "TSS", "state", "used", ""]
     return Table(header, rows)
 
 
 def reach_text(result: Result) -> str:
-    assert result.ladder is not None
     levels, scores = [rung.level for rung in result.rungs], [rung.score for rung in result.rungs]
-    text, failure = reach(levels, scores).text(result.ladder.unit), result.failure
+    text, failure = reach(levels, scores).text(result.unit), result.failure
     return f"{text}, failed with {failure}" if failure else text
-
-
-def _score_rows(result: Result) -> list[tuple[str, str]]:
-    if not result.ladder:
-        return metric_rows(result.metrics)
-    return [*metric_rows({"area": result.score}), ("reach", reach_text(result))]
 
 
 def run_title(result: Result) -> str:
@@ -83,25 +75,31 @@ def run_title(result: Result) -> str:
     return number(f"{model.name} on {result.label}, seed {result.seed}, {number(model.parameter_count)} parameters")
 
 
+def _speed_rows(speed: Throughput) -> list[tuple[str, str]]:
+    rows = [("measured on", speed.place)]
+    for at in (speed, *speed.by_length):
+        name = "tokens/s" if at is speed else f"tokens/s at length {at.length}"
+        rows.append((name, f"{at.train_tokens_per_s:,.0f} training, {at.eval_tokens_per_s:,.0f} evaluating"))
+    rows.append(("decoding", decoding_text(speed)))
+    for at in speed.by_length:
+        if at.decode_tokens_per_s or at.decode_reason != speed.decode_reason:
+            rows.append((f"decoding at length {at.length}", decoding_text(at)))
+    return [*rows, ("peak memory", size_text(speed.peak_memory_bytes))]
+
+
 def run_tables(result: Result, folder: Path | None = None) -> list[Table]:
-    speed = result.throughput
-    rows = _score_rows(result) if result.status == "ok" else [("status", result.status)]
-    rows += metric_rows(
-        {f"{metric_name(result.task_metric)} at length {n}": s for n, s in result.score_at_length.items()}
-    )
+    if result.status != "ok":
+        rows = [("status", str(result.status))]
+    elif result.rungs:
+        rows = [*metric_rows({"area": result.score}), ("reach", reach_text(result))]
+    else:
+        rows = metric_rows(result.metrics)
+    for length, score in result.score_at_length.items():
+        rows += metric_rows({f"{metric_name(result.task_metric)} at length {length}": score})
     if result.checkpoint:
         rows.append(("checkpoint", f"step {result.best_step:,} of {result.train['steps']:,}, the best on validation"))
     rows += memory_rows(result.memory)
-    if speed:
-        rows.append(("measured on", speed.place))
-        for at in (speed, *speed.by_length):
-            name = "tokens/s" if at is speed else f"tokens/s at length {at.length}"
-            rows.append((name, f"{at.train_tokens_per_s:,.0f} training, {at.eval_tokens_per_s:,.0f} evaluating"))
-        rows.append(("decoding", decoding_text(speed)))
-        for at in speed.by_length:
-            if at.decode_tokens_per_s or at.decode_reason != speed.decode_reason:
-                rows.append((f"decoding at length {at.length}", decoding_text(at)))
-        rows.append(("peak memory", size_text(speed.peak_memory_bytes)))
+    rows += _speed_rows(result.throughput) if result.throughput else []
     rows += [("saved in", str(folder / RESULT_NAME))] if folder else []
     return [*([rung_table(result)] if result.rungs else []), Table(["", ""], rows)]
 

@@ -21,7 +21,7 @@ from seqbench.layers.resolve import chosen_options
 from seqbench.records.folder import SPEC_NAME, final_result, read_spec, take_over
 from seqbench.records.probe import same_model
 from seqbench.records.result import Result
-from seqbench.records.spec import RunSpec
+from seqbench.records.spec import Part, RunSpec
 from seqbench.tasks.own import is_same_task
 from seqbench.train.checkpoint import Damaged, stored_training
 from seqbench.train.stored import gives_its_outputs
@@ -49,24 +49,24 @@ def identified(spec: RunSpec, device: torch.device) -> RunSpec:
     return spec.with_model(behaviour=json_hash(spec.probe)[:8]) if spec.model.is_users else spec
 
 
-def _settings_that_differ(stored: RunSpec, spec: RunSpec) -> str | None:
-    def flat(run: RunSpec) -> dict[str, object]:
-        named: dict[str, object] = {"task": run.label, "model": run.model.name, "seed": run.seed}
-        sections = {"task": run.task.params, "model": run.model.params, "train": run.train.trained_with()}
-        named |= {
-            "the rungs' hash": run.ladder and run.ladder.fingerprint,
-            "the data": run.data and run.data.content_hash,
-        }
-        return named | {f"{name}.{key}": value for name, values in sections.items() for key, value in values.items()}
+def _named_settings(spec: RunSpec) -> dict[str, object]:
+    named: dict[str, object] = {"task": spec.label, "model": spec.model.name, "seed": spec.seed}
+    named["the rungs' hash"] = spec.ladder and spec.fingerprint
+    named["the data"] = spec.data and spec.data.content_hash
+    sections = {"task": spec.task.params, "model": spec.model.params, "train": spec.train.trained_with()}
+    return named | {f"{name}.{key}": value for name, values in sections.items() for key, value in values.items()}
 
-    was = {f"the version of {name}": v for name, v in stored.versions.items() if name in spec.versions}
-    now: dict[str, object] = {f"the version of {name}": v for name, v in spec.versions.items() if name != OTHER_FILES}
-    changed = [f"{key} was {value}" for key, value in was.items() if now.get(key, value) != value]
-    changed += [f"the device was {stored.device}"] if stored.device not in (None, spec.device) else []
-    if stored.settings_hash != spec.settings_hash:
-        now = flat(spec)
-        changed += [f"{k} was {v!s:.16}" for k, v in flat(stored).items() if str(now.get(k)) != str(v)] + [_EDITED]
-    return next(iter(changed), None)
+
+def _setting_that_differs(stored: RunSpec, spec: RunSpec) -> str | None:
+    for name, version in stored.versions.items():
+        if name != OTHER_FILES and spec.versions.get(name, version) != version:
+            return f"the version of {name} was {version}"
+    if stored.device not in (None, spec.device):
+        return f"the device was {stored.device}"
+    if stored.settings_hash == spec.settings_hash:
+        return None
+    was, now = _named_settings(stored), _named_settings(spec)
+    return next((f"{key} was {was[key]!s:.16}" for key in was if str(was[key]) != str(now.get(key))), _EDITED)
 
 
 def _has_its_source(stored: RunSpec, spec: RunSpec) -> bool:
@@ -80,7 +80,7 @@ def _has_its_source(stored: RunSpec, spec: RunSpec) -> bool:
 def difference(folder: Path, spec: RunSpec, device: torch.device) -> str | None:
     """Why the folder's run is not that of `spec`, which must be probed. It may raise where the model cannot run."""
     stored = read_spec(folder)
-    if reason := _settings_that_differ(stored, spec):
+    if reason := _setting_that_differs(stored, spec):
         return reason
     has_source = _has_its_source(stored, spec)
     if stored.has_probe:
@@ -110,19 +110,27 @@ def require_same_run(folder: Path, spec: RunSpec, device: torch.device) -> RunSp
 
 def warn_of_idle_options(specs: Iterable[RunSpec], device: torch.device) -> None:
     """An option that a user's layer was given is idle if the model is the same without it, in every run."""
-    idle: dict[tuple[str, str], str | None] = {}
-    for spec in {each.model_dump_json(exclude={"seed", "train"}): each for each in specs}.values():
-        for part in (part for part in spec.model.parts if part.location):
-            for key in chosen_options(part):
-                text = f"model.{key}={part.options[key]} changes nothing in {part.name}"
-                if idle.setdefault((part.name, key), text):
-                    bare = part.model_copy(update={"options": {k: v for k, v in part.options.items() if k != key}})
-                    without = spec.with_model(parts=tuple(bare if each == part else each for each in spec.model.parts))
-                    probe = probed(spec, device).probe
-                    if not (probe and same_model(probe, probed(without, device).probe)):
-                        idle[part.name, key] = None
-    for text in filter(None, idle.values()):
-        warnings.warn(f"{text} as it is built: its outputs and gradients are the same without it", stacklevel=2)
+    uses = defaultdict(list)
+    for spec in {_probe_key(each): each for each in specs}.values():
+        for part in spec.model.parts:
+            for key in chosen_options(part) if part.location else ():
+                uses[part.name, key].append((spec, part))
+    for (name, key), found in uses.items():
+        if all(_is_idle(spec, part, key, device) for spec, part in found):
+            text = f"model.{key}={found[0][1].options[key]} changes nothing in {name} as it is built"
+            warnings.warn(f"{text}: its outputs and gradients are the same without it", stacklevel=2)
+
+
+def _is_idle(spec: RunSpec, part: Part, key: str, device: torch.device) -> bool:
+    bare = part.model_copy(update={"options": {name: value for name, value in part.options.items() if name != key}})
+    without = spec.with_model(parts=tuple(bare if each == part else each for each in spec.model.parts))
+    probe = probed(spec, device).probe
+    return bool(probe) and same_model(probe, probed(without, device).probe)
+
+
+def _probe_key(spec: RunSpec) -> str:
+    """Runs that differ only in their seed and their training share a probe."""
+    return spec.model_dump_json(exclude={"seed", "train"})
 
 
 class Place(NamedTuple):
@@ -151,15 +159,12 @@ class RunFolders:
 
     def of(self, spec: RunSpec) -> Place:
         if spec.id not in self.places:
-            self.places[spec.id] = self._find(self._identified(spec))
+            if (key := _probe_key(spec)) not in self.models:
+                self.models[key] = identified(spec, self.device)
+            own = self.models[key].model_copy(update={"seed": spec.seed, "train": spec.train})
+            self.places[spec.id] = self._find(own)
         place = self.places[spec.id]
         return place._replace(spec=place.spec.model_copy(update={"train": spec.train}))
-
-    def _identified(self, spec: RunSpec) -> RunSpec:
-        """Runs that differ only in their seed and their training share a probe."""
-        if (key := spec.model_dump_json(exclude={"seed", "train"})) not in self.models:
-            self.models[key] = identified(spec, self.device)
-        return self.models[key].model_copy(update={"seed": spec.seed, "train": spec.train})
 
     def _find(self, spec: RunSpec) -> Place:
         for folder in (listed := self.stored[spec.settings_hash]):
@@ -184,10 +189,11 @@ class RunFolders:
                 if not stored.has_probe or stored.declared != spec.declared:
                     take_over(folder, _as_stored(stored, spec))
                 return Place(_as_stored(stored, spec), folder, checked=True)
-            except Exception as error:
-                if isinstance(error, Damaged):
-                    return None
+            except Damaged:
+                return None
+            except Exception:  # The model cannot run here.
+                pass
         alike = not (spec.probe and stored.probe) or same_model(stored.probe, spec.probe)
-        if alike and not _settings_that_differ(stored, spec) and _has_its_source(stored, spec):
+        if alike and not _setting_that_differs(stored, spec) and _has_its_source(stored, spec):
             return Place(_as_stored(stored, spec), folder)
         return None

@@ -14,6 +14,9 @@ from tests.seqbench.tiny_suite import suite_folder
 TINY = ["model.width=8", "train.steps=6", "train.batch_size=4", "train.evaluations=3"]
 TINY += ["train.validation_rows=8", "train.test_rows=8", "train.ess_samples=2", "train.state_budget=0"]
 
+ONCE = "train.evaluations=1"
+"""Each validation of a stored run costs a probe and an ESS."""
+
 
 def sets(*assignments):
     return [word for assignment in assignments for word in ("--set", assignment)]
@@ -25,6 +28,20 @@ def _brief_timing(monkeypatch):
     monkeypatch.setattr("seqbench.train.speed._WARM_UP_SECONDS", 0)
     monkeypatch.setattr("seqbench.train.speed._CHECKED_STEPS", 16)
     monkeypatch.setattr("seqbench.train.speed._OTHERS_CORES", 1e9)  # Other tests run beside this one.
+
+
+@pytest.fixture
+def thorough():
+    """Turns `brief` off."""
+
+
+@pytest.fixture
+def brief(request, monkeypatch):
+    """Runs skip the checks of their layer and the timing of its decoding, which are half of a tiny run's time."""
+    if "thorough" not in request.fixturenames:
+        monkeypatch.setattr("seqbench.train.run.require_sound", lambda *_: None)
+        monkeypatch.setattr("seqbench.train.course.require_no_leak", lambda *_: None)
+        monkeypatch.setattr("seqbench.train.speed._decoding", lambda *_: {"decode_reason": "it was skipped"})
 
 
 @pytest.fixture

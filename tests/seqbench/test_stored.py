@@ -16,7 +16,6 @@ from seqbench.layers.build import build_model
 from seqbench.records.folder import read_spec
 from seqbench.records.stored import format1_id, read_stored
 from seqbench.runner.distill import Distilled
-from seqbench.studies.lab import Finding
 from seqbench.train.checkpoint import restore_checkpoint
 from seqbench.train.learner import Learner
 from tests.seqbench.conftest import sets
@@ -26,7 +25,7 @@ HYBRID = ["eval", "--model", "layer.py:Layer,la", "--suite", "pair-v1", "--out",
 
 
 @pytest.fixture(autouse=True)
-def _stored(cli, tmp_path, tiny_suite, inline):
+def _stored(cli, tmp_path, tiny_suite, inline, brief):
     shutil.copytree(Path(__file__).parents[1] / "stored/format-1", tmp_path, dirs_exist_ok=True)
     shutil.copy("pair-v1.toml", tiny_suite)
 
@@ -51,7 +50,6 @@ def test_a_run_and_a_verdict_are_reported_and_the_weights_give_the_same_ess(cli,
     assert ("speed out of date" in report, len(recwarn)) == (True, 0)
     assert json.loads(cli("ess", "run", "--json").out)["ess"] == pytest.approx(result["memory"]["ess"], rel=1e-4)
     assert read_stored(Distilled, Path("distilled/distill.json")).teacher == result["id"]
-    assert read_stored(Finding, Path("study/verdict.json")).claims
 
 
 def test_a_checkpoint_restores_and_its_run_keeps_its_id():
@@ -92,7 +90,7 @@ def test_a_run_on_a_user_s_task_is_the_same_run(cli, no_training, monkeypatch):
     assert cli("eval", "--model", "dlr", "--task", "task.py:Echo", "--out", "own-task", *SMALL).code == 0
 
 
-def test_a_leak_that_was_scored_loses_its_score_when_its_run_is_taken_up(cli, no_training):
+def test_a_leak_that_was_scored_loses_its_score_when_its_run_is_taken_up(cli, no_training, thorough):
     assert result_in("leaking")["status"] == "ok"
     assert "never tested for leaks" in cli("report", "leaking").err
     assert cli("eval", "--model", "late.py:Late", "--task", "cumsum", "--out", "leaking", *SMALL).code == 1

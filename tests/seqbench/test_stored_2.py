@@ -25,7 +25,7 @@ LAYER = ["eval", "--model", "layers.py:Layer"]
 
 
 @pytest.fixture(autouse=True)
-def _stored(cli, tmp_path, tiny_suite, inline, monkeypatch):
+def _stored(cli, tmp_path, tiny_suite, inline, brief, monkeypatch):
     shutil.copytree(STORED / "format-2", tmp_path, dirs_exist_ok=True)
     shutil.copy(STORED / "format-1/pair-v1.toml", tiny_suite)
     monkeypatch.setenv("SEQBENCH_TASKS", "")

@@ -18,12 +18,13 @@ from seqbench.records.probe import same_model
 from seqbench.train.identity import probed
 from seqbench.train.learner import Learner
 from seqbench_baselines.registry import MIXERS
-from tests.seqbench.conftest import TINY, repeatable, sets
+from tests.seqbench.conftest import ONCE, TINY, repeatable, sets
 from tests.seqbench.runner.test_slurm import slurm, sweep  # noqa: F401
-from tests.seqbench.train.test_identity import SETTINGS, forbid_training, spec_of
+from tests.seqbench.train.test_identity import SETTINGS, forbid_training
 
 CPU = torch.device("cpu")
 READS = "self.f, self.k = torch.nn.Linear(width, width), float(__import__('os').environ['K'])"
+SHORT = ["train.steps=4", "train.evaluations=2", "train.ess_budget=0"]
 SCALED = "def forward(self, x): return self.k * self.f(x).cumsum(1)"
 
 
@@ -33,7 +34,7 @@ def run(cli, monkeypatch):
 
     def run(model, k, *more):
         monkeypatch.setenv("K", str(k))
-        code, out, err = cli("eval", "--model", model, "--task", "cumsum", *sets(*TINY), *more)
+        code, out, err = cli("eval", "--model", model, "--task", "cumsum", *sets(*TINY, *SHORT), *more)
         assert code == 0, err
         return json.loads(Path(out.split()[-1]).read_text())
 
@@ -75,7 +76,7 @@ def test_the_probe_sees(cli, layer_file, monkeypatch, forward, setup):
     model, probes = layer_file(f"def forward(self, x): return {forward}", f"{READS}; {setup}"), []
     for k in ("1", "1", "2"):
         monkeypatch.setenv("K", k)
-        probes.append(probed(spec_of(model), CPU).probe)
+        probes.append(probed(resolve(model, seqbench.get_task("mqar"), {"model.width": 8}, 0, CPU), CPU).probe)
     assert (len(probes[0]), same_model(*probes[:2]), same_model(*probes[1:])) == (6, True, False)
 
 
@@ -99,7 +100,7 @@ def test_a_change_that_only_trained_weights_show_is_another_run(run, layer_file)
 
 def test_resuming_measuring_and_loading_check_the_probe(run, cli, layer_file, monkeypatch):
     model = layer_file(SCALED, READS)
-    command = ["eval", "--model", model, "--task", "cumsum", *sets(*TINY)]
+    command = ["eval", "--model", model, "--task", "cumsum", *sets(*TINY, *SHORT)]
     run(model, 1, "--out", "done")
     with monkeypatch.context() as patch:
         step, rates = Learner.train_step, []
@@ -143,7 +144,7 @@ def test_a_user_s_task_counts_by_its_rows_too(cli, monkeypatch):
     for k, comment, runs in (("1", "", 1), ("1", "  # Scaled.", 1), ("2", "", 2)):
         monkeypatch.setenv("K", k)
         Path("own.py").write_text(text + comment)
-        assert cli("eval", "--model", "none", "--task", "own.py:Own", *sets(*TINY)).code == 0
+        assert cli("eval", "--model", "none", "--task", "own.py:Own", *sets(*TINY, ONCE)).code == 0
         assert len(list(Path("runs").iterdir())) == runs
 
 
@@ -180,7 +181,7 @@ def test_a_damaged_run_in_a_sweep_is_trained_again(cli, inline):
     for name in ("", "model.safetensors", "result.json"):
         for path in Path().glob(f"s/runs/*/{name or 'nothing'}"):
             path.write_bytes(path.read_bytes()[:50])
-        assert cli("sweep", "grid.toml", "--out", "s", *sets(*TINY)).code == 0
+        assert cli("sweep", "grid.toml", "--out", "s", *sets(*TINY, ONCE)).code == 0
     assert len(list(Path("s/runs").iterdir())) == 3
 
 

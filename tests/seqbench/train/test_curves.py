@@ -59,7 +59,7 @@ def losses(case):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_loss_curve_is_that_of_the_declared_version(case, monkeypatch):
+def test_the_loss_curve_is_that_of_the_declared_version(case, monkeypatch, thorough):
     monkeypatch.setattr("seqbench.train.measure.measure_throughput", lambda *_: None)
     assert losses(case) == pytest.approx(json.loads(PINS.read_text())[key(case)], rel=TOLERANCE)
 

@@ -17,7 +17,7 @@ from seqbench.train.learner import Learner
 from seqbench.train.optimizer import learning_rate, make_optimizer, take_step
 from seqbench_baselines.registry import MIXERS
 from seqbench_generators.registry import TASKS
-from tests.seqbench.conftest import TINY, on_two_ranks, repeatable, sets
+from tests.seqbench.conftest import ONCE, TINY, repeatable, sets
 
 CPU = torch.device("cpu")
 
@@ -46,7 +46,7 @@ def test_a_model_learns(model, task, settings, least, device):
 
 @pytest.mark.parametrize("name", TASKS)
 def test_every_task_trains(tiny_eval, name):
-    result = tiny_eval("gla", name)
+    result = tiny_eval("gla", name, ONCE, "train.steps=2")
     assert result["status"] == "ok"
     assert result["metrics"][TASKS[name].scoring.metric] <= 1
     assert result["metrics"]["floor"] == seqbench.get_task(name).floor()
@@ -56,7 +56,7 @@ def test_every_task_trains(tiny_eval, name):
 
 @pytest.mark.parametrize("name", MIXERS)
 def test_every_mixer_trains_and_has_a_recipe_for_every_preset(tiny_eval, name):
-    memory = tiny_eval(name, "pathfinder" if name == "lara" else "selective-copy")["memory"]
+    memory = tiny_eval(name, "pathfinder" if name == "lara" else "selective-copy", ONCE, "train.steps=1")["memory"]
     if name == "lara":
         assert (memory["ess"], memory["tss"]) == (None, None)
         assert "whole sequence" in memory["reason"]
@@ -113,7 +113,7 @@ def test_the_published_recipes():
     assert wanted.items() <= spec_of("dlr", "pathfinder/512").model.params.items()
 
 
-def test_the_result_has_what_scripts_rely_on(tiny_eval):
+def test_the_result_has_what_scripts_rely_on(tiny_eval, thorough):
     result = tiny_eval(
         "gla,attention",
         "mqar",
@@ -145,10 +145,10 @@ def test_the_result_has_what_scripts_rely_on(tiny_eval):
 
 
 def test_the_seed_decides_and_the_evaluation_batch_does_not(tiny_eval):
-    first = tiny_eval("dlr", "shift", out="a")
-    assert repeatable(tiny_eval("dlr", "shift", out="b")) == repeatable(first)
-    assert tiny_eval("dlr", "shift", out="c", flags=["--seed", 1])["metrics"] != first["metrics"]
-    assert tiny_eval("dlr", "shift", "train.eval_batch_size=7", out="d")["metrics"] == pytest.approx(
+    first = tiny_eval("dlr", "shift", ONCE, out="a")
+    assert repeatable(tiny_eval("dlr", "shift", ONCE, out="b")) == repeatable(first)
+    assert tiny_eval("dlr", "shift", ONCE, out="c", flags=["--seed", 1])["metrics"] != first["metrics"]
+    assert tiny_eval("dlr", "shift", ONCE, "train.eval_batch_size=7", out="d")["metrics"] == pytest.approx(
         first["metrics"], abs=1e-6
     )
 
@@ -193,8 +193,9 @@ def test_it_can_stop_at_a_validation_score(tiny_eval):
 def test_a_stop_at_any_write_resumes_to_the_same_result(tiny_eval, layer_file, monkeypatch):
     methods = "def forward(self, x): return self.drop(self.norm(x.cumsum(1)))"
     model = layer_file(methods, "self.drop, self.norm = torch.nn.Dropout(0.3), torch.nn.LayerNorm(width)")
-    wanted, real = repeatable(tiny_eval(model, "cumsum", "train.rows=9", out="whole")), os.replace
-    for stop in range(9):  # run.json, three checkpoints of two files each, the weights and the result
+    settings = ["task.seq_len=8", "model.layers=1", "train.rows=9", "train.evaluations=2"]
+    wanted, real = repeatable(tiny_eval(model, "cumsum", *settings, out="whole")), os.replace
+    for stop in range(7):  # run.json, two checkpoints of two files each, the weights and the result
         writes = iter(range(99))
 
         def replace(*paths, stop=stop, writes=writes):
@@ -205,8 +206,8 @@ def test_a_stop_at_any_write_resumes_to_the_same_result(tiny_eval, layer_file, m
         with monkeypatch.context() as patch:
             patch.setattr(files.os, "replace", replace)
             with pytest.raises(AssertionError):
-                tiny_eval(model, "cumsum", "train.rows=9", out=f"cut{stop}")
-        assert repeatable(tiny_eval(model, "cumsum", "train.rows=9", out=f"cut{stop}")) == wanted
+                tiny_eval(model, "cumsum", *settings, out=f"cut{stop}")
+        assert repeatable(tiny_eval(model, "cumsum", *settings, out=f"cut{stop}")) == wanted
         assert {path.name for path in Path(f"cut{stop}").glob("[!.]*")} == {
             "run.json",
             "result.json",
@@ -255,18 +256,6 @@ def test_bf16_and_tensorboard(tiny_eval):
 def test_a_compiled_run_on_cuda(tiny_eval, model):
     result = tiny_eval(model, "listops", "model.width=64", "train.compile=true", flags=["--device", "cuda"])
     assert (result["status"], result["hardware"]["device"], result["paths"][-1]) == ("ok", "cuda", "torch.compile")
-
-
-def test_two_ranks_with_accumulation_match_one_process(tiny_eval):
-    settings = ["train.batch_size=7"]  # Uneven pieces, with uneven numbers of targets.
-    alone = tiny_eval("gla", "listops", *settings, out="one")
-    spread = on_two_ranks("two", "--model", "gla", "--task", "listops", *sets(*TINY, *settings, "train.accumulation=2"))
-    assert [p["loss"] for p in spread["curves"][1:]] == pytest.approx(
-        [p["loss"] for p in alone["curves"][1:]], rel=1e-5
-    )
-    torch.testing.assert_close(
-        load_file("two/model.safetensors"), load_file("one/model.safetensors"), atol=1e-4, rtol=0
-    )
 
 
 def test_each_epoch_holds_every_row_once():

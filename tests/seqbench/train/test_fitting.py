@@ -16,7 +16,7 @@ from seqbench.layers.resolve import resolve
 from seqbench.train import fitting
 from seqbench.train.fitting import choose_cut
 from seqbench.train.learner import Cut
-from tests.seqbench.conftest import TINY, sets
+from tests.seqbench.conftest import ONCE, TINY, sets
 
 CPU = torch.device("cpu")
 
@@ -74,7 +74,7 @@ def test_a_user_s_own_layer_is_what_is_measured(layer_file):
     [("gla", "listops", "train.decay_penalty=0.1"), ("s6", "shift", "train.backend=chunked")],
 )
 def test_a_cut_changes_neither_the_id_nor_the_weights(tiny_eval, model, task, setting):
-    settings = [setting, "train.speed_lengths=32"]
+    settings = [setting, ONCE, "train.ess_budget=0", "train.speed_lengths=32"]
     whole, cut = (
         tiny_eval(model, task, *settings, out="a"),
         tiny_eval(model, task, *settings, "train.memory_gb=1e-9", out="b"),

@@ -24,10 +24,10 @@ from seqbench.train.learner import Learner
 from seqbench_baselines.config import BackboneConfig
 from seqbench_baselines.registry import MIXERS
 from seqbench_generators.registry import TASKS
-from tests.seqbench.conftest import TINY, repeatable, sets
+from tests.seqbench.conftest import ONCE, TINY, repeatable, sets
 from tests.seqbench.layers.test_sources import SCALED, write
 
-SETTINGS = gather(None, TINY)
+SETTINGS = gather(None, [*TINY, ONCE])
 
 
 def spec_of(model="gla", device="cpu", **train):
@@ -100,7 +100,7 @@ def test_a_backbone_can_gain_an_option():
     assert with_option() == spec.id != with_option(added=True)
 
 
-def test_what_is_measured_later_is_what_would_have_been_measured_at_once(tiny_eval, layer_file, monkeypatch):
+def test_what_is_measured_later_is_what_would_have_been_measured_at_once(tiny_eval, layer_file, thorough, monkeypatch):
     methods = "def forward(self, x): return self.mix(x, x @ self.unsaved)\ndef mix(self, x, u): return u.cumsum(1)"
     model = layer_file(methods, "self.unsaved = torch.randn(width, width)")
     more = ["train.ess_budget=5", "train.ess_tolerances=0.1", "train.speed_lengths=8", "train.tensorboard=true"]
@@ -178,10 +178,10 @@ def test_a_class_is_known_by_the_text_that_it_was_imported_from(importable, tiny
     before = seqbench.evaluate(kind, "cumsum", SETTINGS)
     write(edit)
     assert seqbench.evaluate(kind, "cumsum", SETTINGS).id == before.id
-    after = tiny_eval("edited.py:Mine", "cumsum")
+    after = tiny_eval("edited.py:Mine", "cumsum", ONCE)
     assert (after["id"] == before.id, after["metrics"] == before.metrics) == (False, False)
     write({"edited.py": SCALED.format("from gains import GAIN"), "gains.py": "GAIN = 1"})
-    assert tiny_eval("edited.py:Mine", "cumsum", out="again")["id"] == before.id
+    assert tiny_eval("edited.py:Mine", "cumsum", ONCE, out="again")["id"] == before.id
 
 
 def test_a_class_from_before_a_reload_is_not_the_new_one(importable):

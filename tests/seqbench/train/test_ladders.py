@@ -18,7 +18,7 @@ from seqbench.records.spec import TrainConfig
 from seqbench.tasks.ladders import load_ladder
 from seqbench.train.course import Course
 from seqbench.train.optimizer import learning_rate
-from tests.seqbench.conftest import TINY, on_two_ranks, repeatable, sets
+from tests.seqbench.conftest import ONCE, TINY, on_two_ranks, repeatable, sets
 
 CPU = torch.device("cpu")
 LADDER = 'task = "cumsum"\nlevel = "seq_len"\nunit = "steps"\nrungs = [4, 8, 16]\nuntrained = [32]\n'
@@ -136,10 +136,16 @@ def test_the_penalty_weighs_the_same_on_a_short_rung_of_fixed_rows(cli):
     assert losses[1] - losses[0] == pytest.approx(2 * (1 - 0.5 ** (1 / 16)), rel=1e-3)
 
 
-def test_two_ranks_match_one_process(climb):
-    settings = ["model.layers=1", "train.batch_size=5", "train.decay_penalty=0.1", "train.ess_budget=0"]
-    alone = climb("gla", *settings, out="one")
-    spread = on_two_ranks("two", "--model", "gla", "--ladder", "sums.toml", *sets(*TINY, *settings))
+def test_two_ranks_with_accumulation_match_one_process(tiny_eval):
+    """The pieces are uneven, and so are their numbers of targets."""
+    rungs = "[{ max_len = 32, min_len = 16 }, { max_len = 64, min_len = 32 }]"
+    Path("lists.toml").write_text(f'task = "listops"\nlevel = "max_len"\nrungs = {rungs}')
+    settings = ["model.layers=1", "train.batch_size=7", "train.decay_penalty=0.1", "train.ess_budget=0"]
+    alone = tiny_eval("gla", None, *settings, out="one", flags=["--ladder", "lists.toml"])
+    flags = sets(*TINY, *settings, "train.accumulation=2")
+    spread = on_two_ranks("two", "--model", "gla", "--ladder", "lists.toml", *flags)
+    wanted, found = ([point["loss"] for point in result["curves"][1:]] for result in (alone, spread))
+    assert found == pytest.approx(wanted, rel=1e-5)
     assert spread["metrics"] == pytest.approx(alone["metrics"], abs=1e-4)
     torch.testing.assert_close(*map(load_file, ("two/model.safetensors", "one/model.safetensors")), atol=1e-4, rtol=0)
 
@@ -149,12 +155,12 @@ def test_two_ranks_match_one_process(climb):
     [("<= 16", [4, 8, 16], [4, 8, 16]), ("<= 8", [4, 8], [4, 8]), ("% 8 == 0", [8, 16], [8, 16, 32])],
 )
 def test_a_rung_that_a_layer_cannot_take_is_marked_and_the_rest_stand(
-    cli, climb, layer_file, condition, trained, scored
+    cli, climb, layer_file, thorough, condition, trained, scored
 ):
     model = layer_file(
         f"def forward(self, x):\n    assert x.shape[1] {condition}, 'no such length'\n    return x.cumsum(1)"
     )
-    result = climb(model)
+    result = climb(model, ONCE)
     assert [rung["level"] for rung in result["rungs"] if rung["trained"]] == trained
     assert [rung["level"] for rung in result["rungs"] if rung["score"] is not None] == scored
     assert all("no such length" in rung["reason"] for rung in result["rungs"] if rung["score"] is None)
@@ -163,7 +169,7 @@ def test_a_rung_that_a_layer_cannot_take_is_marked_and_the_rest_stand(
     assert cli("ess", "run", "--model", model).code == 0
 
 
-def test_a_rung_that_lacked_memory_is_tried_again(cli, climb, layer_file, monkeypatch):
+def test_a_rung_that_lacked_memory_is_tried_again(cli, climb, layer_file, thorough, monkeypatch):
     forward = "def forward(self, x):\n    import os\n    if x.shape[1] == 32 and 'BUSY' in os.environ:\n"
     model = layer_file(f"{forward}        raise MemoryError\n    return x.cumsum(1)")
     with monkeypatch.context() as patch:
@@ -183,14 +189,14 @@ def test_a_layer_is_distilled_on_the_longest_trained_rung(cli, climb):
     assert (found["metric"], found["teacher_score"]) == ("r2", top["score"])
 
 
-def test_a_layer_that_takes_no_rung_fails_with_its_own_error(cli, climb, layer_file):
+def test_a_layer_that_takes_no_rung_fails_with_its_own_error(cli, layer_file, thorough):
     code, _, err = cli(
         "eval", "--model", layer_file("def forward(self, x): raise KeyError('mine')"), "--ladder", "parity"
     )
     assert (code, "KeyError: 'mine'" in err, Path("runs").exists()) == (1, True, False)
 
 
-def test_a_leak_on_one_rung_alone_is_refused(cli, climb, layer_file):
+def test_a_leak_on_one_rung_alone_is_refused(cli, climb, layer_file, thorough):
     model = layer_file("def forward(self, x): return x.flip(1) if x.shape[1] == 32 else x")
     code, _, err = cli("eval", "--model", model, "--ladder", "sums.toml", *sets(*TINY))
     assert (code, "sees the future: at length 32" in err) == (1, True)
@@ -250,7 +256,7 @@ def test_a_ladder_over_your_own_task_from_python(cli, monkeypatch):
         "    def floor(self):\n        return 0\n"
     )
     Path("in/echo.toml").write_text('task = "echo.py:Echo"\nlevel = "size"\nrungs = [2, 4]\n[train]\nbatch_size = 8')
-    settings = {"train.steps": 60, "train.state_budget": 0, "model.width": 8}
+    settings = {"train.steps": 60, "train.evaluations": 1, "train.state_budget": 0, "model.width": 8}
     result = seqbench.evaluate("none", ladder="in/echo.toml", settings=settings)
     assert (result.metrics["reach"], result.train["batch_size"]) == (4, 8)
 
@@ -260,7 +266,7 @@ def test_a_sweep_takes_ladders_beside_tasks(cli, climb, inline):
         'models = ["none"]\ntasks = ["parity"]\nladders = ["sums.toml", "parity"]\nseeds = [0, 1]'
     )
     assert "6 runs" in cli("sweep", "grid.toml", "--dry-run", *sets(*TINY)).out
-    code, out, err = cli("sweep", "grid.toml", "--out", "s", *sets(*TINY))
+    code, out, err = cli("sweep", "grid.toml", "--out", "s", *sets(*TINY, ONCE))
     assert code == 0, err
     assert [out.count(label) for label in ("parity/mini", "parity ladder", "sums ladder", "reach ")] == [2, 2, 2, 4]
 
