@@ -62,7 +62,7 @@ def _usable(flags: dict[str, bool | str]) -> dict[str, bool | str]:
 _NOT_A_SWITCH = BeforeValidator(str)  # pydantic would take true for 1.
 _ONLY_IF_ON = AfterValidator(lambda value: value or None)  # sbatch may refuse --exclusive=False or --gpus=0.
 _LINES = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
-_WORDS = BeforeValidator(lambda value: value if isinstance(value, list) else shlex.split(str(value)))
+_WORDS = BeforeValidator(lambda value: shlex.split(value) if isinstance(value, str) else value)
 _Line = Annotated[str, Field(pattern=r"^\P{C}*$", coerce_numbers_to_str=True)]
 _Whole = Annotated[int, Field(ge=0), _NOT_A_SWITCH]
 _Cards = Annotated[str, Field(pattern=r"^\P{C}+:\P{C}+$")]

@@ -487,6 +487,7 @@ def test_every_parameter_of_submitit_s_is_known(tmp_path):
         "additional_parameters": "{}",
         "setup": "[]",
         "teardown": "[]",
+        "srun_args": "[]",
         "use_srun": "true",
         "stderr_to_stdout": "true",
     }
@@ -521,6 +522,7 @@ def test_every_parameter_of_submitit_s_is_known(tmp_path):
         ('slurm_partition = ["a", "b"]', "must be one line of text"),
         ("slurm_setup = [1]", "list of commands"),
         ('slurm_use_srun = "no"', "true or false"),
+        ("slurm_srun_args = true", "line of srun"),
     ],
 )
 def test_a_bad_file_is_refused_before_any_work(cli, slurm, text, message):
