@@ -118,12 +118,6 @@ class Suite(Frozen):
     def search(self, entry: SuiteTask) -> Search:
         return Search(self.rates_of(entry), self.seeds, self.margin, self.widen)
 
-    def rates_tried(self, entry: SuiteTask, validation: Validation) -> tuple[float, ...]:
-        return self.search(entry).tried(validation)
-
-    def chosen_rate(self, entry: SuiteTask, validation: Validation) -> float:
-        return self.search(entry).chosen(validation)
-
     def only(self, names: Sequence[str], owner: str = "") -> "Suite":
         """The suite with only these tasks and their variants, or all if none is named. A partial suite is unranked."""
         known = dict.fromkeys(name for task in self.tasks for name in (task.stem, task.key))
