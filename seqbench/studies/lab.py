@@ -76,9 +76,3 @@ class Lab:
             for own, (_, chosen) in zip(labels, found, strict=True)
             for spec in chosen
         ]
-
-
-def __getattr__(name: str) -> object:
-    if name != "Finding":
-        raise AttributeError(name)
-    return getattr(__import__("seqbench.studies.finding", fromlist=[name]), name)
