@@ -2,7 +2,6 @@
 
 import json
 import math
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -34,40 +33,19 @@ def ess(
         raise BadInput("--hf and --text go together; --model goes with RUN_DIR, and --channels with --operator")
     if not all(0 <= limit < math.inf for limit in tolerance or ()) or not budget > 0:
         raise BadInput("--tolerance must be a finite number that is at least 0, and --budget must be above 0")
+
+    from seqbench.report import ess_plots, ess_views, figures
+
     if plot:
-        from seqbench.report.figures import check_picture_path, save_figure
-
-        check_picture_path(plot, overwrite)
-
-    from seqbench.layers.classes import relocated
-    from seqbench.report import ess_views as views
-    from seqbench.train.stored import stored_run
-
-    request = views.Request(tolerance or [1e-3], budget, causal)
+        figures.check_picture_path(plot, overwrite)
+    request = ess_views.Request(tolerance or [], budget, causal)
     if run:
-        spec, result = stored_run(run)
-        if model or plot or tolerance or causal or not any(part.location for part in spec.model.parts):
-            request = request._replace(tolerances=tolerance or spec.train.ess_tolerances)
-            view = views.view_run(run, relocated(spec, model), result, request)
-        else:
-            advice = f"to run your code and measure again, pass --model FILE.py:{spec.model.name}"
-            print(f"This is what the run recorded; {advice}", file=sys.stderr)
-            view = views.View(result.memory)
+        view = ess_views.view_run(run, model, request, to_plot=bool(plot))
+    elif operator:
+        view = ess_views.view_operator(operator, channels, request)
     else:
-        view = (
-            views.view_operator(operator, channels, request)
-            if operator
-            else views.view_text(str(hf), str(text), request)
-        )
+        view = ess_views.view_text(str(hf), str(text), request)
     if plot:
-        from seqbench.report.ess_plots import plot_layers, plot_tokens
-
-        if not any(layer.ess for layer in view.layers):
-            raise BadInput(f"there is nothing to plot: {view.memory.reason}")
-        figure = (
-            plot_tokens(str(hf), view.measured_tokens(), view.by_token())
-            if hf
-            else plot_layers(view.layers, request.tolerances[0], causal)
-        )
-        save_figure(figure, plot)
+        figure = ess_plots.plot_tokens(str(hf), view) if hf else ess_plots.plot_layers(view, causal)
+        figures.save_figure(figure, plot)
     emit(json.dumps(view.json(), allow_nan=False) if as_json else view.text())

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from seqbench.core.errors import BadInput
+from seqbench.ess.factors import singular_values
 from seqbench.ess.measure import entropy_ess
 from seqbench_baselines.operators.base import exact
 from seqbench_baselines.outputs import output_of
@@ -43,31 +44,21 @@ class Window:
         def nudged(tensor: Tensor) -> Tensor:
             return tensor.detach() + tensor.detach() * (eps * torch.randn_like(tensor))
 
-        rows, weights = (
-            nudged(x).repeat(steps, 1, 1).requires_grad_(),
-            {name: nudged(p) for name, p in layer.named_parameters() if p.is_floating_point() or p.is_complex()},
-        )
+        rows = nudged(x).repeat(steps, 1, 1).requires_grad_()
+        weights = {name: nudged(p) for name, p in layer.named_parameters() if p.is_floating_point() or p.is_complex()}
         y = output_of(torch.func.functional_call(layer, weights, rows.clone()))[:, steps : 2 * steps]
         mixture = torch.randn(steps, len(directions)).to(x)  # Row t reads these directions at future step t.
-        found = exact(_gradient(y.diagonal().T, rows, mixture @ directions))
+        found = exact(gradient(y.diagonal().T, rows, mixture @ directions))
         if found[0, steps + 1 :].norm() > max(_LEAK, 30 * eps) * found[0].norm():
             raise NotCausal
         error = found[:, :steps] - torch.einsum("td,tdjc->tjc", exact(mixture), self.block)
         noise: Tensor = error.norm(dim=-1) + eps * self.block.square().sum((1, 3)).sqrt()
         return noise
 
-    def _spectrum(self, block: Tensor, precise: bool) -> Tensor:
-        """Squares in float64 keep all the digits of float32, and their eigenvalues are found three times sooner."""
-        matrix = block.flatten(2).flatten(0, 1)
-        values: Tensor = (
-            torch.linalg.svdvals(matrix) if precise else torch.linalg.eigvalsh(matrix @ matrix.T).flip(0).relu().sqrt()
-        )
-        return values
-
     @cached_property
     def values(self) -> Tensor:
         """The block's singular values, in units of the rounding error."""
-        return self._spectrum(self.scaled, self.precise)
+        return _spectrum(self.scaled, self.precise)
 
     @property
     def rank(self) -> int:
@@ -77,7 +68,7 @@ class Window:
         """The rank of what comes from so many of the last past steps."""
         if steps >= self.steps:
             return self.rank
-        return int((self._spectrum(self.scaled[:, :, -steps:], self.precise) > 1).sum())
+        return int((_spectrum(self.scaled[:, :, -steps:], self.precise) > 1).sum())
 
     @property
     def is_cut_off(self) -> bool:
@@ -96,7 +87,7 @@ class Window:
         if self.rank in (0, len(self.values)):
             return float(self.rank > 0)
         inner = self.steps - max(1, self.steps // 8)
-        rank = int((self._spectrum(self.scaled[:inner, :, -inner:], self.precise) > 1).sum())
+        rank = int((_spectrum(self.scaled[:inner, :, -inner:], self.precise) > 1).sum())
         return (1 - rank / self.rank) / (1 - inner / self.steps)
 
     @property
@@ -106,7 +97,16 @@ class Window:
     @cached_property
     def used(self) -> float:
         """exp of the entropy of the block's own singular values, as for ESS."""
-        return float(entropy_ess(self._spectrum(self.block, False)[: self.rank])) if self.rank else 0.0
+        return float(entropy_ess(_spectrum(self.block, False)[: self.rank])) if self.rank else 0.0
+
+
+def _spectrum(block: Tensor, precise: bool) -> Tensor:
+    """Squares in float64 keep all the digits of float32, and their eigenvalues are found three times sooner."""
+    matrix = block.flatten(2).flatten(0, 1)
+    if precise:
+        return singular_values(matrix)
+    squares: Tensor = torch.linalg.eigvalsh(matrix @ matrix.T)
+    return squares.flip(0).relu().sqrt()
 
 
 def _scales(noise: Tensor) -> Tensor:
@@ -123,7 +123,8 @@ def _norms(values: Tensor, axis: int) -> Tensor:
     return norms.masked_fill(norms < 1e-150, 1)
 
 
-def _gradient(y: Tensor, x: Tensor, cotangent: Tensor) -> Tensor:
+def gradient(y: Tensor, x: Tensor, cotangent: Tensor) -> Tensor:
+    """Zero where there is none."""
     if not y.requires_grad:
         return torch.zeros_like(x)
     return torch.autograd.grad(y, x, cotangent, retain_graph=True, materialize_grads=True)[0]
@@ -133,4 +134,4 @@ def _gradients(layer: nn.Module, x: Tensor, steps: int, directions: Tensor) -> T
     """One forward pass with a row for each direction, and one backward pass for each step."""
     rows = x.repeat(len(directions), 1, 1).requires_grad_()
     y = output_of(layer(rows.clone()))
-    return torch.stack([exact(_gradient(y[:, t], rows, directions)[:, :steps]) for t in range(steps, 2 * steps)])
+    return torch.stack([exact(gradient(y[:, t], rows, directions)[:, :steps]) for t in range(steps, 2 * steps)])

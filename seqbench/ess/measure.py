@@ -13,6 +13,7 @@ from torch import Tensor
 from seqbench.core.errors import BadInput
 from seqbench.ess.factors import recurrence_spectra, singular_values
 from seqbench.ess.plan import WHOLE_MATRIX, Method, plan
+from seqbench.ess.reading import FirstSamples
 from seqbench_baselines.operators.base import Operator
 from seqbench_baselines.operators.dense import Dense
 from seqbench_baselines.operators.recurrence import Recurrence
@@ -73,7 +74,7 @@ def measure_ess(
         heads=chosen.heads,
         samples=chosen.samples,
         method="every input" if causal and chosen.method == "svd" else chosen.method,
-        complete=shape == (op.batch, op.heads, op.length - 1),
+        complete=shape == (op.batch, op.heads, op.length - 1) and not isinstance(op, FirstSamples),
     )
 
 
@@ -85,12 +86,10 @@ def require_measurable(op: Operator) -> None:
     if op.length < 2:
         raise BadInput("the operator has length 1, so there is no past to remember: it needs at least 2 steps")
     for name, tensor in vars(op).items():
-        # A log-decay of -inf is a wiped state. No other infinity means anything.
-        if (
-            isinstance(tensor, Tensor)
-            and not (good := tensor.isfinite() | (name == "log_decay") & (tensor.real < 0)).all()
-        ):
-            raise BadInput(f"the operator is not finite: see its {name} at {(~good).nonzero()[0].tolist()}")
+        if isinstance(tensor, Tensor):
+            good = tensor.isfinite() | (name == "log_decay") & (tensor.real < 0)  # There, -inf is a wiped state.
+            if not good.all():
+                raise BadInput(f"the operator is not finite: see its {name} at {(~good).nonzero()[0].tolist()}")
     if isinstance(op, Dense):
         steps = torch.arange(op.entries.shape[-1], device=op.entries.device) // op.stride
         if (future := (op.entries != 0) & (steps > steps[:, None])).any():

@@ -1,21 +1,18 @@
 """ESS of a whole model: layer by layer, then averaged and totalled."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import Any, Literal, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from seqbench.core.errors import BadInput
 from seqbench.ess.measure import ESS, measure_ess, rank_bound
-from seqbench.ess.reading import FirstSamples, Reading, Unreadable, read_operators
+from seqbench.ess.reading import Reading, Unreadable, read_operators
+from seqbench.ess.running import mixer_inputs, run_model
 from seqbench.records.result import LayerMemory, Memory
 from seqbench_baselines.backbones import Backbone
-from seqbench_baselines.mixers.bidirectional import Bidirectional, reversed_rows
 from seqbench_baselines.operators.base import Operator, listening
-
-Direction = Literal["forward", "backward"]
 
 _AVERAGES = ("ess", "tss", "tolerance_ess", "max_ess")
 
@@ -26,26 +23,6 @@ class Layer(NamedTuple):
     record: LayerMemory
     ess: ESS | None = None
     operator: Operator | None = None
-
-
-def mixer_inputs(model: nn.Module, inputs: Tensor) -> Iterator[tuple[int, Direction, nn.Module, Tensor]]:
-    """Each mixer with its layer, its direction and its input."""
-    if not isinstance(model, Backbone):
-        yield 0, "forward", model.get_submodule("model"), inputs
-        return
-    mixers, seen = [block.get_submodule("mixer") for block in model.blocks], []
-    hooks = [mixer.register_forward_pre_hook(lambda _, args: seen.append(args[0].clone())) for mixer in mixers]
-    try:
-        model(inputs, torch.zeros(1, dtype=torch.long, device=inputs.device))
-    finally:
-        for hook in hooks:
-            hook.remove()
-    for index, (mixer, x) in enumerate(zip(mixers, seen, strict=True)):
-        if isinstance(mixer, Bidirectional):
-            yield index, "forward", mixer.forwards, x
-            yield index, "backward", mixer.backwards, reversed_rows(x, model.interface.lengths(inputs))
-        else:
-            yield index, "forward", mixer, x
 
 
 @torch.no_grad()
@@ -82,7 +59,6 @@ def measure_layer(
             tss = sum(map(op.state_size, range(1, op.length))) / (op.length - 1) / op.stride
             fields |= {"tss": tss, "total_tss": tss * channels}
         return Layer(record.model_copy(update=fields | {"reason": str(error)}))
-    ess = replace(ess, complete=ess.complete and not isinstance(op, FirstSamples))
     # Where T mixes channels, its one ESS is shared among them.
     by_tolerance = (ess.tolerance.mean((1, 2, 3)) / op.stride).tolist()
     fields |= {
@@ -139,5 +115,5 @@ def fast_paths(model: nn.Module, inputs: Tensor, compiled: bool) -> list[str]:
     """The names of the paths that the model's operators take."""
     applied: list[Operator] = []
     with listening(lambda op, _: applied.append(op)):
-        model(inputs, torch.zeros(1, dtype=torch.long, device=inputs.device))
+        run_model(model, inputs)
     return sorted({op.compiled_path or op.path if compiled else op.path for op in applied})

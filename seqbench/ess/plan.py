@@ -4,6 +4,7 @@ Costs are estimates in seconds of one core, from sizes alone. No clock is read, 
 measures the same positions on every machine.
 """
 
+from math import inf
 from typing import Literal, NamedTuple
 
 from seqbench.core.errors import BadInput
@@ -22,10 +23,6 @@ _RETREAT = (
     ("positions", 8), ("heads", 2), ("samples", 2),
     ("positions", 4), ("samples", 1), ("heads", 1), ("positions", 1),
 )  # fmt: skip
-
-
-class OverBudget(BadInput):
-    """Not even one position of one head fits."""
 
 
 class Plan(NamedTuple):
@@ -50,17 +47,14 @@ def _cheapest(op: Operator, positions: list[int], causal: bool) -> tuple[float, 
     sampled = [positions[k] for k in spaced(len(positions), min(32, len(positions)))]
     blocks = [[len(r) * op.stride for r in op.block_ranges(i)] for i in sampled]
     modes = op.weights.shape[1] if isinstance(op, Modal) else 0
-    costs: dict[Method, float] = {
-        "svd": len(positions) * sum(_svd_seconds(*block) + 2e-5 for block in blocks) / len(blocks)
-    }
-    costs["svd"] += 5e-4 + op.length * modes * 2e-10
+    each_position = sum(_svd_seconds(*block) + 2e-5 for block in blocks) / len(blocks)
+    costs: dict[Method, float] = {"svd": len(positions) * each_position + (5e-4 + op.length * modes * 2e-10)}
     if max(rows * op.stride * (op.reach or op.length) for rows, _ in blocks) > _MAX_ENTRIES or (causal and op.order):
-        costs["svd"] = float("inf")
+        costs["svd"] = inf
     if op.order and op.order * max(16 * op.order, op.length) <= _MAX_ENTRIES:
         n, arithmetic = op.order, 4 if modes else 1  # complex
-        costs["recurrence"] = 5e-4 + arithmetic * (
-            op.length * n * (n + 32) * 2e-9 + len(positions) * _svd_seconds(n, n)
-        )
+        sweeps, products = op.length * n * (n + 32) * 2e-9, len(positions) * _svd_seconds(n, n)
+        costs["recurrence"] = 5e-4 + arithmetic * (sweeps + products)
     return min((cost, method) for method, cost in costs.items())
 
 
@@ -72,16 +66,12 @@ def plan(op: Operator, positions: list[int] | None, budget: float | None, causal
         chosen = positions or spaced(op.length - 1, counts["positions"], first=1)
         seconds, method = _cheapest(op, chosen, causal)
         seconds *= counts["samples"] * counts["heads"]
-        if seconds < float("inf") and (budget is None or seconds <= budget):
+        if seconds < inf and (budget is None or seconds <= budget):
             return Plan(method, list(range(counts["samples"])), spaced(op.heads, counts["heads"]), chosen)
         while retreat and counts[retreat[0][0]] <= retreat[0][1]:
             retreat.pop(0)
         if not retreat or budget is None:
-            need = (
-                "more than 1 GB"
-                if seconds == float("inf")
-                else f"about {seconds:.2g} s, and the budget is {budget:.2g} s"
-            )
-            raise OverBudget(f"the least measurement of {type(op).__name__} at length {op.length:,} needs {need}")
+            need = f"about {seconds:.2g} s, and the budget is {budget:.2g} s" if seconds < inf else "more than 1 GB"
+            raise BadInput(f"the least measurement of {type(op).__name__} at length {op.length:,} needs {need}")
         axis, least = retreat[0]
         counts[axis] = max(least, min(256, counts[axis] // 2))

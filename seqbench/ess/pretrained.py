@@ -1,6 +1,5 @@
 """The operators of a pretrained language model on one text: attention matrices, or Mamba's recurrences."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from seqbench.core.errors import BadInput
 from seqbench.ess.reading import Reading, close
+from seqbench.ess.running import inputs_to
 from seqbench_baselines.operators.dense import Dense
 from seqbench_baselines.operators.selective import Selective
 
@@ -21,8 +21,6 @@ def _fetch(kind: str, name: str, **options: Any) -> Any:
         import transformers
     except ImportError:
         raise BadInput("a pretrained model needs the `lm` extra: pip install transformers") from None
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
     try:
         return getattr(transformers, kind).from_pretrained(name, trust_remote_code=False, **options)
     except (OSError, ValueError) as error:
@@ -69,24 +67,18 @@ def read_pretrained(model: Any, ids: Tensor) -> list[Reading]:
 
 
 def _mamba(model: Any, ids: Tensor) -> list[Reading]:
-    """Rebuilt from what goes in and out of each mixer's projections, and checked against the mixer's own output."""
+    """Rebuilt from what goes into each mixer's projections, and checked against the mixer's own output."""
     mixers = [layer.mixer for layer in model.backbone.layers]
-    seen: dict[Any, tuple[Tensor, Tensor]] = {}
-    keep: Callable[..., None] = lambda module, args, output: seen.update({module: (args[0], output)})  # noqa: E731
-    hooks = [p.register_forward_hook(keep) for m in mixers for p in (m.in_proj, m.x_proj, m.out_proj)]
-    try:
-        model(ids, use_cache=False)
-    finally:
-        for hook in hooks:
-            hook.remove()
+    projections = [each for mixer in mixers for each in (mixer.in_proj, mixer.x_proj, mixer.out_proj)]
+    given = dict(inputs_to(projections, lambda: model(ids, use_cache=False)))
     readings = []
     for mixer in mixers:
-        u, features = seen[mixer.x_proj]
-        step, b, c = features.split([mixer.time_step_rank, mixer.ssm_state_size, mixer.ssm_state_size], -1)
+        u = given[mixer.x_proj]
+        step, b, c = mixer.x_proj(u).split([mixer.time_step_rank, mixer.ssm_state_size, mixer.ssm_state_size], -1)
         op = Selective(F.softplus(mixer.dt_proj(step)), mixer.A_log.exp(), b, c)
-        gate = seen[mixer.in_proj][1].chunk(2, -1)[1]
+        gate = mixer.in_proj(given[mixer.in_proj]).chunk(2, -1)[1]
         y = op.apply(u.mT[..., None])[..., 0].mT + mixer.D * u
-        if not close(y * F.silu(gate), seen[mixer.out_proj][0]):
+        if not close(y * F.silu(gate), given[mixer.out_proj]):
             raise BadInput("the recurrence read from this Mamba does not reproduce its output, so it is not measured")
         readings.append(Reading(op, 1))
     return readings

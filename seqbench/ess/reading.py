@@ -1,17 +1,20 @@
-"""Finding the operators of a layer: those that it applies, the one that it declares, or one got by probing."""
+"""What a layer shows: the operators that it applies, declares or answers a probe with, and its state_size."""
 
-import copy
 import inspect
+import logging
+import operator
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from seqbench.ess.running import in_float64
 from seqbench.records.result import NO_OPERATOR
 from seqbench_baselines.mixers.base import Mixer
-from seqbench_baselines.operators.base import Operator, doubled, float64_device, listening
+from seqbench_baselines.operators.base import Operator, doubled, listening
 from seqbench_baselines.operators.dense import Dense
 from seqbench_baselines.outputs import output_of
 
@@ -86,7 +89,7 @@ def _read(layer: Any, x: Tensor) -> list[Reading]:
     if declared is None and not has_method(layer, "mix", 2):
         raise Undeclared(NO_OPERATOR)
     if declared is None:
-        return [probe(layer, *call) for call in calls_of_mix(layer, x, y)]
+        return [probe(layer, *call) for call in _calls_of_mix(layer, x, y)]
     return [Reading(declared, channels // declared.heads) for channels in _checked_channels(layer, declared, x, y)]
 
 
@@ -97,7 +100,7 @@ def _same(first: Operator, second: Operator, values: Tensor) -> bool:
     return False
 
 
-def calls_of_mix(layer: Any, x: Tensor, y: Tensor) -> list[tuple[Tensor, int]]:
+def _calls_of_mix(layer: Any, x: Tensor, y: Tensor) -> list[tuple[Tensor, int]]:
     """What forward gives `mix`: its x, and the channels of its values, which may be more than the layer's width."""
     real, calls = layer.mix, []
 
@@ -132,8 +135,7 @@ def _apply_to_channels(op: Operator, values: Tensor) -> Tensor:
 
 def _checked_channels(layer: Any, declared: Operator, x: Tensor, y: Tensor) -> list[int]:
     """For a layer that mixes with code of its own: the channels of each mixing, which `declared` must reproduce."""
-
-    calls = calls_of_mix(layer, x, y) if has_method(layer, "mix", 2) else []
+    calls = _calls_of_mix(layer, x, y) if has_method(layer, "mix", 2) else []
     width = layer.values(x)[0, :, 0].numel() if _has_values_and_output(layer) else x.shape[-1]
     channels = [count for _, count in calls] or [width]
     if any(count % declared.heads for count in channels) or declared.length != x.shape[1]:
@@ -155,15 +157,15 @@ def _checked_channels(layer: Any, declared: Operator, x: Tensor, y: Tensor) -> l
     return channels
 
 
-def probe(layer: nn.Module, x: Tensor, width: int) -> Reading:
+def probe(layer: Any, x: Tensor, width: int) -> Reading:
     """T from the answers of `layer.mix(x, values)` to impulses of `width` channels, in float64 if the layer can."""
     length = x.shape[1]
     try:
-        precise: Any = copy.deepcopy(layer).to(float64_device(x.device)).double()
+        precise: Any = in_float64(layer, x.device)
         precise.mix(doubled(x[:1]), doubled(x.new_ones(1, length, width)))
         mix, x = precise.mix, doubled(x)
     except (RuntimeError, TypeError):
-        mix = getattr(layer, "mix")  # noqa: B009
+        mix = layer.mix
     state_size = getattr(layer, "state_size", None)
     state_size = None if callable(state_size) else state_size  # A method gives the whole layer's, not a channel's.
     if state_size is not None and not isinstance(state_size, int):
@@ -196,11 +198,9 @@ def _responses(mix: Mix, x: Tensor, width: int, impulses: int) -> Tensor:
         raise Unreadable(
             f"probing would need {entries:,} numbers, and the limit is {_MAX_PROBED:,}: declare operator(x)"
         )
-    answers = []
+    answers, at_once = [], max(1, _NUMBERS_AT_ONCE // (length * width))
     for sample in x[: max(1, _MAX_PROBED // 32 // entries)]:
-        for chosen in torch.arange(length * impulses, device=x.device).split(
-            max(1, _NUMBERS_AT_ONCE // (length * width))
-        ):
+        for chosen in torch.arange(length * impulses, device=x.device).split(at_once):
             values = torch.nn.functional.one_hot(chosen, length * impulses).to(x.dtype).view(-1, length, impulses)
             values = values.expand(-1, -1, width).contiguous()
             answers.append(mix(sample.expand(len(values), -1, -1).contiguous(), values))
@@ -216,3 +216,38 @@ def _without_noise(matrix: Tensor, stride: int) -> Tensor:
     """Zero what rounding left above the diagonal. Anything larger stays there, to be refused as a leak."""
     steps = torch.arange(matrix.shape[-1], device=matrix.device) // stride
     return matrix.masked_fill((steps > steps[:, None]) & (matrix.abs() <= 1e-5 * matrix.abs().max()), 0)
+
+
+@cache
+def _warn(text: str) -> None:
+    logging.getLogger("seqbench").warning("warning: %s", text)
+
+
+def mixed_channels(layer: Any, x: Tensor) -> int:
+    """Those of the values that go through `mix`, which may be more than the layer's width."""
+    if hasattr(layer, "state_size") and has_method(layer, "mix", 2):
+        with suppress(Unreadable):
+            return sum(channels for _, channels in _calls_of_mix(layer, x, output_of(layer(x.clone()))))
+    return x.shape[2]
+
+
+def declared_size(layer: Any, channels: int, length: int) -> int | None:
+    """Numbers in all: from a method `state_size`, as Zoology's and FLA's layers have, or from such an attribute.
+
+    Beside `mix(x, values)`, an attribute counts for each of its `channels`.
+    """
+    try:
+        if (size := getattr(layer, "state_size", None)) is None:
+            return None
+        if not callable(size):
+            return operator.index(size) * (channels if has_method(layer, "mix", 2) else 1)
+        names = list(inspect.signature(size).parameters)
+        for name in names:
+            if "len" in name or name in ("L", "T"):
+                return int(size(**{name: length}))
+        with suppress(TypeError):
+            return int(size(sequence_length=length))
+        return int(size(length) if has_method(layer, "state_size", 1) else size())
+    except Exception as error:
+        _warn(f"{type(layer).__name__}'s state_size is not used, as it gave no whole number: {error!r:.120}")
+    return None

@@ -7,13 +7,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from seqbench.core.devices import is_out_of_memory
 from seqbench.core.errors import BadInput, Forbidden
 from seqbench.core.limits import machine_memory, size_text
-from seqbench.ess.declared import declared_size
+from seqbench.ess.reading import declared_size
+from seqbench.layers.arguments import Builder, arguments_of
+from seqbench.records.spec import Part
 
 _GPU_WORDS = re.compile(r"cuda|\bgpus?\b|nvidia|triton|flash_attn|mamba_ssm|active drivers", re.IGNORECASE)
 _STATE_WORDS = re.compile(r"state|head_?([kv]_)?(dim|size)|d_head", re.IGNORECASE)
@@ -40,9 +43,9 @@ def saying_if_it_needs_a_gpu(name: str, has_one: bool) -> Iterator[None]:
 
 
 @contextmanager
-def stopping_a_giant(name: str) -> Iterator[None]:
-    """Refuse a layer whose weights outgrow the memory. A parameter is registered before its memory is touched."""
-    sizes, room = [], machine_memory()
+def explaining_a_failed_build(part: Part, builder: Builder) -> Iterator[None]:
+    """It also stops a layer whose weights outgrow the memory: a parameter is registered before it is filled."""
+    name, sizes, room = part.name, [], machine_memory()
 
     def count(module: nn.Module, key: str, parameter: nn.Parameter) -> None:
         sizes.append(0 if nn.parameter.is_lazy(parameter) else parameter.nbytes)
@@ -50,12 +53,25 @@ def stopping_a_giant(name: str) -> Iterator[None]:
             raise MemoryError
 
     try:
-        with register_module_parameter_registration_hook(count):
+        with (
+            saying_if_it_needs_a_gpu(name, torch.cuda.is_available()),
+            register_module_parameter_registration_hook(count),
+        ):
             yield
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
         raise Forbidden(f"{name}'s weights or state do not fit in {size_text(room)}. {_SMALLER}") from None
+    except (AttributeError, TypeError) as error:
+        if arguments_of(builder).first.name in ("config", "cfg", "args"):
+            example = f"def build(width, layer_idx): return {name}(Config(hidden_size=width, ...), layer_idx)"
+            raise BadInput(f"{name} takes a config, so name a function that builds it:\n  {example}") from None
+        for key in part.options:
+            if f"unexpected keyword argument {key!r}" in str(error):
+                raise BadInput(f"{name} passes model.{key} on to code that has no such option: {error}") from None
+            if re.search(f"multiple values.*{key!r}", str(error)):
+                raise BadInput(f"{name} has its own value for {key}, so model.{key} cannot be set") from None
+        raise
 
 
 def warn_if_giant(name: str, layer: nn.Module, options: dict[str, Any], width: int, length: int) -> None:

@@ -1,7 +1,6 @@
 """From a spec to a model, if it can fit."""
 
 import math
-import re
 from functools import partial
 from typing import Any
 from weakref import WeakSet
@@ -12,8 +11,9 @@ from torch import nn
 from seqbench.core.devices import total_memory
 from seqbench.core.errors import BadInput, Forbidden
 from seqbench.core.limits import require_memory
-from seqbench.layers.advice import saying_if_it_needs_a_gpu, stopping_a_giant
-from seqbench.layers.arguments import arguments_of, call_of, checked_options, unwrapped
+from seqbench.ess.running import run_model
+from seqbench.layers.advice import explaining_a_failed_build
+from seqbench.layers.arguments import call_of, checked_options, unwrapped
 from seqbench.layers.classes import load, locate
 from seqbench.layers.weights import note_as_built
 from seqbench.records.spec import ModelSpec, Part, RunSpec
@@ -36,18 +36,8 @@ def _construct(part: Part, first: int | Task, layer: int = 0) -> nn.Module:
             raise Forbidden(f"{part.name}: {error}") from None
         assert isinstance(module, nn.Module)
         return module
-    try:
-        with saying_if_it_needs_a_gpu(part.name, torch.cuda.is_available()), stopping_a_giant(part.name):
-            module = builder(*positional, **named)
-    except (AttributeError, TypeError) as error:
-        if arguments_of(builder).first.name in ("config", "cfg", "args"):
-            example = f"def build(width, layer_idx): return {part.name}(Config(hidden_size=width, ...), layer_idx)"
-            raise BadInput(f"{part.name} takes a config, so name a function that builds it:\n  {example}") from None
-        if unknown := next((key for key in part.options if f"unexpected keyword argument {key!r}" in str(error)), None):
-            raise BadInput(f"{part.name} passes model.{unknown} on to code that has no such option: {error}") from None
-        if taken := next((key for key in part.options if re.search(f"multiple values.*{key!r}", str(error))), None):
-            raise BadInput(f"{part.name} has its own value for {taken}, so model.{taken} cannot be set") from None
-        raise
+    with explaining_a_failed_build(part, builder):
+        module = builder(*positional, **named)
     if not isinstance(module, nn.Module):
         raise BadInput(f"{part.name} must return an nn.Module, not {module!r:.60}")
     if module in _built:
@@ -75,7 +65,7 @@ def get_mixer(name: str, /, width: int, bidirectional: bool = False, **options: 
 def _call(task: Task, model: nn.Module) -> None:
     x = torch.zeros(2, task.length, dtype=torch.int64) if task.tokens else torch.ones(2, task.length, task.channels)
     device = next((parameter.device for parameter in model.parameters()), None)
-    model(x.to(device), torch.zeros(1, dtype=torch.int64, device=device))
+    run_model(model, x.to(device))
 
 
 def build_model(spec: ModelSpec, task: Task) -> Backbone | WholeModel:

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from seqbench.ess.model import mixer_inputs
 from seqbench.ess.reading import has_method
+from seqbench.ess.running import mixer_inputs
 from seqbench_baselines.backbones import Backbone
 from seqbench_baselines.mixers.base import Mixer
 from seqbench_baselines.operators.base import listening
@@ -72,10 +72,15 @@ def _with_state(layer: nn.Module, x: Tensor, state: Any) -> tuple[Tensor, Any]:
     return y[:, 0], state
 
 
-def _has_own_step(layer: nn.Module) -> bool:
+def _own_ways(layer: Any, returned: Any) -> Iterator[Stepper]:
+    """Those that its author wrote. The step of seqbench's own mixers does not count."""
     methods = [getattr(type(layer), name) for name in ("step", "advance")] if isinstance(layer, Mixer) else []
     written = not methods or any(not method.__module__.startswith("seqbench_baselines.") for method in methods)
-    return written and has_method(layer, "step", 2)
+    if written and has_method(layer, "step", 2):
+        yield Stepper(layer.step, "its step")
+    returns_state = isinstance(returned, tuple) and len(returned) == 2 and returned[1] is not None
+    if returns_state and has_method(layer, "forward", 2):
+        yield Stepper(partial(_with_state, layer), "the state that it returns")
 
 
 @torch.no_grad()
@@ -86,16 +91,8 @@ def find_stepper(layer: Any, inputs: Tensor) -> Stepper:
         returned = layer(inputs[:2].clone())
     if sum(applied) > _MOST_NUMBERS:
         raise NoSteps(f"a row's state has {sum(applied):,} numbers, and the limit is {_MOST_NUMBERS:,}")
-    x, wanted, ways, faults = inputs[:2, :_TRIED], output_of(returned)[:, :_TRIED], [], []
-    if _has_own_step(layer):
-        ways.append(Stepper(layer.step, "its step"))
-    if (
-        isinstance(returned, tuple)
-        and len(returned) == 2
-        and returned[1] is not None
-        and has_method(layer, "forward", 2)
-    ):
-        ways.append(Stepper(partial(_with_state, layer), "the state that it returns"))
+    x, wanted = inputs[:2, :_TRIED], output_of(returned)[:, :_TRIED]
+    ways, faults = list(_own_ways(layer, returned)), []
     for way in ways:
         try:
             checked_state(way.step, x, wanted)
@@ -124,9 +121,7 @@ class Decoder:
         if isinstance(model, Backbone) and (model.bottleneck or model.pooled):
             raise NoSteps("the task's answers come from the whole row, not position by position")
         self.model, self.mixers = model.eval(), []
-        with torch.no_grad():
-            found = list(mixer_inputs(model, inputs))
-        for index, _, mixer, x in found:
+        for index, _, mixer, x in mixer_inputs(model, inputs):
             try:
                 self.mixers.append((find_stepper(mixer, x), x))
             except NoSteps as reason:

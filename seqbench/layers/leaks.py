@@ -4,7 +4,6 @@ Rounding moves those too, as in an FFT, so a move is held against the layer's ow
 float32 shows in float64, and one of any size shows in the gradient, where nothing is added to it.
 """
 
-import copy
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext, suppress
@@ -14,6 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from seqbench.core.errors import Leak
+from seqbench.ess.running import in_float64
 from seqbench.layers.weights import repeatable
 from seqbench_baselines.operators.base import doubled, float64_device, full_precision
 from seqbench_baselines.outputs import output_of
@@ -75,9 +76,8 @@ class _Trial:
 
     def forward(self, x: Tensor, weights: dict[str, Tensor] | None = None, rerounded: bool = False) -> Tensor:
         self.layer.train(self.training)
-        autocast = (
-            torch.autocast(x.device.type, torch.bfloat16) if self.precision is _MIXED else full_precision(x.device)
-        )
+        mixed = self.precision is _MIXED
+        autocast = torch.autocast(x.device.type, torch.bfloat16) if mixed else full_precision(x.device)
         rounding = _Rerounded(self.layer.buffers()) if rerounded else nullcontext()
         with repeatable(self.layer), torch.set_grad_enabled(self.gradients), autocast, rounding:
             y = torch.func.functional_call(self.layer, weights, x.clone()) if weights else self.layer(x.clone())
@@ -88,6 +88,9 @@ class _Trial:
 
     def leak(self, x: Tensor, changed: Tensor, past: Tensor) -> str | None:
         """`changed` is x in the `past`, which is a mask [rows, length]."""
+        if self.precision is _DOUBLE:
+            device = float64_device(x.device)
+            x, changed, past = (doubled(t) if t.is_floating_point() else t.to(device) for t in (x, changed, past))
         y = self.output(x)
         change = (self.output(changed) - y).nan_to_num(0, 0, 0) * past[..., None]
         moved, scale = change.abs().amax(-1), _largest(y)
@@ -144,38 +147,38 @@ def _largest(values: Tensor) -> float:
     return float(values.nan_to_num(0, 0, 0).abs().max())
 
 
-def _trials(layer: nn.Module, precise: torch.device, mixed: bool) -> Iterator[_Trial]:
+def _trials(layer: nn.Module, device: torch.device, mixed: bool) -> Iterator[_Trial]:
     """The layer in each precision and mode. The first trial is the one in which a model is scored."""
     forms = [(layer, _SINGLE), *([(layer, _MIXED)] if mixed else [])]
     with suppress(Exception):
-        forms.append((copy.deepcopy(layer).to(precise).double(), _DOUBLE))
+        forms.append((in_float64(layer, device), _DOUBLE))
     for (form, precision), training, gradients in itertools.product(forms, (False, True), (False, True)):
         yield _Trial(form, precision, training, gradients)
 
 
-def find_leak(
+def refuse_leak(
     layer: nn.Module, draw: Draw, length: int, tokens: int, mixed: bool = False, real: Tensor | None = None
-) -> str | None:
-    """The evidence, if there is any. Each trial takes a row for each of as many cuts as fit in `tokens`.
+) -> None:
+    """Raise Leak with the evidence. Each trial takes a row for each of as many cuts as fit in `tokens`.
 
     With `mixed`, it is also tried under autocast. Every other row starts from the `real` inputs, as a leak may open
     only on those.
     """
     if length < 2:
-        return None
-    random, precise = torch.Generator().manual_seed(0), float64_device(draw(0, length).device)
-    for index, trial in enumerate(_trials(layer, precise, mixed)):
+        return
+    random, device = torch.Generator().manual_seed(0), draw(0, length).device
+    for index, trial in enumerate(_trials(layer, device, mixed)):
         cuts = 1 + torch.randperm(length - 1, generator=random)[: max(2, tokens // length)].sort().values
         cuts = cuts.repeat(max(1, _LEAST_TOKENS // (length * len(cuts))))  # Too few would misjudge the rounding.
+        evidence = None
         with suppress(Exception) if index else nullcontext():  # A layer need not run in the other ways.
             for some in cuts.split(max(1, _TOKENS_AT_ONCE // length)):
                 x, changed = draw(len(some), length), draw(len(some), length)
                 if real is not None:
-                    x[::2] = real[torch.randint(len(real), [len(x[::2])], generator=random)]
-                if trial.precision is _DOUBLE:
-                    x, changed = (doubled(t) if t.is_floating_point() else t.to(precise) for t in (x, changed))
-                past = (torch.arange(length) < some[:, None]).to(x.device)
+                    x[::2] = real[torch.randint(len(real), [len(x[::2])], generator=random)].to(x)
+                past = (torch.arange(length) < some[:, None]).to(device)
                 changed[past] = x[past]
                 if evidence := trial.leak(x, changed, past):
-                    return f"it sees the future: at length {length}, {trial}, {evidence}"
-    return None
+                    break
+        if evidence:
+            raise Leak(f"it sees the future: at length {length}, {trial}, {evidence}")

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from seqbench.core import devices
 from seqbench.core.files import json_hash
+from seqbench.ess.running import mixers_of, undisturbed
 from seqbench.layers.build import build_model
 from seqbench.layers.marks import optimizer_marks
 from seqbench.layers.weights import repeatable
@@ -24,7 +25,6 @@ from seqbench.records.spec import RunSpec
 from seqbench.tasks.own import Described
 from seqbench_baselines.backbones import Backbone, WholeModel
 from seqbench_baselines.backends import use_backend
-from seqbench_baselines.operators.base import full_precision
 from seqbench_baselines.outputs import output_of
 
 Model = Backbone | WholeModel
@@ -80,8 +80,13 @@ def _disturbed(weight: Tensor, noise: Tensor) -> Tensor:
     return torch.where(weight.abs() < 1e-6, 0.05 * noise, weight * (1 - 0.05 * noise.abs()))
 
 
-def mixers_of(model: Model) -> list[nn.Module]:
-    return [block.get_submodule("mixer") for block in model.blocks] if isinstance(model, Backbone) else [model.model]
+def _inputs(model: Any, whole: bool, length: int, nudged: bool) -> Tensor:
+    """For the whole model, or for its mixers."""
+    rows, tokens = 2 if length <= QUICK_LENGTH else 1, model.interface.tokens
+    if whole and tokens:
+        return ((_noise([rows, length]).double() + 2) / 4 * tokens).long().clamp(max=tokens - 1)
+    shape = rows, length, model.interface.channels if whole else model.blocks[0].norm.weight.numel()
+    return _nudged(_noise(shape), nudged * _noise(shape, seed=2))
 
 
 def _answer(model: Model, device: torch.device, key: str, seed: int, nudged: bool) -> list[Tensor]:
@@ -90,17 +95,13 @@ def _answer(model: Model, device: torch.device, key: str, seed: int, nudged: boo
     "disturbed" has the gradients in training mode, and "gradients" those in evaluation mode, as either may fail.
     """
     kind, length = key.split()[0], int(key.split()[-1])
-    interface, whole = model.interface, kind == "model" or isinstance(model, WholeModel)
-    layers = [model] if whole else mixers_of(model)
-    shape = 2 if length <= QUICK_LENGTH else 1, length, interface.channels if whole else _width(model)
-    if whole and interface.tokens:
-        x = ((_noise(shape[:2]).double() + 2) / 4 * interface.tokens).long().clamp(max=interface.tokens - 1)
-    else:
-        x = _nudged(_noise(shape), nudged * _noise(shape, seed=2))
-    scored = [torch.arange(0, shape[0] * length, max(1, length // _POSITIONS), device=device)] if whole else []
-    has_gradients, x = kind in ("disturbed", "gradients"), x.to(device)
+    whole, has_gradients = kind == "model" or isinstance(model, WholeModel), kind in ("disturbed", "gradients")
+    layers, x = [model] if whole else mixers_of(model), _inputs(model, whole, length, nudged).to(device)
+    tokens = len(x) * length
+    scored = [torch.arange(0, tokens, max(1, length // _POSITIONS), device=device)] if whole else []
     model.train(kind in ("training", "disturbed"))
-    with repeatable(model, seed), torch.set_grad_enabled(has_gradients), _WithoutMasks():
+    disturbance = _changed(model, _disturbed) if has_gradients else nullcontext()
+    with disturbance, repeatable(model, seed), torch.set_grad_enabled(has_gradients), _WithoutMasks():
         x.requires_grad_(has_gradients and x.is_floating_point())
         outputs = [output_of(layer(x.clone(), *scored)) for layer in layers]
         if not has_gradients:
@@ -108,14 +109,7 @@ def _answer(model: Model, device: torch.device, key: str, seed: int, nudged: boo
         model.zero_grad()
         torch.autograd.backward([(y * _noise(y.shape).to(y)).sum() for y in outputs if y.requires_grad])
     sources = [x, *nn.ModuleList(layers).parameters()]
-    return [
-        *outputs,
-        *(torch.zeros_like(p) if p.grad is None else p.grad / (shape[0] * length) ** 0.5 for p in sources),
-    ]
-
-
-def _width(model: Any) -> int:
-    return int(model.blocks[0].norm.weight.numel())
+    return outputs + [torch.zeros_like(p) if p.grad is None else p.grad / tokens**0.5 for p in sources]
 
 
 def _flat(tensor: Tensor) -> Tensor:
@@ -139,21 +133,15 @@ def take_probe(model: Model, device: torch.device, keys: Iterable[str], seeds: I
     A second seed, which is for the pass that rounds differently, widens the tolerance by any noise that it draws.
     """
     answers: dict[str, list[list[Tensor]]] = {key: [] for key in keys}
-    modes = {module: module.training for module in model.modules()}
-    with devices.using(device, None), use_backend("chunked"), full_precision(device), torch.inference_mode(False):
+    with undisturbed(model, device), use_backend("chunked"):
         for nudged, seed in enumerate(seeds):
             with _changed(model, _nudged) if nudged else nullcontext():
                 for key, found in answers.items():
-                    disturbance = (
-                        _changed(model, _disturbed) if key.startswith(("disturbed", "gradients")) else nullcontext()
-                    )
                     try:
-                        with disturbance:
-                            found.append([*map(_flat, _answer(model, device, key, seed, bool(nudged)))])
+                        found.append([_flat(part) for part in _answer(model, device, key, seed, bool(nudged))])
                     except (Exception, SystemExit) as error:
-                        found += [[]] if devices.is_out_of_memory(error) else []
-    for module, training in modes.items():
-        module.training = training
+                        if devices.is_out_of_memory(error):
+                            found.append([])
     least = _ON_CPUS if device.type == "cpu" else _ON_GPUS
     return {key: _signature(found, least) for key, found in answers.items() if found}
 
@@ -179,7 +167,7 @@ def steady_model(spec: RunSpec) -> Model:
 
 def built_probe(spec: RunSpec, model: Model, device: torch.device) -> Probe:
     """Of `steady_model`: on the CPU, unless it runs only on `device` or only at its full length. Empty if it fails."""
-    task, longest = spec.task.load(), max((rung.task.load().length for rung in spec.rungs), default=0)
+    task, longest = spec.task.load(), max(rung.task.load().length for rung in spec.rungs)
     for place, limit in dict.fromkeys([(_CPU, QUICK_LENGTH), (device, QUICK_LENGTH), (device, task.length)]):
         length, other = min(task.length, limit), min(max(task.length, longest), limit)
         keys = [f"evaluation {n}" for n in (length, _SHORT_LENGTH, other)]

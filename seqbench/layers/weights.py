@@ -19,8 +19,9 @@ from seqbench.core.sources import OURS, SHARED, holds_libraries
 
 Weights = dict[str, Tensor]
 
-_NUMBERS = "#numbers"
-_TORCH_S = {*vars(nn.Module()), "_flat_weights", "_flat_weights_names", "_flat_weight_refs", "_all_weights"}
+_NUMBER = int | float | None
+_PREFIX = "#numbers"  # Of a number's name among the weights.
+_TORCH_OWN = {*vars(nn.Module()), "_flat_weights", "_flat_weights_names", "_flat_weight_refs", "_all_weights"}
 
 
 class _Place(NamedTuple):
@@ -54,7 +55,7 @@ def _holders(value: Any, name: str, module: str, seen: set[int]) -> Iterator[tup
         holders = [vars(value)]
     for holder in holders:
         items = enumerate(holder) if isinstance(holder, list | tuple) else holder.items()
-        hidden = _TORCH_S if isinstance(value, nn.Module) else ()
+        hidden = _TORCH_OWN if isinstance(value, nn.Module) else ()
         places = [_Place(form.format(name, key), module, holder, key, v) for key, v in items if key not in hidden]
         yield holder, places
         for place in places:
@@ -65,9 +66,9 @@ def _places(model: nn.Module, kind: Any = object) -> dict[str, _Place]:
     return {p.name: p for _, places in _holders(model, "", "", set()) for p in places if isinstance(p.value, kind)}
 
 
-def held_values(model: nn.Module) -> dict[str, Any]:
-    """By name, each array and number that the model holds, also in lists, dicts and other objects."""
-    return {name: place.value for name, place in _places(model, Tensor | np.ndarray | int | float | None).items()}
+def held_values(model: nn.Module, kind: Any) -> dict[str, Any]:
+    """By name, each value of that kind that the model holds, also in lists, dicts and other objects."""
+    return {name: place.value for name, place in _places(model, kind).items()}
 
 
 @contextmanager
@@ -99,36 +100,40 @@ def _unsaved_arrays(model: nn.Module) -> dict[str, tuple[str, object]]:
     return found
 
 
+def _is_in(inner: str, outer: str) -> bool:
+    return not outer or f"{inner}.".startswith(f"{outer}.")
+
+
 class _AsBuilt:
     """Tells which of a model's numbers are part of what it has learnt. `call` runs it once, always alike."""
 
     def __init__(self, model: nn.Module, call: Callable[[nn.Module], object]) -> None:
-        self.values, self.arrays, self.call = _numbers(model), _unsaved_arrays(model), call
+        self.values, self.arrays, self.call = held_values(model, _NUMBER), _unsaved_arrays(model), call
 
     def learnt(self, model: nn.Module) -> dict[str, _Place]:
         """The numbers that have changed. One beside a cache may only say what that holds, unless each call moves it."""
-        moved = {k: p for k, p in _places(model, int | float).items() if p.value != self.values.get(k)}
-        moved = {k: p for k, p in moved.items() if isinstance(p.holder, dict | list) and k in self.values}
+        moved = {
+            name: place
+            for name, place in _places(model, int | float).items()
+            if name in self.values and place.value != self.values[name] and isinstance(place.holder, dict | list)
+        }
         arrays = _unsaved_arrays(model) if moved else {}
-        caches = [f"{module}." for name, (module, _) in arrays.items() if arrays[name] != self.arrays.get(name)]
-        doubtful = {k for k, p in moved.items() if any(c.startswith(f"{p.module}.".lstrip(".")) for c in caches)}
-        doubtful -= self.counters(model) if doubtful else set()
+        caches = [module for name, (module, _) in arrays.items() if arrays[name] != self.arrays.get(name)]
+        doubtful = {name for name, place in moved.items() if any(_is_in(cache, place.module) for cache in caches)}
+        if doubtful:
+            doubtful -= self.counters(model)
         return {name: place for name, place in moved.items() if name not in doubtful}
 
     def counters(self, model: nn.Module) -> set[str]:
         with suppress(Exception), same_random_numbers_after(), repeatable(model), torch.no_grad():
             self.call(model.train())
-            first = _numbers(model)
+            first = held_values(model, _NUMBER)
             self.call(model)
-            return {name for name, number in _numbers(model).items() if number != first.get(name)}
+            return {name for name, number in held_values(model, _NUMBER).items() if number != first.get(name)}
         return set()
 
 
 _as_built: WeakKeyDictionary[nn.Module, _AsBuilt] = WeakKeyDictionary()
-
-
-def _numbers(model: nn.Module) -> dict[str, float | None]:
-    return {name: place.value for name, place in _places(model, int | float | None).items()}
 
 
 def note_as_built(model: nn.Module, call: Callable[[nn.Module], object]) -> None:
@@ -147,14 +152,14 @@ def snapshot(model: nn.Module) -> Weights:
         weights[name] = value.detach().to("cpu", copy=True)
     for name, place in _learnt(model).items():
         if abs(place.value) < 2**63:
-            weights[f"{_NUMBERS}.{name}"] = torch.from_numpy(np.array(place.value))
+            weights[f"{_PREFIX}.{name}"] = torch.from_numpy(np.array(place.value))
     return weights
 
 
 def restore(model: nn.Module, weights: Weights) -> None:
     """A buffer takes its stored shape, as it may be a cache that starts as None or grows with the length."""
     device = next((parameter.device for parameter in model.parameters()), None)
-    tensors = {name: tensor for name, tensor in weights.items() if not name.startswith(_NUMBERS)}
+    tensors = {name: tensor for name, tensor in weights.items() if not name.startswith(_PREFIX)}
     for name, tensor in tensors.items():
         path, _, key = name.rpartition(".")
         with suppress(AttributeError):  # Loading will name what does not belong.
@@ -163,7 +168,7 @@ def restore(model: nn.Module, weights: Weights) -> None:
                 setattr(owner, key, torch.empty_like(tensor, device=device))
     model.load_state_dict(tensors)
     numbers = {name: _as_built[model].values[name] for name in _learnt(model)}
-    numbers |= {name: number.item() for name, number in section(weights, _NUMBERS).items()}
+    numbers |= {name: number.item() for name, number in section(weights, _PREFIX).items()}
     for name, place in _places(model).items() if numbers else ():
         if name in numbers:
             place.holder[place.key] = numbers[name]
@@ -177,5 +182,5 @@ def differing_values(first: nn.Module, second: nn.Module) -> list[str]:
             return torch.equal(a.to_dense().cpu(), b.to_dense().cpu())
         return type(a) is type(b) and np.array_equal(a, b)
 
-    ours, theirs = held_values(first), held_values(second)
+    ours, theirs = (held_values(model, Tensor | np.ndarray | _NUMBER) for model in (first, second))
     return sorted((k for k in ours if not same(ours[k], theirs.get(k))), key=lambda name: theirs.get(name) is None)

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 
 import seqbench
-from seqbench.layers.leaks import find_leak
+from seqbench.core.errors import Leak
+from seqbench.layers.leaks import refuse_leak
 from tests.seqbench.conftest import TINY, sets
 
 # It is causal until it has taken a step, so only a test of the trained model can see it.
@@ -27,6 +28,14 @@ class Layer(torch.nn.Module):
 
     def forward(self, x):
         return self.function(x)
+
+
+def find_leak(*arguments, **options):
+    try:
+        refuse_leak(*arguments, **options)
+    except Leak as leak:
+        return str(leak)
+    return None
 
 
 def leak_in(function, length=33, **options):

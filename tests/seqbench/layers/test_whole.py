@@ -38,6 +38,7 @@ def forward(*lines):
         (forward("return self.w * x"), "self.w = torch.ones(1, requires_grad=True)", "w would never"),
         (forward("return self.w * x"), "self.w = 2 * torch.nn.Parameter(torch.ones(1))", "w would never"),
         (forward("return self.w * x"), "self.v = torch.nn.Parameter(torch.ones(1)); self.w = self.v + 1", "w would"),
+        (forward("return self.w * x"), f"self.f = {LINEAR}; self.w = (self.f.bias + 1)[None]", "w would"),
         (forward("self.f = self.f or torch.nn.Linear(8, 8)", "return self.f(x)"), "self.f = None", "f.weight"),
         (forward("return torch.nn.Linear(8, 8)(x)"), "pass", "that the layer does not hold"),
         (forward("return self.fs[0](x)"), f"self.fs = [{LINEAR}] if layer_idx else [abs]", "fs[0].weight"),
@@ -95,6 +96,7 @@ def test_what_would_not_be_trained_or_saved_is_refused_by_name(cli, layer_file, 
             f"self.f, self.n = {LINEAR}, 0; self.register_buffer('c', torch.zeros(999, 1), persistent=False)",
         ),
         (forward("return self.f(x) @ self.s.to_dense()"), f"self.f, self.s = {LINEAR}, torch.eye(width).to_sparse()"),
+        (forward("return self.f(x) * self.view"), f"self.f = {LINEAR}; self.view = self.f.bias[None]"),
         (forward("self.last = self.f(x)", "return self.last"), f"self.f = {LINEAR}"),
         (
             forward(
