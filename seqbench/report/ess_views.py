@@ -18,7 +18,8 @@ from seqbench.layers.classes import relocated
 from seqbench.records.result import LayerMemory, Memory
 from seqbench.report.summary import memory_rows
 from seqbench.report.tables import Cell, Table
-from seqbench.train.memory import diagnose, ess_inputs
+from seqbench.train.batches import ess_inputs
+from seqbench.train.memory import diagnose
 from seqbench.train.stored import stored_model, stored_run
 from seqbench_baselines.operators.dense import Dense
 

@@ -109,7 +109,7 @@ def _captured(model, ids, *modules):
     seen = []
     for module in modules:
         module.register_forward_hook(lambda _, args, output: seen.append((args[0], output)))
-    return read_pretrained(model.eval(), ids), seen
+    return read_pretrained(model.eval(), ids), seen[: len(modules)]
 
 
 @torch.no_grad()

@@ -11,7 +11,7 @@ import seqbench
 from seqbench.core.settings import gather
 from seqbench.layers.resolve import resolve
 from seqbench.records.spec import TrainConfig
-from seqbench.train.course import Climb
+from seqbench.train.course import Stage
 from seqbench.train.learner import Learner
 from seqbench.train.optimizer import learning_rate
 from tests.seqbench.conftest import TINY, repeatable, sets
@@ -256,16 +256,16 @@ def test_a_layer_of_one_length_is_not_taken_for_one_with_other_axes(cli, layer_f
 def test_a_suite_that_ran_out_of_memory_has_no_verdict_until_it_is_repeated(
     cli, tiny_suite, inline, monkeypatch, where
 ):
-    def score(self, index, *rest, score=Climb._score):
-        if where == "training" or not self.ladder.rungs[index].trained:
+    def score(self, *rest, score=Stage.score):
+        if where == "training" or not self.rung.trained:
             raise MemoryError
-        return score(self, index, *rest)
+        return score(self, *rest)
 
     suite = (tiny_suite / "rungs-v1.toml").read_text().replace("selective-copy", "parity")
     (tiny_suite / "rungs-v1.toml").write_text(suite)
     command = ["eval", "--model", "none", "--suite", "rungs-v1", "--only", "parity", "--out", "s"]
     with monkeypatch.context() as patch:
-        patch.setattr(Climb, "_score", score)
+        patch.setattr(Stage, "score", score)
         code, out, err = cli(*command)
     assert (code, out, "ran out of memory" in err, list(Path("s").glob("*.verdict.json"))) == (1, "", True, [])
     assert set(seqbench.load_results("s")["score"].to_pylist()) == {None}
