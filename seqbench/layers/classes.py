@@ -15,7 +15,7 @@ from seqbench.core.errors import BadInput
 from seqbench.core.fingerprint import builder_code, has_file
 from seqbench.core.names import choose
 from seqbench.core.sources import Code, joint_hash, text_hash
-from seqbench.core.user_code import find_class, forget_files, is_named_file, names_code
+from seqbench.core.user_code import find_class, is_named_file, names_code
 from seqbench.layers.advice import saying_if_it_needs_a_gpu
 from seqbench.layers.arguments import Builder, name_of, unwrapped
 from seqbench.records.spec import Part, RunSpec
@@ -31,7 +31,6 @@ _read: set[str] = set()
 
 def look_again() -> None:
     """Begin a new command. Within one, a builder's code is read once, as building may change what it reads."""
-    forget_files()
     _read.clear()
 
 

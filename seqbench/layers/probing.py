@@ -82,7 +82,8 @@ def _disturbed(weight: Tensor, noise: Tensor) -> Tensor:
 
 def _inputs(model: Any, whole: bool, length: int, nudged: bool) -> Tensor:
     """For the whole model, or for its mixers."""
-    rows, tokens = 2 if length <= QUICK_LENGTH else 1, model.interface.tokens
+    rows = 2 if length <= QUICK_LENGTH else 1
+    tokens: int | None = model.interface.tokens
     if whole and tokens:
         return ((_noise([rows, length]).double() + 2) / 4 * tokens).long().clamp(max=tokens - 1)
     shape = rows, length, model.interface.channels if whole else model.blocks[0].norm.weight.numel()

@@ -48,7 +48,7 @@ class Subject:
 
     def build(self, layer: int = 0, length: int | None = None) -> nn.Module:
         """Anew, as that layer of the model, and for another length if one is given."""
-        model = self.spec.model.at_length(length) if length else self.spec.model
+        model = self.spec.at_length(length).model if length else self.spec.model
         if self.width is None:
             return build_model(model, self.task).get_submodule("model").to(self.device)
         return build_mixer(model.parts[self.index], self.width, layer).to(self.device)
