@@ -1,8 +1,7 @@
 """result.json: what a run found. docs/results.md describes each field."""
 
 from collections.abc import Iterable, Sequence
-from pathlib import Path
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, computed_field, model_validator
 
@@ -13,7 +12,6 @@ from seqbench.records.probe import Probe
 from seqbench.records.provenance import versions
 from seqbench.records.spec import LadderSpec, OnLadder, RunSpec, TaskSpec
 
-Stored = TypeVar("Stored", bound=BaseModel)
 Status = Literal["ok", "diverged", "out-of-memory", "leaked"]
 
 MEASURING_FAILED = "measuring it raised an error or ran out of memory"
@@ -366,15 +364,3 @@ def require_all_finished(results: Iterable[Result]) -> None:
     if short := [result for result in results if result.status == "out-of-memory"]:
         count, first = counted(len(short), "run"), f"{short[0].model.name} on {short[0].label}: {short[0].reason}"
         raise CheckFailed(f"{count} ran out of memory and gave no score. The first was {first}")
-
-
-def read_stored(schema: type[Stored], path: Path) -> Stored:
-    from seqbench.records import stored
-
-    return stored.read_stored(schema, path)
-
-
-def is_newer(content: Any, schema: type[BaseModel]) -> bool:
-    from seqbench.records import stored
-
-    return stored.is_newer(content, schema)

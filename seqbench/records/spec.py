@@ -6,7 +6,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeI
 
 from seqbench.core.files import json_hash
 from seqbench.records.probe import Probe
-from seqbench.tasks.ladders import Ladder, Rung, rungs_hash
+from seqbench.tasks.ladders import Ladder, rungs_hash
 from seqbench.tasks.lookup import stored_task
 from seqbench.tasks.own import PREFIX
 from seqbench_baselines.backends import Backend
@@ -174,12 +174,6 @@ class OnLadder:
     @property
     def unit(self) -> str:
         return self.ladder.unit if self.ladder else "steps"
-
-    def load_ladder(self) -> Ladder:
-        if not self.ladder:
-            return Ladder.of(self.task.load())
-        rungs = (Rung(r.level, r.task.load(), r.trained, r.tested, r.rows) for r in self.ladder.rungs)
-        return Ladder(self.ladder.name, "", self.unit, tuple(rungs), {})
 
 
 class Part(Frozen):

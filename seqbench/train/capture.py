@@ -133,6 +133,3 @@ class CapturedSteps:
     def _give_up(self, reason: str) -> None:
         self.possible = False
         logging.getLogger("seqbench").warning("warning: train.graph does nothing here: %s", reason)
-
-
-CapturedStep = CapturedSteps

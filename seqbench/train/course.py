@@ -145,7 +145,7 @@ class Course:
         return rung(score=test[task.metric], validation=validation.get(task.metric), metrics=test)
 
 
-open_course = Climb = Course
+Climb = Course
 
 
 def why_no_rung(spec: RunSpec, device: torch.device) -> str | None:

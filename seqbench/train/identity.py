@@ -34,7 +34,7 @@ _EDITED = "the source has changed"
 
 def probed(spec: RunSpec, device: torch.device) -> RunSpec:
     """With what its model shows of itself. One that cannot be built or run here gets no probe: `preflight` says why."""
-    with suppress(Exception, SystemExit), devices.same_random_numbers_after(), devices.using(torch.device("cpu"), 1):
+    with suppress(Exception, SystemExit), devices.using(torch.device("cpu"), 1):
         require_fit(spec, task := spec.task.load(), device)
         model = steady_model(spec)
         mixers = [m.forwards if isinstance(m, Bidirectional) else m for m in mixers_of(model)]

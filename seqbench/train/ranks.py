@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from seqbench.core.devices import under_torchrun
+from seqbench.core.devices import under_torchrun, using
 from seqbench.core.errors import BadInput, CheckFailed
 
 Value = TypeVar("Value")
@@ -56,6 +56,7 @@ def joined(device: torch.device) -> Iterator[Ranks]:
     # The other ranks wait while rank 0 validates, which can take far longer than the default allows.
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=12))
     try:
-        yield Ranks(dist.get_rank(), dist.get_world_size())
+        with using(device, None):  # NCCL sends objects from the current card.
+            yield Ranks(dist.get_rank(), dist.get_world_size())
     finally:
         dist.destroy_process_group()

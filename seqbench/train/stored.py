@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from seqbench.core.devices import pick_device, same_random_numbers_after, using
+from seqbench.core.devices import pick_device, using
 from seqbench.core.errors import BadInput, optional
 from seqbench.layers.probing import QUICK_LENGTH, Model, take_probe, trained_probe
 from seqbench.layers.weights import snapshot
@@ -76,7 +76,7 @@ def gives_its_outputs(training: Training, spec: RunSpec, device: torch.device) -
     at_home = device.type == spec.device
     portable = [key for key in training.probe if int(key.split()[-1]) <= QUICK_LENGTH and "training" not in key]
     keys = list(training.probe) if at_home else portable  # Each kind of device draws its own random numbers.
-    with same_random_numbers_after(), using(device, 1):
+    with using(device, 1):
         if not (model := model_with(spec, training.weights)):
             return False
         probe = take_probe(model.to(device), device, keys)

@@ -44,7 +44,7 @@ def scores_as_it_did(training: Training, spec: RunSpec, device: torch.device) ->
     """Whether its weights still give their validation score."""
     if not training.weights:
         return True
-    with same_random_numbers_after(), conditions(spec, device):
+    with conditions(spec, device):
         if not (model := model_with(spec, training.weights)):
             return False
         course = Course(with_its_rows(spec).with_train(compile=False), device)
@@ -56,7 +56,7 @@ def _begins_as_it_did(training: Training, spec: RunSpec, device: torch.device, t
     quiet = spec.with_train(ess_budget=0, compile=False, graph=False, tensorboard=False, wandb=False)
     any_score = math.inf if spec.metric == "perplexity" else -math.inf
     quiet = quiet.with_train(stop_at=any_score) if trains else quiet.with_train(steps=0)
-    with same_random_numbers_after(), conditions(quiet, device):
+    with conditions(quiet, device):
         course = Course(quiet, device)
         cut = course.cut() if trains else None
         curves = train(course, course.learner(new_model(spec), cut), None, ALONE, Logs(quiet), show=False).curves

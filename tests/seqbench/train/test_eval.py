@@ -20,6 +20,11 @@ from seqbench_generators.registry import TASKS
 from tests.seqbench.conftest import ONCE, TINY, repeatable, sets
 
 CPU = torch.device("cpu")
+ONE_OF_EACH_RECIPE = {
+    (preset.recipe, str(preset.settings), task.causal): f"{task.name}/{name}"
+    for task in TASKS.values()
+    for name, preset in task.presets.items()
+}
 
 
 def spec_of(model, label, **settings):
@@ -55,14 +60,14 @@ def test_every_task_trains(tiny_eval, name):
 
 
 @pytest.mark.parametrize("name", MIXERS)
-def test_every_mixer_trains_and_has_a_recipe_for_every_preset(tiny_eval, name):
+def test_every_mixer_trains_and_takes_every_recipe(tiny_eval, name):
     memory = tiny_eval(name, "pathfinder" if name == "lara" else "selective-copy", ONCE, "train.steps=1")["memory"]
     if name == "lara":
         assert (memory["ess"], memory["tss"]) == (None, None)
         assert "whole sequence" in memory["reason"]
         return
     assert memory["tss"] is None if name == "lstm" else 0 <= memory["ess"] <= memory["max_ess"] <= memory["tss"]
-    for label in (f"{task.name}/{preset}" for task in TASKS.values() for preset in task.presets):
+    for label in ONE_OF_EACH_RECIPE.values():
         assert spec_of(name, label).train.steps > 0
 
 

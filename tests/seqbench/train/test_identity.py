@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -217,7 +218,7 @@ def test_classes_that_one_function_made_differ_by_its_variables():
     assert spec_of(make(1)).id == spec_of(make(1)).id != spec_of(make(2)).id
 
 
-def test_a_class_that_is_made_at_run_time_counts_what_it_was_made_from(cli):
+def test_a_class_that_is_made_at_run_time_counts_what_it_was_made_from(importable, monkeypatch):
     script = """import sys, torch, seqbench, edited
 from seqbench.layers.classes import loaded_hash, locate
 
@@ -232,17 +233,20 @@ class Script(torch.nn.Module):
         print(x, file=LOG)
         return GAIN * x
 
-LOG, GAIN = sys.stderr, int(sys.argv[1])
+LOG, GAIN = sys.__stderr__, int(sys.argv[1])
 kinds = [Script, around(edited.Mine), type("Sub", (edited.Mine,), {}), around(lambda x: x), around(lambda x: -x)]
 kinds += [type("Sub", (Script,), {"size": size}) for size in (1, 2)]
-print(*(loaded_hash([locate(kind)]) for kind in kinds))"""
-    found = []
-    for gain in (1, 1, 2):
+hashes = [loaded_hash([locate(kind)]) for kind in kinds]
+print(*hashes)"""
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    found = {}
+    for gain in (2, 1):
         write({"script.py": script, "edited.py": SCALED.format(f"GAIN = {gain}")})
-        done = subprocess.run([sys.executable, "script.py", str(gain)], capture_output=True, text=True, check=True)
-        found.append(done.stdout.split())
-    assert found[0] == found[1]
-    assert len({*found[0], *found[2][:3]}) == 10
+        monkeypatch.setattr(sys, "argv", ["script.py", str(gain)])
+        sys.modules.pop("edited", None)
+        found[gain] = runpy.run_path(str(Path("script.py").resolve()), run_name="__main__")["hashes"]
+    assert subprocess.check_output([sys.executable, "script.py", "1"], text=True).split() == found[1]
+    assert len({*found[1], *found[2][:3]}) == 10
 
 
 def test_naming_a_file_leaves_the_user_s_imports_of_it_alone(importable):
@@ -261,23 +265,18 @@ def test_source_that_an_entry_cannot_hold_is_refused(cli, importable, tiny_suite
     assert (code, "files from another folder" in err) == (2, True)
 
 
-@pytest.mark.parametrize(
-    ("line", "helper"),
-    [
-        ("GAIN = __import__('importlib').import_module('gains').GAIN", "mine/gains.py"),
-        ("import sys; sys.path.append('lib'); from gains import GAIN", "lib/gains.py"),
-    ],
-)
-def test_a_helper_counts_however_it_is_reached(cli, line, helper):
-    write({"mine/layer.py": SCALED.format(line), helper: "GAIN = 1"})
-    script = """import pathlib, sys
-from seqbench.core.user_code import find_class
-print(find_class("mine/layer.py:Mine", object)[2].libraries)"""
+def test_a_helper_counts_however_it_is_reached(cli):
+    by_name = "GAIN = __import__('importlib').import_module('gains').GAIN"
+    by_path = "import sys; sys.path.append('lib'); from factors import GAIN"
+    write({"one/first.py": SCALED.format(by_name), "two/second.py": SCALED.format(by_path)})
+    script = """from seqbench.core.user_code import find_class
+for file in ("one/first.py", "two/second.py"):
+    print(find_class(f"{file}:Mine", object)[2].libraries)"""
     found = []
     for gain in (1, 2):
-        write({helper: f"GAIN = {gain}"})
-        found.append(subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout)
-    assert found[0] != found[1]
+        write(dict.fromkeys(("one/gains.py", "lib/factors.py"), f"GAIN = {gain}"))
+        found.append(subprocess.check_output([sys.executable, "-c", script], text=True).splitlines())
+    assert [before != after for before, after in zip(*found, strict=True)] == [True, True]
 
 
 def test_an_installed_library_counts_by_its_version_and_is_never_read(importable, cli, monkeypatch, tiny_suite, inline):
