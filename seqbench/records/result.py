@@ -121,14 +121,6 @@ class Memory(StateUse):
     diagnosis: str | None = None
     layers: list[LayerMemory] = []
 
-    @property
-    def measured_size(self) -> int | None:
-        return self.state.size if self.state else None
-
-    @property
-    def model_bytes(self) -> int | None:
-        return self.model_state.bytes if self.model_state else None
-
 
 class Speed(Record):
     length: int

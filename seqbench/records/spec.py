@@ -106,7 +106,7 @@ class TaskSpec(Frozen):
 
     @classmethod
     def of(cls, task: Task) -> Self:
-        return cls(**{key: getattr(task, key) for key in cls.model_fields})
+        return cls.model_validate(task, from_attributes=True)
 
     @property
     def label(self) -> str:
@@ -133,11 +133,6 @@ class LadderSpec(Frozen):
     unit: str
     rungs: tuple[RungSpec, ...] = Field(min_length=1)
 
-    @classmethod
-    def of(cls, ladder: Ladder) -> Self:
-        rungs = (RungSpec(**rung._asdict() | {"task": TaskSpec.of(rung.task)}) for rung in ladder.rungs)
-        return cls(name=ladder.name, unit=ladder.unit, rungs=tuple(rungs))
-
     @property
     def label(self) -> str:
         return f"{self.name} ladder"
@@ -153,7 +148,8 @@ class LadderSpec(Frozen):
 
 def ladder_fields(ladder: Ladder) -> dict[str, Any]:
     """The `task` and `ladder` of a RunSpec. A plain task is stored without a ladder."""
-    return {"task": TaskSpec.of(ladder.top), "ladder": None if ladder.single else LadderSpec.of(ladder)}
+    stored = None if ladder.single else LadderSpec.model_validate(ladder, from_attributes=True)
+    return {"task": TaskSpec.of(ladder.top), "ladder": stored}
 
 
 class OnLadder:

@@ -145,9 +145,6 @@ class Course:
         return rung(score=test[task.metric], validation=validation.get(task.metric), metrics=test)
 
 
-Climb = Course
-
-
 def why_no_rung(spec: RunSpec, device: torch.device) -> str | None:
     """Why the model can train on none of the ladder's rungs, or None if it can train."""
     refusals = _refusals(spec, device)

@@ -13,10 +13,11 @@ from seqbench.core import devices
 from seqbench.core.errors import BadInput
 from seqbench.core.files import is_locked, json_hash
 from seqbench.core.sources import OTHER_FILES, text_hash
-from seqbench.ess.declared import declared_size
+from seqbench.ess.reading import declared_size
+from seqbench.ess.running import mixers_of
 from seqbench.layers.build import require_fit
 from seqbench.layers.classes import held
-from seqbench.layers.probing import built_probe, mixers_of, steady_model
+from seqbench.layers.probing import built_probe, steady_model
 from seqbench.layers.resolve import chosen_options
 from seqbench.records.folder import SPEC_NAME, final_result, read_spec, take_over
 from seqbench.records.probe import same_model

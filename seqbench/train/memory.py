@@ -3,7 +3,6 @@
 from seqbench.core.errors import optional
 from seqbench.ess.model import measure_model, summarize
 from seqbench.records.result import MEASURING_FAILED, Memory
-from seqbench.train.batches import ess_inputs as ess_inputs
 from seqbench.train.course import Stage
 from seqbench.train.learner import Learner
 from seqbench_generators.scoring import normalized

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from seqbench.core.errors import BadInput, optional
 from seqbench.ess.jacobian import NotCausal
-from seqbench.ess.model import mixer_inputs
+from seqbench.ess.running import mixer_inputs
 from seqbench.ess.state import Measurement, observing, token_seconds
 from seqbench.layers.decoding import find_stepper, numbers_in
 from seqbench.records.result import MEASURING_FAILED, LayerState, MeasuredState, ModelState
@@ -83,8 +83,7 @@ def _layer_state(
 
 
 def _layers(spec: RunSpec, model: nn.Module, inputs: Tensor) -> Iterator[tuple[LayerState, str | None]]:
-    with torch.no_grad():
-        mixers = list(mixer_inputs(model.eval(), inputs))
+    mixers = list(mixer_inputs(model.eval(), inputs))
     for index, direction, mixer, x in mixers:
         place = LayerState(layer=index, direction=direction, mixer=type(mixer).__name__, reason=MEASURING_FAILED)
         found: tuple[LayerState, str | None] = place, MEASURING_FAILED

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 aten = torch.ops.aten
 _NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -21,14 +21,20 @@ class Trace(TorchDispatchMode):
         self.on_host: list[str] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given = tree_leaves((args, kwargs))
+        given = _leaves((args, kwargs))
         result = func(*args, **kwargs or {})
         if func.namespace == "aten":
             self.operations.append(f"{func}({', '.join(map(_described, given))})")
-            tensors = [x for x in (*given, *tree_leaves(result)) if isinstance(x, Tensor)]
+            tensors = [x for x in (*given, *_leaves(result)) if isinstance(x, Tensor)]
             if involves_host(func, tensors):
                 self.on_host.append(str(func))
         return result
+
+
+def _leaves(nested: Any) -> list[Any]:
+    leaves: list[Any] = []
+    map_aggregate(nested, leaves.append)
+    return leaves
 
 
 def _described(value: Any) -> str:
