@@ -99,9 +99,8 @@ def show(
 ) -> None:
     """Show one row of a task, or of each rung of a ladder, in the terminal or as a picture."""
     from seqbench.report import samples
-    from seqbench.tasks.ladders import Ladder
 
-    what = Ladder.of(task_or_ladder(name, ladder, config, assignments))
+    what = task_or_ladder(name, ladder, config, assignments)
     if out:
         from seqbench.report.figures import check_picture_path, save_figure
 

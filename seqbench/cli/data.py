@@ -47,11 +47,10 @@ def generate(
 ) -> None:
     """Write a task's rows as an Arrow dataset, or one for each rung of a ladder. Repeat the command to resume it."""
     from seqbench.data.generate import generate
-    from seqbench.tasks.ladders import Ladder
 
     given = {"train": train, "validation": validation, "test": test}
     counts = {split: count for split, count in given.items() if count is not None}
-    what = Ladder.of(task_or_ladder(name, ladder, config, assignments))
+    what = task_or_ladder(name, ladder, config, assignments)
     _emit_each(generate(what, out, counts, seed, workers, overwrite))
 
 
@@ -68,9 +67,8 @@ def download(
     """Fetch a dataset and check it. Without --from, build the official one here."""
     from seqbench.data.download import download
     from seqbench.data.generate import build_official
-    from seqbench.tasks.ladders import Ladder
 
-    what = Ladder.of(task_or_ladder(name, ladder, config, assignments))
+    what = task_or_ladder(name, ladder, config, assignments)
     if source is None:
         _emit_each(build_official(what, out, workers, overwrite))
     else:

@@ -17,7 +17,6 @@ import psutil
 import torch
 
 from seqbench.core.errors import BadInput
-from seqbench.core.limits import keep_freed_memory as keep_freed_memory
 from seqbench.core.limits import machine_memory
 
 _DRIVER = Path("/dev/nvidiactl")

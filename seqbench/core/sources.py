@@ -126,13 +126,16 @@ def own_texts(
     return {file: read(file) for file in files}
 
 
+_cached_path = cache(Path)  # Thousands of modules are listed, several times for each class that is named.
+
+
 def imported_modules() -> dict[str, tuple[Path, ModuleType]]:
     """By name, with their files. Those are read from `__dict__`, as asking a lazy module for an attribute loads it."""
     found = {}
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")
         if file and name.partition(".")[0] not in KNOWN:
-            found[name] = Path(file), module
+            found[name] = _cached_path(file), module
     return found
 
 

@@ -4,16 +4,17 @@ import json
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from seqbench.core.errors import BadInput
-from seqbench.core.files import read_json, read_text
+from seqbench.core.files import read_text
 from seqbench.core.limits import size_text
 from seqbench.core.names import explain
 from seqbench.data.pins import pinned_hash
-from seqbench.tasks.lookup import stored_task
+from seqbench.records.spec import TaskSpec
+from seqbench.records.stored import read_stored
 from seqbench_generators.task import MAX_INDEX, SPLITS, Rows, Task
 
 FORMAT = 1
@@ -29,14 +30,6 @@ Digest = Annotated[str, Field(pattern="^([0-9a-f]{64})?$")]
 
 class _Record(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
-
-
-class TaskRecord(_Record):
-    name: str
-    version: int
-    preset: str
-    params: dict[str, Any]
-    fingerprint: str
 
 
 class ColumnRecord(_Record):
@@ -66,7 +59,7 @@ class Part(NamedTuple):
 
 class Manifest(_Record):
     format: int
-    task: TaskRecord
+    task: TaskSpec
     seed: Count
     columns: dict[str, ColumnRecord]
     content_hash: Digest = ""
@@ -93,12 +86,11 @@ class Manifest(_Record):
             sizes = [min(shard_rows, count - start) for start in range(0, max(count, 1), shard_rows)]
             shards = [Shard(path=_shard_path(name, i, len(sizes)), rows=size) for i, size in enumerate(sizes)]
             splits[name] = Split(rows=count, shards=shards)
-        record = TaskRecord(**{key: getattr(task, key) for key in TaskRecord.model_fields})
-        return cls(format=FORMAT, task=record, seed=seed, columns=_columns(task), splits=splits)
+        return cls(format=FORMAT, task=TaskSpec.of(task), seed=seed, columns=_columns(task), splits=splits)
 
     @cached_property
     def generator(self) -> Task:
-        return stored_task(self.task.name, self.task.version, self.task.preset, self.task.params)
+        return self.task.load()
 
     @property
     def rows(self) -> Rows:
@@ -215,7 +207,4 @@ def rung_folders(path: Path) -> list[Path]:
     """Empty unless `path` holds a ladder. One that was cut short may lack some of them."""
     if not (path / INDEX).is_file():
         return []
-    try:
-        return [path / name for name in Index.model_validate(read_json(path / INDEX)).rungs]
-    except ValidationError as error:
-        raise BadInput(f"{path / INDEX} is damaged, or needs a newer seqbench: {explain(error, 'ladder')}") from None
+    return [path / name for name in read_stored(Index, path / INDEX).rungs]

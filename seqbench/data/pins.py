@@ -10,7 +10,7 @@ from seqbench.core.errors import BadInput, CheckFailed
 from seqbench.core.files import read_json, write_json
 from seqbench.core.progress import progress
 from seqbench.data.stream import ContentHash, cut, make
-from seqbench.tasks.ladders import Ladder, ladder_names, load_ladder
+from seqbench.tasks.ladders import ladder_names, load_ladder
 from seqbench.tasks.lookup import get_task
 from seqbench_generators.registry import TASKS, VERSIONS
 from seqbench_generators.task import SPLITS, Rows, Task
@@ -31,10 +31,6 @@ def pinned_hash(task: Task, seed: int, rows: Rows) -> str | None:
         if (found["fingerprint"], found["rows"], 0) == wanted:
             return str(found["content_hash"])
     return None
-
-
-def ladder_pin(ladder: Ladder) -> list[list[str | None]]:
-    return [[rung.task.fingerprint, pinned_hash(rung.task, 0, rung.official_rows)] for rung in ladder.rungs]
 
 
 def content_hash(task: Task, rows: Rows) -> str:

@@ -1,1 +1,0 @@
-from seqbench.data.manifest import rung_folders as rung_folders
