@@ -13,7 +13,7 @@ from seqbench.core.errors import BadInput
 from seqbench.records.entry import SOURCE, SUBMISSIONS, Entry
 from seqbench.records.folder import read_spec
 from seqbench.records.result import Result
-from seqbench.records.spec import MEASUREMENTS, TaskSpec, TrainConfig
+from seqbench.records.spec import MEASUREMENTS, LadderSpec, TaskSpec, TrainConfig
 from seqbench.records.verdict import Finished, Size, TaskVerdict, best_rate
 from seqbench.report.collect import Found, is_unfinished
 from seqbench.report.naming import differing, model_label, settings_of
@@ -44,13 +44,17 @@ def _fingerprint(run: Result) -> str:
     return run.fingerprint + (run.data or "")
 
 
+def _with_rungs(task: Task, ladder: Ladder | LadderSpec) -> Task:
+    levels, trained = [rung.level for rung in ladder.tested], [rung.trained for rung in ladder.tested]
+    return task._replace(levels=levels, trained=trained, unit=ladder.unit)
+
+
 def score_of(runs: Sequence[Result]) -> Score:
     """Of runs that differ only in their seeds."""
     first = runs[0]
     task = Task(first.label, _fingerprint(first), "", first.metric, first.floor, first.task)
-    if ladder := first.ladder:
-        levels, trained = [rung.level for rung in ladder.tested], [rung.trained for rung in ladder.tested]
-        task = task._replace(name=ladder.name, levels=levels, trained=trained, unit=ladder.unit)
+    if first.ladder:
+        task = _with_rungs(task._replace(name=first.ladder.name), first.ladder)
     model = Model(first.model.name, budget=_budget(first.model.params, first.train))
     return Score(model, task, [_seed(run) for run in runs], first.train["lr"], Size.of(runs))
 
@@ -163,14 +167,10 @@ def suite_task(suite: str, entry: SuiteTask) -> Task:
     """Without its fingerprint."""
     key = suite + entry.model_dump_json()
     if key not in _suite_tasks:
-        what = entry.load()
-        task = Task(entry.label, "", entry.key if entry.variant else "", suite=suite, group=entry.group)
-        if isinstance(what, Ladder):
-            levels, trained = [rung.level for rung in what.tested], [rung.trained for rung in what.tested]
-            task = task._replace(metric="area", levels=levels, trained=trained, unit=what.unit)
-            _suite_tasks[key] = task._replace(spec=TaskSpec.of(what.top))
-        else:
-            _suite_tasks[key] = task._replace(metric=what.metric, floor=what.floor(), spec=TaskSpec.of(what))
+        ladder = Ladder.of(entry.load())
+        variant, top = entry.key if entry.variant else "", TaskSpec.of(ladder.top)
+        task = Task(entry.label, "", variant, ladder.metric, ladder.floor, top, suite=suite, group=entry.group)
+        _suite_tasks[key] = task if ladder.single else _with_rungs(task, ladder)
     return _suite_tasks[key]
 
 

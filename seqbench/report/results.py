@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from types import NoneType
 
 from seqbench.records.flat import columns, flat
 from seqbench.records.result import NEVER_MEASURED, NO_OPERATOR, Result
@@ -13,7 +14,7 @@ from seqbench.report.table import Score
 from seqbench.report.tables import Cell, Table, at_least, number, setting_text
 
 _SCORES = r"metrics\.|validation|lengths\.|rungs\..*\.(score|validation|metrics\.)"
-_FIGURES = rf"{_SCORES}|rungs\.|model\.parameter_count|memory\.|throughput\.|seconds\."
+_NO_FIGURES = r"(format|seed|score|best_step|pieces)$|(task|ladder|model\.params|train|checkpoint|curves|hardware)\."
 
 
 def with_notes(header: list[str], rows: list[list[Cell]], notes: list[str]) -> Table:
@@ -126,6 +127,6 @@ def seed_columns(score: Score) -> dict[str, Cell]:
     for name, values in columns([flat(run) for run in runs]).items():
         if name.endswith(".lower_bound"):
             found[name] = any(values)
-        elif re.match(_FIGURES, name) and all(value is None or type(value) in (int, float) for value in values):
+        elif not re.match(_NO_FIGURES, name) and {type(value) for value in values} <= {int, float, NoneType}:
             found[name] = mean(values if re.match(_SCORES, name) else (v for v in values if v is not None))
     return found
