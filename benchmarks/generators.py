@@ -61,7 +61,7 @@ def measure(label):
     (theirs, target), task = AUTHORS[label], get_task(label)
     rows, long = usual_rows(task), longer(task)
     fewer = max(1, rows // 4)
-    drawing, usual = in_turns([draw_normals, generating(task, rows)], 20)
+    drawing, usual = in_turns([draw_normals, generating(task, rows)], 10)
     more_rows, longer_rows = in_turns([generating(task, 10 * rows), generating(long, fewer)], 4)
     normals, held, work = 1e6 / drawing, memory(task, rows), long.length * fewer / (task.length * rows)
     growth = [

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from benchmarks.timing import command, show
 
-ENTRIES = sorted(Path(__file__).parents[1].glob("leaderboard/submissions/mini-v1/*"))
+ENTRIES = sorted(Path(__file__).parents[1].glob("leaderboard/submissions/ladder-v1/*"))
 
 
 def fill(board, count):
     for number in range(count):
-        folder = shutil.copytree(ENTRIES[number % len(ENTRIES)], board / "submissions/mini-v1" / f"copy-{number}")
+        folder = shutil.copytree(ENTRIES[number % len(ENTRIES)], board / "submissions/ladder-v1" / f"copy-{number}")
         submission = json.loads((folder / "submission.json").read_text())
         (folder / "submission.json").write_text(json.dumps(submission | {"name": folder.name}))
 

@@ -34,14 +34,12 @@ def measure(model, width, rows, length, turns):
 
 def small():
     def row(model):
-        ours, plain, share = measure(model, 32, 16, 64, turns=100)
+        ours, plain, share = measure(model, 32, 16, 64, turns=30)
         return [model, 1000 * ours, 1000 * plain, plain / ours, share]
 
     header = ["Mixer", "Ours, ms", "torch alone, ms", "Ratio", "Share of the core's rate"]
     show("A training step at width 32, on 16 rows of 64 tokens", header, map(row, MODELS))
-    print(
-        f"\nThe core multiplies 512×512 matrices at {PRODUCT_FLOP / in_turns([product()], 100)[0] / 1e9:.0f} GFLOP/s."
-    )
+    print(f"\nThe core multiplies 512×512 matrices at {PRODUCT_FLOP / in_turns([product()])[0] / 1e9:.0f} GFLOP/s.")
 
 
 def large():
@@ -62,7 +60,7 @@ def published():
         step, learner, _ = training_step(name, "reverse/mini", settings, seq_len=32)
         steps.append(step)
         parameters.append(sum(p.numel() for p in learner.model.blocks[0].mixer.parameters()))
-    taken = milliseconds(steps, turns=50)
+    taken = milliseconds(steps, turns=20)
     rows = [
         [name, count, ms, taken[0] / ms, taken[0] / ms * count / parameters[0]]
         for name, count, ms in zip(names, parameters, taken, strict=True)

@@ -26,11 +26,19 @@ def once(work):
     return time.perf_counter() - started
 
 
+def _one_turn(work):
+    """The least seconds of the calls that begin within 30 ms. The first finds the other side's data in the caches."""
+    taken = []
+    while sum(taken) < 0.03:
+        taken.append(once(work))
+    return min(taken)
+
+
 def in_turns(works, turns=7):
     """The least seconds of each work, after one call that is not timed."""
     for work in works:
         work()
-    return np.min([[once(work) for work in works] for _ in range(turns)], axis=0).tolist()
+    return np.min([[_one_turn(work) for work in works] for _ in range(turns)], axis=0).tolist()
 
 
 def command(*words, env=None):
