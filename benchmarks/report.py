@@ -43,16 +43,16 @@ def make_sweep(folder, count):
 
 
 def make_suites(folder, count):
-    """Of four ladders of ladder-v1 for each model, with their verdicts."""
+    """Of four ladders of ladder-v1 for each model, with their verdicts. The control is the quickest to train."""
     with tempfile.TemporaryDirectory() as out:
         only = [f"--only={name}" for name in LADDERS]
-        command("eval", "--model", "gla", "--suite", "ladder-v1", *only, *SHORT, "--out", out)
+        command("eval", "--model", "none", "--suite", "ladder-v1", *only, "--out", out)
         runs = {path.relative_to(out): json.loads(path.read_bytes()) for path in Path(out).rglob("result.json")}
         (path,) = Path(out).glob("*.verdict.json")
         verdict = json.loads(path.read_bytes())
     for model in range(max(1, round(count / len(runs)))):
         name = f"layer-{model}"
-        write(folder / name / path.name.replace("gla", name), verdict | {"model": name})
+        write(folder / name / path.name.replace("none", name), verdict | {"model": name})
         for place, run in runs.items():
             write(folder / name / place, run | {"model": run["model"] | {"name": name}})
 
