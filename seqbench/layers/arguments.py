@@ -6,7 +6,7 @@ import re
 import textwrap
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from inspect import Parameter
 from typing import Any, NamedTuple, get_type_hints
 
@@ -110,7 +110,16 @@ def _passed_up(constructor: Callable[..., Any], parent: list[Parameter]) -> set[
     return {name for name in passed if name not in looked_up} | defaulted
 
 
+def _is_ours(function: Callable[..., Any]) -> bool:
+    return function.__module__.partition(".")[0] in OURS
+
+
 def arguments_of(builder: Builder) -> Arguments:
+    """A baseline's are read once. A user's builder can change, and need not be hashable."""
+    return _read_once(builder) if isinstance(builder, type) and _is_ours(builder) else _read(builder)
+
+
+def _read(builder: Builder) -> Arguments:
     if _is_torch_rnn(builder):
         return Arguments(Parameter("width", Parameter.POSITIONAL_ONLY), {}, {}, open=True)
     bound, functions = builder.keywords if isinstance(builder, partial) else {}, _functions(builder)
@@ -134,7 +143,7 @@ def arguments_of(builder: Builder) -> Arguments:
         new = {
             k: v for k, v in _fields(constructor, inherited).items() if k not in (*options, first.name, its_width.name)
         }
-        if child.__module__.partition(".")[0] not in OURS:
+        if not _is_ours(child):
             left |= new.keys() & _passed_up(child, inherited)
         options, child, reaches = options | new, constructor, inherited[-1].kind is Parameter.VAR_KEYWORD
     if first.kind is Parameter.VAR_KEYWORD:
@@ -144,7 +153,10 @@ def arguments_of(builder: Builder) -> Arguments:
     filled = {name: "width" for name in twins if name in options and options[name][1] is ...}
     filled |= dict.fromkeys(options.keys() & _LAYER, "layer")
     filled = ({} if first.name == "task" else filled) | dict.fromkeys(left, "left")
-    return Arguments(first, options, filled, takes_more and functions[0].__module__.partition(".")[0] not in OURS)
+    return Arguments(first, options, filled, takes_more and not _is_ours(functions[0]))
+
+
+_read_once = cache(_read)
 
 
 def checked_options(builder: Builder, given: dict[str, Any]) -> dict[str, Any]:

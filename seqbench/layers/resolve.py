@@ -4,7 +4,6 @@ import difflib
 import importlib.util
 import math
 import warnings
-from functools import cache
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from pydantic import ValidationError
 from seqbench.core.errors import BadInput, Forbidden
 from seqbench.core.names import choose, explain, fold, validate
 from seqbench.core.settings import Settings, section
-from seqbench.layers.arguments import Arguments, arguments_of, checked_options, unwrapped
+from seqbench.layers.arguments import arguments_of, checked_options, unwrapped
 from seqbench.layers.classes import ModelArgument, load, loaded_hash, locate_parts
 from seqbench.layers.recipes import recipe_epochs, recipe_settings
 from seqbench.records.spec import (
@@ -32,7 +31,6 @@ from seqbench_baselines.config import BackboneConfig
 from seqbench_generators.task import Rows, Task
 
 _BACKBONE_KEYS = tuple(BackboneConfig.model_fields)
-_baseline_arguments = cache(arguments_of)  # A user's builder can change, and need not be hashable.
 
 
 def resolve(
@@ -155,7 +153,7 @@ def told_options(ladder: Ladder, train: TrainConfig, backbone: BackboneConfig | 
 
 def _with_options(part: Part, offered: Settings, given: Settings) -> Part:
     """The part with all its options: those that are `given` for it, or else `offered`, or else its defaults."""
-    arguments = _arguments(part)
+    arguments = arguments_of(load(part))
     reserved = () if arguments.whole_model else _BACKBONE_KEYS
     own = {}
     for key in sorted(given, key=lambda key: "." in key):  # A key that names its part comes last, and so wins.
@@ -177,14 +175,10 @@ def _require_option(parts: list[Part], key: str) -> None:
     takers = [part for part in parts if _part_takes(part, key)]
     if not takers:
         choose(key, [each for each in known if "." in key or "." not in each], "model key")
-    with_kwargs = [part.name for part in takers if _arguments(part).open]
+    with_kwargs = [part.name for part in takers if arguments_of(load(part)).open]
     if with_kwargs and not any(each.endswith(f".{name}") for each in known):
         for near in difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.8):
             warnings.warn(f"model.{key} goes to {with_kwargs[0]}'s **kwargs. Did you mean model.{near}?", stacklevel=2)
-
-
-def _arguments(part: Part) -> Arguments:
-    return arguments_of(load(part)) if part.location else _baseline_arguments(load(part))
 
 
 def _is_backbone_key(key: str) -> bool:
@@ -194,7 +188,7 @@ def _is_backbone_key(key: str) -> bool:
 def _part_takes(part: Part, key: str) -> bool:
     """In a hybrid, `state` goes to every mixer that has that option or **kwargs, and `gla.state` to one."""
     owner, _, name = key.rpartition(".")
-    arguments = _arguments(part)
+    arguments = arguments_of(load(part))
     return fold(owner) in ("", fold(part.name)) and (arguments.open or arguments.declares(name))
 
 
@@ -204,19 +198,19 @@ def takes(parts: list[Part], key: str) -> bool:
 
 
 def has_whole_model(parts: list[Part]) -> bool:
-    return any(_arguments(part).whole_model for part in parts)
+    return any(arguments_of(load(part)).whole_model for part in parts)
 
 
 def model_keys(parts: list[Part]) -> list[str]:
     """The `model.*` keys that the model declares."""
-    options = [(part.name, key) for part in parts for key in _arguments(part).options]
+    options = [(part.name, key) for part in parts for key in arguments_of(load(part)).options]
     backbone = [] if has_whole_model(parts) else list(_BACKBONE_KEYS)
     return backbone + [key for _, key in options] + [f"{name}.{key}" for name, key in options]
 
 
 def chosen_options(part: Part) -> list[str]:
     """The options that the part could do without, and that are neither at their defaults nor filled in."""
-    declared = _arguments(part).options
+    declared = arguments_of(load(part)).options
     filled = (*told_lengths(0, 0), "model_layers")
     defaults = {key: declared.get(key, (Any, object()))[1] for key in part.options if key not in filled}
     return [key for key, default in defaults.items() if default is not ... and default != part.options[key]]

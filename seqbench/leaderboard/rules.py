@@ -50,6 +50,10 @@ class TaskRules:
     def ladder(self) -> Ladder:
         return Ladder.of(self.task.load())
 
+    @cached_property
+    def _rung_floors(self) -> list[float]:
+        return [] if self.ladder.single else [rung.task.floor() for rung in self.ladder.tested]
+
     def spec(self, mixer: MixerSource) -> RunSpec:
         """What `eval` would train for this mixer alone. Submitted code is never loaded: `none` stands in for it."""
         name = mixer.name if not mixer.file and mixer.name in MIXERS else "none"
@@ -122,7 +126,7 @@ class TaskRules:
         lengths = sorted(map(str, set(train.eval_lengths))) if is_ok else []
         if sorted(run.score_at_length) != lengths:
             yield "score_at_length", f"has the lengths {sorted(run.score_at_length)}, and must have {lengths}"
-        floors = [rung.task.floor() for rung in self.ladder.tested] if is_ok and not self.ladder.single else []
+        floors = self._rung_floors if is_ok else []
         if len(run.rungs) != len(floors):
             yield "rungs", f"has {len(run.rungs)} scores, and must have {len(floors)}"
         elif floors and abs(area(run.rungs, floors) - (run.score or 0)) > SLACK:
@@ -146,10 +150,11 @@ class TaskRules:
         declared = {fold(key): value for key, value in model.options.items()} | model.options
         first = self.spec(model.mixers[0])
         for index, (mixer, options) in enumerate(zip(model.mixers, record.options, strict=True)):
-            told = told_options(self.ladder, first.train, first.model.backbone, not mixer.file)
-            # A stored run may have left any of these but seq_len at the layer's own default.
-            told = {key: value for key, value in told.items() if key == "seq_len" or options.get(key) == value}
-            usual = self.spec(mixer).model.parts[0].options | told
+            usual = self.spec(mixer).model.parts[0].options
+            if mixer.file or len(model.mixers) > 1:
+                told = told_options(self.ladder, first.train, first.model.backbone, not mixer.file)
+                # A stored run may have left any of these but seq_len at the layer's own default.
+                usual = usual | {key: n for key, n in told.items() if key == "seq_len" or options.get(key) == n}
             for key, value in options.items():
                 names = [f"{mixer.name}.{key}", key]
                 given = [declared[name] for name in (*names, *map(fold, names)) if name in declared]
