@@ -78,4 +78,4 @@ def command(sides: Sequence[Score], bar: float = 0.0, tie: float = TIE) -> str:
         kept = [side for side, count in counts if _is_entry(side) and count == len(side.seeds)]
         steps.append(_report(folders, kept, bool(sides[0].parts)))
     too_close = all(count == _COUNTS[-1] for _, count in counts)
-    return " && ".join(steps) + ("  # Even this may be too few." if too_close else "")
+    return " && ".join(dict.fromkeys(steps)) + ("  # Even this may be too few." if too_close else "")
