@@ -33,11 +33,13 @@ def ess(
         raise BadInput("--hf and --text go together; --model goes with RUN_DIR, and --channels with --operator")
     if not all(0 <= limit < math.inf for limit in tolerance or ()) or not budget > 0:
         raise BadInput("--tolerance must be a finite number that is at least 0, and --budget must be above 0")
-
-    from seqbench.report import ess_plots, ess_views, figures
-
     if plot:
-        figures.check_picture_path(plot, overwrite)
+        from seqbench.report.figures import check_picture_path, save_figure
+
+        check_picture_path(plot, overwrite)
+
+    from seqbench.report import ess_plots, ess_views
+
     request = ess_views.Request(tolerance or [], budget, causal)
     if run:
         view = ess_views.view_run(run, model, request, to_plot=bool(plot))
@@ -47,5 +49,5 @@ def ess(
         view = ess_views.view_text(str(hf), str(text), request)
     if plot:
         figure = ess_plots.plot_tokens(str(hf), view) if hf else ess_plots.plot_layers(view, causal)
-        figures.save_figure(figure, plot)
+        save_figure(figure, plot)
     emit(json.dumps(view.json(), allow_nan=False) if as_json else view.text())

@@ -177,6 +177,8 @@ def _fewest(enough: Callable[[int], bool], most: int) -> int | None:
 
 
 class _Row:
+    """Traces of one row, and of copies of it with some steps changed."""
+
     def __init__(self, layer: nn.Module, x: Tensor, unroll: bool) -> None:
         self.layer, self.x, self.unroll = layer, x, unroll
         self.trace = Trace(layer, x, unroll, describe=True)
@@ -202,7 +204,7 @@ class _Row:
             return None
         cached = [] if tensors else [i for i in self.trace.cached if i in earlier]
         values = self._values(tensors or cached, self.x.shape[1])
-        if tensors and not aligned:
+        if tensors and not aligned:  # The chunk ended where the inputs last had an effect on the largest tensor.
             i = max(reversed(tensors), key=lambda i: made[i].numbers)
             if back := _fewest(lambda n: not self._values([i], cut - n - 1)[i].equal(values[i]), cut - 1):
                 return self._carried(cut - back, aligned=True)
@@ -215,9 +217,9 @@ class _Row:
 
         if (inputs := _fewest(suffices, min(WIDEST, cut - 1))) is None:
             return None
-        cache, last = 0, self._values(cached, cut - 1) if cached else {}
-        for kind in {self.trace.cached[i] for i in cached}:
-            step = [values[i][held[i][0] & (values[i] != last[i])] for i in cached if self.trace.cached[i] == kind]
+        cache, before = 0, self._values(cached, cut - 1) if cached else {}
+        for kind in {self.trace.cached[i] for i in cached}:  # The last step of the past added these keys and values.
+            step = [values[i][held[i][0] & (values[i] != before[i])] for i in cached if self.trace.cached[i] == kind]
             cache += len(torch.cat(step).unique())  # Heads may share their keys, and two softmaxes their values.
         return Carried(sum(made[i].numbers for i in tensors), inputs, cache), cut
 

@@ -8,11 +8,12 @@ import torch
 from seqbench.ess.pretrained import read_pretrained
 from seqbench.records.result import Memory
 from seqbench.train.memory import diagnose
+from tests.seqbench.conftest import ONCE
 from tests.seqbench.ess.plain import entropy_ess, singular_values
 
 
-def test_a_run_measures_as_it_did_in_training(cli, tiny_eval):
-    recorded = tiny_eval("gla,dlr")["memory"]
+def test_a_run_measures_as_it_did_in_training(cli, tiny_eval, brief):
+    recorded = tiny_eval("gla,dlr", "mqar", ONCE)["memory"]
     found = json.loads(cli("ess", "run", "--json", "--plot", "ess.png").out)
     assert (found["ess"], found["total_tss"], found["diagnosis"]) == (
         pytest.approx(recorded["ess"]),
@@ -24,9 +25,9 @@ def test_a_run_measures_as_it_did_in_training(cli, tiny_eval):
     assert "ess at 0.5" in cli("ess", "run", "--tolerance", 0.5, "--causal").out
 
 
-def test_a_users_code_runs_only_when_it_is_named(cli, tiny_eval, layer_file):
+def test_a_users_code_runs_only_when_it_is_named(cli, tiny_eval, layer_file, brief):
     model = layer_file("def forward(self, x): return self.mix(x, x)\ndef mix(self, x, values): return values.cumsum(1)")
-    tiny_eval(model)
+    tiny_eval(model, "mqar", ONCE)
     assert json.loads(cli("ess", "run", "--model", model, "--json").out)["layers"][0]["by_position"]["tss"][-1] == 63
     Path("mine.py").write_text(Path("mine.py").read_text() + "\nopen('ran', 'w').close()")
     assert json.loads(cli("ess", "run", "--json").out)["ess"] == pytest.approx(1)
@@ -74,10 +75,13 @@ def test_a_bad_matrix_is_refused_by_its_cause(cli, matrix, message):
         (0.3, 9, 0.5, 10, "collapsed"),
         (0.3, 9, 5, 10, "unsolved"),
         (0.3, 9, 10, 64, "unsolved"),  # The length bounds it, and not the state.
+        (0.3, 1, 1, 1, "unsolved"),  # One number a channel is always in use.
     ],
 )
 def test_the_diagnosis_goes_by_tolerance_ess(score, entropy, above_tolerance, tss, verdict):
-    memory = Memory(ess=entropy, utilization=entropy / tss, tolerance_ess=above_tolerance, tss=tss, max_ess=10)
+    memory = Memory(
+        ess=entropy, utilization=entropy / tss, tolerance_ess=above_tolerance, tss=tss, max_ess=min(10, tss)
+    )
     assert diagnose(memory, score, 0.1).partition(":")[0] == verdict
 
 

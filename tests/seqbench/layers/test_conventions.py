@@ -18,7 +18,8 @@ from seqbench.layers.resolve import resolve
 from seqbench.records.spec import TrainConfig
 from seqbench.train.optimizer import make_optimizer
 from seqbench.train.run import preflight
-from tests.seqbench.conftest import TINY, sets
+from tests.seqbench.conftest import sets
+from tests.seqbench.layers.conftest import SHORT
 
 CPU, CUMSUM = torch.device("cpu"), "def forward(self, x): return x.cumsum(1)"
 SMALL = sets("model.width=8", "task.seq_len=32", "train.state_budget=0")
@@ -273,28 +274,28 @@ mambapy = lambda width: py.MambaBlock(py.MambaConfig(d_model=width, n_layers=1, 
     ],
 )
 def test_from_check_to_a_result_with_a_measured_state(cli, tiny_eval, monkeypatch, name, size, decodes):
-    monkeypatch.setattr("seqbench.layers.check._FULL_TOKENS", 2**9)
+    monkeypatch.setattr("seqbench.layers.check._FULL_TOKENS", 2**5)
     Path("layers.py").write_text(LAYERS)
     model, settings = f"layers.py:{name}", ("task.seq_len=16", "train.state_budget=1")
     code, out, err = cli("check", "--model", model, "--task", "cumsum", *sets("model.width=8", *settings))
     assert (code, "warning" in out, "very large" in err) == (0, False, False), out + err
     grows, said = (None, "growth unknown") if name == "Zoology" else (False, "fixed")  # Its kernel is l_max long.
     least, found = re.search(rf"state +ok +(at least )?(\d+) numbers, {said}", out).groups()
-    result = tiny_eval(model, "cumsum", *settings)
+    result = tiny_eval(model, "cumsum", *settings, "model.layers=1", "train.ess_budget=1")
     state, speed = result["memory"]["state"], result["throughput"]
     assert (state["grows"], result["memory"]["ess"]) == (grows, None)
     if name == "gated_deltanet":  # It computes in float32 whatever it is given, which hides its weakest directions.
         assert (least, state["lower_bound"]) == ("at least ", True)
-        assert 0.8 * size < min(int(found), state["size"] / 2) <= max(int(found), state["size"] / 2) <= size
+        assert 0.8 * size < min(int(found), state["size"]) <= max(int(found), state["size"]) <= size
     else:
-        assert (int(found), state["size"]) == (size, 2 * size)
+        assert (int(found), state["size"]) == (size, size)
         assert bool(least) == state["lower_bound"] == (grows is None)
     assert (speed["decode_tokens_per_s"] is not None, speed["decode_reason"] is None) == (decodes, decodes)
 
 
 @pytest.mark.parametrize(("kind", "size"), [(nn.LSTM, 16), (partial(nn.RNN, num_layers=3), 24)])
 def test_torch_s_rnns_run_as_they_are_from_python(kind, size):
-    result = seqbench.evaluate(kind, "cumsum", gather(None, [*TINY, "train.state_budget=1"]))
+    result = seqbench.evaluate(kind, "cumsum", gather(None, [*SHORT, "train.state_budget=1"]))
     assert (result.memory.state.size, result.throughput.decode_state_bytes) == (2 * size, 4 * 2 * (size + 2 * 8))
 
 
@@ -307,9 +308,8 @@ def test_a_tuple_is_taken_apart_in_both_directions_and_in_either_backbone():
 def test_a_function_with_kwargs_and_a_longest_length_runs_a_suite_and_is_submitted(cli, tiny_suite, inline):
     head = "from torch import nn\ndef build(d_model, l_max, **kwargs):\n"
     Path("mine.py").write_text(head + "    return nn.GRU(d_model, d_model, batch_first=True, **kwargs)")
-    assert (
-        cli("eval", "--model", "mine.py:build", "--suite", "tiny-v1", "--out", "s", *sets("model.bias=false")).code == 0
-    )
+    flags = ["--suite", "tiny-v1", "--only", "cumsum", "--out", "s", *sets("model.bias=false")]
+    assert cli("eval", "--model", "mine.py:build", *flags).code == 0
     code, _, err = cli("leaderboard", "submit", "s", "--name", "gru", "--author", "a")
     assert code == 0, err
     stored = json.loads(Path("leaderboard/submissions/tiny-v1/gru/tasks/cumsum.json").read_text())

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 import seqbench
 from seqbench.core.errors import Leak
 from seqbench.layers.leaks import refuse_leak
-from tests.seqbench.conftest import TINY, sets
+from tests.seqbench.conftest import sets
+from tests.seqbench.layers.conftest import SHORT
 
 # It is causal until it has taken a step, so only a test of the trained model can see it.
 LATE = """
@@ -129,15 +130,15 @@ def test_a_spectrum_that_was_stored_in_float32_is_no_leak():
     assert find_leak(layer, lambda *size: torch.randn(*size, 8), 33, 2**12) is None
 
 
-def test_rounding_that_a_norm_blows_up_in_bfloat16_is_no_leak(tiny_eval):
+def test_rounding_that_a_norm_blows_up_in_bfloat16_is_no_leak(tiny_eval, every_cut):
     settings = ["model.width=16", "train.steps=20", "train.batch_size=8", "train.evaluations=1", "train.lr=0.03"]
     assert tiny_eval("gla-s6", "cumsum", *settings, "train.precision=bf16", "train.threads=1")["status"] == "ok"
 
 
-def test_a_leak_that_opens_only_on_the_task_s_inputs_is_seen(cli, layer_file):
+def test_a_leak_that_opens_only_on_the_task_s_inputs_is_seen(cli, layer_file, every_cut):
     same = "(x[:, None] == x[:, :, None]).all(-1).triu(1)"  # A later token that is the same as this one.
     model = layer_file(f"def forward(self, x): return x + {same}.to(x) @ x.roll(-1, 1)")
-    code, _, err = cli("eval", "--model", model, "--task", "recall", *sets(*TINY, "model.short_conv=0"))
+    code, _, err = cli("eval", "--model", model, "--task", "recall", *sets(*SHORT, "model.short_conv=0"))
     assert (code, "once trained: it sees the future" in err) == (1, True)
 
 
@@ -178,8 +179,8 @@ def test_the_test_leaves_running_statistics_alone():
 )
 def test_a_leak_that_training_would_open_is_refused_before_it(cli, layer_file, body, setup):
     model = layer_file(f"def forward(self, x): return {body}", setup)
-    assert "sees the future" in cli("check", "--model", model).out
-    code, _, err = cli("eval", "--model", model, "--task", "recall", "--out", "run")
+    assert "sees the future" in cli("check", "--model", model, *sets(*SHORT)).out
+    code, _, err = cli("eval", "--model", model, "--task", "recall", "--out", "run", *sets(*SHORT))
     assert (code, "sees the future" in err, Path("run").exists()) == (1, True, False)
 
 
@@ -190,7 +191,7 @@ def test_a_mask_that_is_kept_by_the_gradient_is_sound(tiny_eval, layer_file):
 
 def test_a_leak_at_a_tested_length_alone_is_refused(cli, layer_file):
     model = layer_file("def forward(self, x): return x.flip(1) if x.shape[1] > 200 else x")
-    code, _, err = cli("eval", "--model", model, "--task", "cumsum", *sets(*TINY, "train.eval_lengths=256"))
+    code, _, err = cli("eval", "--model", model, "--task", "cumsum", *sets(*SHORT, "train.eval_lengths=256"))
     assert (code, "sees the future: at length 256" in err) == (1, True)
 
 
@@ -198,7 +199,7 @@ def test_a_leak_at_a_tested_length_alone_is_refused(cli, layer_file):
 def test_a_leak_in_the_trained_weights_is_recorded_without_a_score(cli, layer_file, when, length):
     command = ["eval", "--model", layer_file(LATE.format(when), LATE_SETUP), "--task", "cumsum", "--out", "run"]
     for _ in range(2):
-        code, out, err = cli(*command, *sets(*TINY, "train.eval_lengths=48"))
+        code, out, err = cli(*command, *sets(*SHORT, "train.eval_lengths=48"))
         assert (code, "R²" in out, f"sees the future: at length {length}" in err) == (1, False, True)
     result = json.loads(Path("run/result.json").read_text())
     assert (result["status"], result["metrics"]["r2"], result["validation"]) == ("leaked", None, None)
@@ -208,14 +209,14 @@ def test_a_leak_in_the_trained_weights_is_recorded_without_a_score(cli, layer_fi
 def test_a_length_that_is_added_later_is_tested_too(cli, tiny_eval, layer_file):
     model = layer_file(LATE.format("x.shape[1] == 48"), LATE_SETUP)
     assert tiny_eval(model, "cumsum")["tested_for_leaks"]
-    flags = sets(*TINY, "train.eval_lengths=48")
+    flags = sets(*SHORT, "train.eval_lengths=48")
     assert "leaked" in cli("eval", "--model", model, "--task", "cumsum", "--out", "run", *flags).err
 
 
 def test_a_suite_with_a_leak_fails_and_cannot_be_submitted(cli, layer_file, tiny_suite, inline):
     model = layer_file(LATE.format("x.shape[1] == 8"), LATE_SETUP)
     code, out, err = cli("eval", "--model", model, "--suite", "tiny-v1", "--out", "s")
-    assert (code, out, "5 of 10 runs leaked" in err) == (1, "", True)
+    assert (code, out, "2 of 4 runs leaked" in err) == (1, "", True)
     assert "(unranked)" in cli("report", "s").out
     code, _, err = cli("leaderboard", "submit", "s", "--name", "leak", "--author", "a")
     assert (code, "cannot be submitted" in err, Path("leaderboard").exists()) == (1, True, False)
@@ -230,6 +231,6 @@ def test_a_whole_model_cannot_pass_a_bottleneck(cli, layer_file, tiny_suite, inl
     file.write_text(file.read_text().replace("cumsum", "compression").replace("model = { width = 8, layers = 1 }", ""))
     code, out, err = cli("eval", "--model", model, "--suite", "tiny-v1", "--out", "s")
     assert (code, "(unranked)" in out, "compression/mini is left out" in caplog.text) == (0, True, True), err
-    (line,) = [line for line in cli("report", "s").out.splitlines() if "compression" in line]
+    (line,) = [line for line in cli("report", "s").out.splitlines() if line.startswith("compression")]
     assert line.endswith("left out: a whole model cannot be held to its bottleneck")
     assert not list(Path("s/runs").glob("*compression*"))

@@ -7,7 +7,10 @@ from pathlib import Path
 import pytest
 
 from seqbench.core.sources import own_texts
-from tests.seqbench.conftest import TINY, sets
+from tests.seqbench.conftest import sets
+from tests.seqbench.layers.conftest import SHORT
+
+pytestmark = pytest.mark.usefixtures("brief")
 
 SCALED = """import torch
 {}
@@ -74,9 +77,9 @@ def test_a_package_can_be_submitted_and_reproduced(cli, tiny_suite, inline, pack
     assert (code, "agrees" in out) == (0, True), err
 
 
-def test_each_class_of_a_hybrid_is_checked_whatever_its_name(cli, layer_file):
+def test_each_class_of_a_hybrid_is_checked_whatever_its_name(cli, layer_file, thorough):
     leak, sound = (layer_file(f"def forward(self, x): return {y}", path=f"{y[-2]}.py") for y in ("x.flip(1)", "x + 20"))
-    assert "sees the future" in cli("eval", "--model", f"{leak},{sound}", "--task", "cumsum", *sets(*TINY)).err
+    assert "sees the future" in cli("eval", "--model", f"{leak},{sound}", "--task", "cumsum", *sets(*SHORT)).err
 
 
 def test_a_mixer_that_draws_from_numpy_is_repeatable(tiny_eval, layer_file):
@@ -86,7 +89,7 @@ def test_a_mixer_that_draws_from_numpy_is_repeatable(tiny_eval, layer_file):
 
 
 @pytest.mark.parametrize("failure", ["MemoryError", "IndexError", "SystemExit"])
-def test_a_length_that_the_model_cannot_take_costs_nothing_else(tiny_eval, layer_file, caplog, failure):
+def test_a_length_that_the_model_cannot_take_costs_nothing_else(tiny_eval, layer_file, caplog, thorough, failure):
     model = layer_file(f"def forward(self, x):\n    if x.shape[1] > 99: raise {failure}\n    return x")
     with caplog.at_level(logging.WARNING):
         result = tiny_eval(model, "cumsum", "train.eval_lengths=8,100", "train.speed_lengths=8,100")
@@ -96,9 +99,9 @@ def test_a_length_that_the_model_cannot_take_costs_nothing_else(tiny_eval, layer
 
 
 def test_a_user_s_own_checkpoint_stays(tiny_eval):
-    tiny_eval()
+    tiny_eval("none", "cumsum")
     Path("run/checkpoint-keep.safetensors").touch()
-    tiny_eval(flags=["--overwrite"])
+    tiny_eval("none", "cumsum", flags=["--overwrite"])
     assert Path("run/checkpoint-keep.safetensors").exists()
 
 
@@ -111,7 +114,8 @@ def test_awkward_constructors(cli, tiny_eval, layer_file):
 
 
 def test_an_option_is_submitted_as_it_was_understood(cli, tiny_suite, inline):
-    assert cli("eval", "--model", "la", "--suite", "tiny-v1", "--set", "model.Norm=off", "--out", "r").code == 0
+    flags = ["--suite", "tiny-v1", "--only", "cumsum", "--set", "model.Norm=off", "--out", "r"]
+    assert cli("eval", "--model", "la", *flags).code == 0
     assert cli("leaderboard", "submit", "r", "--name", "la", "--author", "a").code == 0
     path = Path("leaderboard/submissions/tiny-v1/la/submission.json")
     submission = json.loads(path.read_text())
@@ -129,6 +133,6 @@ def test_an_option_is_submitted_as_it_was_understood(cli, tiny_suite, inline):
         ("def forward(self, x): return self.mix(x, 2)[0]\ndef mix(self, x, n): return [x] * n", "pass"),
     ],
 )
-def test_a_name_that_only_looks_like_the_protocol_costs_the_ess_alone(tiny_eval, layer_file, methods, setup):
-    result = tiny_eval(layer_file(methods, setup), "cumsum")
+def test_a_name_that_only_looks_like_the_protocol_costs_the_ess_alone(tiny_eval, layer_file, thorough, methods, setup):
+    result = tiny_eval(layer_file(methods, setup), "cumsum", "train.ess_budget=1")
     assert (result["status"], result["memory"]["ess"], bool(result["memory"]["reason"])) == ("ok", None, True)

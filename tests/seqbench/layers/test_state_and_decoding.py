@@ -17,8 +17,9 @@ from seqbench.layers.resolve import resolve
 from seqbench_baselines.registry import MIXERS
 from seqbench_baselines.stepping import NoSteps
 from tests.baselines.references import assert_near
-from tests.seqbench.conftest import TINY, sets
+from tests.seqbench.conftest import sets
 from tests.seqbench.ess.test_state import FastWeights
+from tests.seqbench.layers.conftest import SHORT
 
 MEASURED = ("train.state_budget=1", "task.seq_len=32")
 CONV = 2 * 2 * 8  # The backbone's two convolutions of 3 taps.
@@ -190,7 +191,7 @@ LATE_MEMORY = (  # Its step is right for 16 positions only.
         (LATE_MEMORY, False, 8, "trace"),
     ],
 )
-def test_the_whole_model_s_state(tiny_eval, layer_file, caplog, model, grows, each, source):
+def test_the_whole_model_s_state(tiny_eval, layer_file, brief, caplog, model, grows, each, source):
     memory = tiny_eval(model if model in MIXERS else layer_file(model), "cumsum", *MEASURED)["memory"]
     state, numbers = memory["state"], 2 * each + CONV
     assert memory["model_state"] == {
@@ -206,32 +207,36 @@ def test_the_whole_model_s_state(tiny_eval, layer_file, caplog, model, grows, ea
 
 
 @pytest.mark.parametrize("declaration", ["", "\nstate_size = 9"])
-def test_a_state_that_cannot_be_counted_is_a_lower_bound_and_asks_for_a_declaration(tiny_eval, layer_file, declaration):
-    found = tiny_eval(layer_file(TOEPLITZ + declaration), "cumsum", "task.seq_len=8", MEASURED[0])["memory"]
+def test_a_state_that_cannot_be_counted_is_a_lower_bound_and_asks_for_a_declaration(
+    tiny_eval, layer_file, brief, declaration
+):
+    settings = ("task.seq_len=8", "model.layers=1", "train.state_budget=0.1")
+    found = tiny_eval(layer_file(TOEPLITZ + declaration), "cumsum", *settings)["memory"]
     whole = found["model_state"]
     assert found["state"]["window"] > 8  # What a wider window shows is not yet there at the end of the row.
-    assert (whole["numbers"], whole["lower_bound"]) == (2 * 8 * 8 + CONV, True)
+    assert (whole["numbers"], whole["lower_bound"]) == (8 * 8 + CONV // 2, True)
     assert ("state_size(self" in whole["reason"], "too small" in whole["reason"]) == (True, bool(declaration))
 
 
-@pytest.mark.parametrize(("momentum", "numbers"), [(0.3, 4 * 32 * 32 + 128), (0.0, 2 * 32 * 32 + 128)])
-def test_a_chunked_memory_is_counted_on_the_default_budget(momentum, numbers):
+@pytest.mark.parametrize(("momentum", "numbers"), [(0.3, 2 * 32 * 32 + 64), (0.0, 32 * 32 + 64)])
+def test_a_chunked_memory_is_counted_on_the_default_budget(brief, momentum, numbers):
     def memory(width):
         return FastWeights(width, chunk=32, momentum=momentum)
 
-    settings = gather(None, [*TINY[1:-1], "model.width=32", "task.seq_len=16"])
+    settings = gather(None, [*SHORT, "model.width=32", "model.layers=1", "task.seq_len=16"])
+    del settings["train.state_budget"]
     whole = seqbench.evaluate(memory, "cumsum", settings).memory.model_state
     assert (whole.numbers, whole.lower_bound, whole.reason) == (numbers, False, None)
 
 
 @pytest.mark.parametrize("declared", [None, 64])
-def test_a_higher_rank_inside_a_chunk_does_not_undo_the_count(declared):
+def test_a_higher_rank_inside_a_chunk_does_not_undo_the_count(brief, declared):
     def memory(width):
         layer = FastWeights(width, chunk=16)
         layer.state_size = declared
         return layer
 
-    found = seqbench.evaluate(memory, "cumsum", gather(None, [*TINY, *MEASURED])).memory
+    found = seqbench.evaluate(memory, "cumsum", gather(None, [*SHORT, *MEASURED])).memory
     assert (found.state.size > 2 * 64, found.state.above_declared) == (True, False)
     assert (found.model_state.numbers, found.model_state.lower_bound) == (2 * 64 + CONV, False)
 
@@ -248,12 +253,12 @@ def test_a_whole_model_is_measured_from_its_embedding_and_decodes(tiny_eval, lay
     setup = "self.a, self.b = torch.nn.Embedding(task.tokens, 8), torch.nn.Linear(8, task.outputs)"
     setup += "; self.mixer = seqbench.get_mixer('gla', 8)"
     model = layer_file("def forward(self, x): return self.b(self.mixer(self.a(x)))", setup, signature="task")
-    result = seqbench.evaluate(model, "mqar", gather(None, [*TINY[1:], "train.state_budget=1"]))
+    result = seqbench.evaluate(model, "mqar", gather(None, [*SHORT[1:], "train.state_budget=1"]))
     assert (result.memory.state.size, result.memory.model_state.numbers) == (32, 32)
     assert result.throughput.decode_state_bytes == 4 * 32
 
 
-def test_it_is_the_trained_weights_that_are_measured(tiny_eval, layer_file):
+def test_it_is_the_trained_weights_that_are_measured(tiny_eval, layer_file, brief):
     gate = "self.gate = torch.nn.Parameter(torch.zeros(width))"
     model = layer_file("def forward(self, x): return x + self.gate * x.cumsum(1)", gate)
     sizes = [
@@ -263,9 +268,9 @@ def test_it_is_the_trained_weights_that_are_measured(tiny_eval, layer_file):
 
 
 def test_both_directions_count_and_a_layer_that_sees_all_has_a_reason(tiny_eval):
-    brief = ("train.steps=1", "train.state_budget=1", "train.ess_budget=0")
-    assert tiny_eval("la", "pathfinder", *brief)["memory"]["state"]["size"] == 4 * 32
-    memory = tiny_eval("lara", "pathfinder", *brief, out="lara")["memory"]
+    settings = ("train.steps=1", "train.state_budget=1")
+    assert tiny_eval("la", "pathfinder", *settings)["memory"]["state"]["size"] == 4 * 32
+    memory = tiny_eval("lara", "pathfinder", *settings, out="lara")["memory"]
     assert all("whole sequence" in memory[key]["reason"] for key in ("state", "model_state"))
 
 
@@ -275,7 +280,8 @@ def test_a_finished_run_gains_its_state_and_keeps_it(cli, tiny_eval):
     del first["memory"]["state"], first["memory"]["model_state"], first["train"]["state_budget"]
     first["throughput"] = {key: value for key, value in first["throughput"].items() if "decode" not in key}
     Path("run/result.json").write_text(json.dumps(first))  # As an earlier release wrote it.
-    code, out, _ = cli("eval", "--model", "gla", "--task", "cumsum", "--out", "run", *sets(*TINY[:-1]))
+    usual_budget = [setting for setting in SHORT if "state_budget" not in setting]
+    code, out, _ = cli("eval", "--model", "gla", "--task", "cumsum", "--out", "run", *sets(*usual_budget))
     assert (code, "64 numbers, fixed" in out, "tokens/s, carrying 384 B a row" in out) == (0, True, True)
     last = tiny_eval("gla", "cumsum", "train.ess_samples=1")
     assert (last["id"], last["metrics"], last["memory"]["state"]["size"]) == (first["id"], first["metrics"], 64)
@@ -283,6 +289,6 @@ def test_a_finished_run_gains_its_state_and_keeps_it(cli, tiny_eval):
 
 def test_check_flags_a_declaration_that_is_too_small(cli, layer_file):
     model = layer_file(SUM + "def state_size(self, sequence_length): return 7")
-    code, out, _ = cli("check", "--model", model, *sets("model.width=8"))
+    code, out, _ = cli("check", "--model", model, *sets("model.width=8", "task.seq_len=32"))
     assert code == 0
     assert re.search(r"state +warning +8 numbers, fixed, 8.0 used; it declares 7, which is too few", out)

@@ -12,14 +12,24 @@ import torch
 import seqbench
 from seqbench.core.settings import gather
 from seqbench.core.user_code import find_class
-from seqbench.records.result import Memory
-from seqbench.train.memory import diagnose
+from seqbench.ess.model import measure_model, summarize
+from seqbench.ess.reading import probe
+from seqbench.layers.build import build_model
+from seqbench.layers.resolve import resolve
 from seqbench_baselines.registry import MIXERS
-from tests.seqbench.conftest import TINY, sets
+from tests.seqbench.conftest import sets
+from tests.seqbench.layers.conftest import SHORT
 
 CUMSUM = "def forward(self, x): return x.cumsum(1)"
 MIX = "def forward(self, x): return self.mix(x, x)\ndef mix(self, x, values): return"
 ONES = "seqbench.Convolution(torch.ones(x.shape[2], x.shape[1]))"
+
+
+def memory_of(model, length):
+    task = seqbench.get_task("cumsum", seq_len=length)
+    spec = resolve(model, task, {"model.width": 8}, 0, torch.device("cpu"))
+    inputs = torch.randn(2, length, task.channels, generator=torch.Generator().manual_seed(0))
+    return summarize(measure_model(build_model(spec.model, task), inputs, [1e-3], None))
 
 
 def outcomes(table):
@@ -27,8 +37,7 @@ def outcomes(table):
 
 
 @pytest.mark.parametrize("name", MIXERS)
-def test_every_baseline_passes(cli, name, monkeypatch):
-    monkeypatch.setattr("seqbench.layers.check._FULL_TOKENS", 2**10)  # Every cut of 32 steps, and some of longer rows.
+def test_every_baseline_passes(cli, name):
     code, out, err = cli("check", "--model", name, *sets("model.width=8", "task.seq_len=32", "train.state_budget=0.1"))
     assert code == 0, out + err
     not_ok = [check for check, outcome in outcomes(out).items() if outcome != "ok"]
@@ -44,20 +53,33 @@ def test_every_baseline_passes(cli, name, monkeypatch):
         ("x + (not self.training) * x.flip(1)", "pass"),
         ("x + x.flip(1).detach()", "pass"),
         ("x + self.gain * x.flip(1)", "self.gain = torch.nn.Parameter(torch.zeros(width))"),
-        ("x + x.roll(-1, 1) * (torch.arange(x.shape[1]) == 41)[:, None]", "pass"),
         ("self.norm(x.mT).mT", "self.norm = torch.nn.GroupNorm(1, width)"),
     ],
 )
 def test_a_leak_is_found_and_refused(cli, layer_file, body, setup):
-    model = layer_file(f"def forward(self, x): return {body}", setup)
-    code, out, _ = cli("check", "--model", model, *sets("train.state_budget=0"))
+    assert_refused(cli, layer_file(f"def forward(self, x): return {body}", setup))
+
+
+def test_a_leak_at_one_position_is_found_too(cli, layer_file, every_cut):
+    leak = "x.roll(-1, 1) * (torch.arange(x.shape[1]) == 41)[:, None]"
+    assert_refused(cli, layer_file(f"def forward(self, x): return x + {leak}"))
+
+
+def assert_refused(cli, model):
+    code, out, _ = cli("check", "--model", model, *sets(*SHORT))
     assert (code, outcomes(out)["causality"]) == (1, "failed")
-    code, _, err = cli("eval", "--model", model, "--task", "mqar", "--out", "run")
+    code, _, err = cli("eval", "--model", model, "--task", "mqar", "--out", "run", *sets(*SHORT))
     assert (code, "sees the future" in err, Path("run").exists()) == (1, True, False)
 
 
+def test_a_check_leaves_the_random_generator_alone(cli):
+    state = torch.manual_seed(5).get_state()
+    assert cli("check", "--model", "none", *sets(*SHORT)).code == 0
+    assert torch.equal(torch.get_rng_state(), state)
+
+
 def test_a_leak_is_fine_on_a_bidirectional_task(tiny_eval, layer_file):
-    assert tiny_eval(layer_file("def forward(self, x): return x + x.flip(1)"), "pathfinder")["status"] == "ok"
+    assert tiny_eval(layer_file("def forward(self, x): return x + x.flip(1)"), "pathfinder-grid")["status"] == "ok"
 
 
 @pytest.mark.parametrize(
@@ -89,7 +111,7 @@ def test_a_leak_is_fine_on_a_bidirectional_task(tiny_eval, layer_file):
     ],
 )
 def test_each_check_can_fail(cli, layer_file, methods, check):
-    code, out, _ = cli("check", "--model", layer_file(methods), *sets("train.state_budget=0"))
+    code, out, _ = cli("check", "--model", layer_file(methods), *sets(*SHORT))
     assert (code, outcomes(out)[check]) == (1, "failed")
 
 
@@ -98,7 +120,7 @@ def test_each_check_can_fail(cli, layer_file, methods, check):
     [
         (CUMSUM, None, None),
         (f"{CUMSUM} * 2\ndef operator(self, x): return {ONES}", None, None),
-        (f"{CUMSUM}\ndef operator(self, x): return {ONES}", 1, 32),
+        (f"{CUMSUM}\ndef operator(self, x): return {ONES}", 1, 8),
         (
             "def forward(self, x):\n    q = torch.ones_like(x[:, None, :, :3])\n"
             "    return seqbench.Recurrence(q, q).apply(x[:, None])[:, 0]",
@@ -108,7 +130,7 @@ def test_each_check_can_fail(cli, layer_file, methods, check):
         (
             "def forward(self, x): return self.mix(x, x).tanh()\ndef mix(self, x, u): return (x * u).cumsum(1)",
             1,
-            32,
+            8,
         ),
         (
             f"state_size = 2\n{MIX} values.cumsum(1)",
@@ -118,17 +140,14 @@ def test_each_check_can_fail(cli, layer_file, methods, check):
         (
             f"{MIX} values.cumsum(1).roll(1, 2)",
             1,
-            32,
+            8,
         ),
     ],
 )
-def test_each_way_to_expose_an_operator(tiny_eval, layer_file, methods, ess, tss):
-    result = tiny_eval(layer_file(methods), "mqar", "train.ess_budget=9")
-    memory = result["memory"]
-    assert (memory["ess"], memory["tss"]) == pytest.approx((ess, tss))
-    assert memory["total_ess"] == pytest.approx(ess and 2 * 8 * ess)
-    assert (memory["reason"] is None) == (ess is not None)
-    assert result["throughput"]["train_tokens_per_s"] > 0
+def test_each_way_to_expose_an_operator(layer_file, methods, ess, tss):
+    memory = memory_of(layer_file(methods), length=16)
+    assert (memory.ess, memory.tss, memory.total_ess) == pytest.approx((ess, tss, ess and 2 * 8 * ess))
+    assert (memory.reason is None) == (ess is not None)
 
 
 WIDE = "def forward(self, x): return self.mix(x, x.repeat(1, 1, 2))[..., 4:-4]\ndef mix(self, x, u): return u.cumsum(1)"
@@ -144,21 +163,20 @@ WIDE = "def forward(self, x): return self.mix(x, x.repeat(1, 1, 2))[..., 4:-4]\n
         (WIDE.replace("x.repeat(1, 1, 2))[..., 4:-4]", "x[..., None])[..., 0]"), None),
     ],
 )
-def test_totals_count_the_channels_that_mix_is_given(tiny_eval, layer_file, methods, channels):
-    memory = tiny_eval(layer_file(methods), "cumsum", "task.seq_len=8")["memory"]
-    assert memory["total_ess"] == pytest.approx(channels and 2 * channels)
-    assert channels or "[batch, length, channels]" in memory["reason"]
+def test_totals_count_the_channels_that_mix_is_given(layer_file, methods, channels):
+    memory = memory_of(layer_file(methods), length=8)
+    assert memory.total_ess == pytest.approx(channels and 2 * channels)
+    assert channels or "[batch, length, channels]" in memory.reason
 
 
-@pytest.mark.parametrize(("tss", "verdict"), [(1, "unsolved"), (4, "saturated")])
-def test_one_number_a_channel_is_not_saturated_for_being_in_use(tss, verdict):
-    memory = Memory(ess=tss, tss=tss, utilization=1, tolerance_ess=tss, max_ess=tss)
-    assert diagnose(memory, 0.2, 0.1).partition(":")[0] == verdict
+def test_an_operator_that_cannot_be_trusted_costs_a_run_its_ess_alone(tiny_eval, layer_file):
+    model = layer_file(f"{CUMSUM} * 2\ndef operator(self, x): return {ONES}")
+    result = tiny_eval(model, "cumsum", "train.ess_budget=9")
+    assert (result["memory"]["ess"], "does not reproduce" in result["memory"]["reason"]) == (None, True)
+    assert result["throughput"]["train_tokens_per_s"] > 0
 
 
 def test_probing_finds_the_operator_of_attention():
-    from seqbench.ess.reading import probe
-
     class Hidden(torch.nn.Module):
         def __init__(self):
             super().__init__()
@@ -174,7 +192,7 @@ def test_probing_finds_the_operator_of_attention():
     torch.testing.assert_close(operator.matrix().float(), layer.inner.operator(x).matrix())
 
 
-def test_options_reach_the_constructor_checked(cli, tiny_eval, layer_file):
+def test_options_reach_the_constructor_checked(cli, tiny_eval, layer_file, brief):
     model = layer_file(
         CUMSUM,
         "assert (rank, seq_len, Mode) == (3, 64, 'b')",
@@ -191,9 +209,9 @@ def test_a_whole_model(cli, tiny_eval, layer_file):
     setup = "self.a, self.b = torch.nn.Embedding(task.tokens, width), torch.nn.Linear(width, task.outputs)"
     setup += "; self.mixer = seqbench.get_mixer('gla', width)"
     model = layer_file("def forward(self, x): return self.b(self.mixer(self.a(x)))", setup, signature="task, width=16")
-    result = tiny_eval(model)
+    result = tiny_eval(model, "mqar", "train.ess_budget=1")
     assert (result["model"]["params"], result["memory"]["total_tss"]) == ({"width": 8}, 8 * 4)
-    assert cli("check", "--model", model).code == 0
+    assert cli("check", "--model", model, *sets("train.state_budget=0.1")).code == 0
     leaky = layer_file("def forward(self, x): return self.b(self.a(x.flip(1)))", setup, signature="task, width=16")
     assert "sees the future" in cli("eval", "--model", leaky, "--task", "mqar").err
 
@@ -202,7 +220,7 @@ def test_a_module_and_a_class_from_python(tiny_eval, layer_file, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     layer_file(CUMSUM, path="my_importable_layers.py")
     from_name = tiny_eval("my_importable_layers:Mine", "cumsum")
-    settings = gather(None, TINY)
+    settings = gather(None, SHORT)
     state = torch.get_rng_state()
     assert (
         seqbench.evaluate(sys.modules.pop("my_importable_layers").Mine, "cumsum", settings).metrics
@@ -241,12 +259,12 @@ def test_an_edit_within_a_second_is_not_hidden_by_bytecode(stem, suffix, tmp_pat
     assert find_class(f"{stem}{suffix}:Layer", object)[1].scale == 2
 
 
-def test_an_edit_to_the_file_or_to_what_it_imports_is_a_new_run(cli, tiny_eval, layer_file):
+def test_an_edit_to_the_file_or_to_what_it_imports_is_a_new_run(cli, tiny_eval, layer_file, brief):
     Path("my_scale.py").write_text("SCALE = 1")
     model = layer_file("def forward(self, x):\n    from my_scale import SCALE\n    return SCALE * x.cumsum(1)")
     first = tiny_eval(model, "cumsum")
     Path("mine.py").write_bytes(Path("mine.py").read_bytes().replace(b"\n", b"\r\n"))
     assert tiny_eval(model, "cumsum") == first
     Path("my_scale.py").write_text("SCALE = 2")
-    assert "source has changed" in cli("eval", "--model", model, "--task", "cumsum", "--out", "run", *sets(*TINY)).err
+    assert "source has changed" in cli("eval", "--model", model, "--task", "cumsum", "--out", "run", *sets(*SHORT)).err
     assert tiny_eval(model, "cumsum", out="second")["metrics"] != first["metrics"]

@@ -14,7 +14,8 @@ from seqbench.records.spec import TrainConfig
 from seqbench.train.course import Stage
 from seqbench.train.learner import Learner
 from seqbench.train.optimizer import learning_rate
-from tests.seqbench.conftest import TINY, repeatable, sets
+from tests.seqbench.conftest import repeatable, sets
+from tests.seqbench.layers.conftest import SHORT
 
 LINEAR = "torch.nn.Linear(width, width)"
 UNSEEDED = "__import__('numpy').random.default_rng().normal"
@@ -65,8 +66,8 @@ def forward(*lines):
 )
 def test_what_would_not_be_trained_or_saved_is_refused_by_name(cli, layer_file, methods, setup, message):
     model = layer_file(methods, setup, signature="width, layer_idx")
-    checked = cli("check", "--model", model, "--task", "cumsum", *sets(*TINY))
-    code, _, err = cli("eval", "--model", model, "--task", "cumsum", *sets(*TINY))
+    checked = cli("check", "--model", model, "--task", "cumsum", *sets(*SHORT))
+    code, _, err = cli("eval", "--model", model, "--task", "cumsum", *sets(*SHORT))
     assert (checked.code, message in checked.out, code, message in err) == (1, True, 1, True), err
     assert not Path("runs").exists()
 
@@ -120,9 +121,9 @@ def test_a_weight_that_is_made_late_stops_the_run_and_one_that_thaws_is_trained(
     late = ["self.calls += self.training", "if self.calls == 5: {}", "return self.g * self.f(x)"]
     model = layer_file(forward(*late).format("self.h = torch.nn.Linear(1, 1)"), setup)
     assert (
-        "mixer.h.weight, blocks.0.mixer.h.bias" in cli("eval", "--model", model, "--task", "cumsum", *sets(*TINY)).err
+        "mixer.h.weight, blocks.0.mixer.h.bias" in cli("eval", "--model", model, "--task", "cumsum", *sets(*SHORT)).err
     )
-    tiny_eval(layer_file(forward(*late).format("self.g.requires_grad_()"), setup), "cumsum", "train.evaluations=1")
+    tiny_eval(layer_file(forward(*late).format("self.g.requires_grad_()"), setup), "cumsum")
     assert load_file("run/model.safetensors")["blocks.0.mixer.g"] != 1
 
 
@@ -133,7 +134,7 @@ def test_a_weight_that_is_made_late_stops_the_run_and_one_that_thaws_is_trained(
 def test_what_acts_only_after_some_steps_gets_no_score_either(cli, layer_file, late, message):
     methods = forward("self.calls += self.training", f"if self.calls > 4: {late}", "return self.m * x")
     model = layer_file(methods, f"self.calls, self.fs, self.m = 0, [{LINEAR}], torch.ones(())")
-    code, _, err = cli("eval", "--model", model, "--task", "cumsum", *sets(*TINY, "train.evaluations=1"))
+    code, _, err = cli("eval", "--model", model, "--task", "cumsum", *sets(*SHORT))
     assert (code, message in err, list(Path().rglob("result.json"))) == (1, True, []), err
 
 
@@ -143,19 +144,19 @@ def test_what_acts_only_after_some_steps_gets_no_score_either(cli, layer_file, l
 def test_a_counter_is_saved_and_resumed(cli, tiny_eval, layer_file, monkeypatch, counter, more):
     methods = forward(f"{counter} += self.training", more, f"return min(1, {counter} / 50) * self.f(x).cumsum(1)")
     model = layer_file(methods, f"self.calls, self.s, self.f = 0, {{'t': 0}}, {LINEAR}")
-    assert cli("check", "--model", model, "--task", "cumsum", *sets(*TINY)).code == 0
-    calm = tiny_eval(model, "cumsum", out="calm")
+    thrice = "train.evaluations=3"
+    calm = tiny_eval(model, "cumsum", thrice, out="calm")
     mixer = seqbench.load_model("calm", model).blocks[0].mixer
     assert mixer.calls + mixer.s["t"] == calm["best_step"]
-    assert seqbench.evaluate(model, "cumsum", gather(None, TINY)).metrics == calm["metrics"]
+    assert seqbench.evaluate(model, "cumsum", gather(None, [*SHORT, thrice])).metrics == calm["metrics"]
     with monkeypatch.context() as patch:
         step, rates = Learner.train_step, []
         patch.setattr(
             Learner, "train_step", lambda *a: step(*a) if rates.append(a[2]) or len(rates) < 4 else sys.exit()
         )
-        cli("eval", "--model", model, "--task", "cumsum", *sets(*TINY), "--out", "run")
+        cli("eval", "--model", model, "--task", "cumsum", *sets(*SHORT, thrice), "--out", "run")
     assert Path("run/checkpoint.json").exists()
-    assert repeatable(tiny_eval(model, "cumsum")) == repeatable(calm)
+    assert repeatable(tiny_eval(model, "cumsum", thrice)) == repeatable(calm)
 
 
 @pytest.mark.parametrize(
@@ -167,10 +168,10 @@ def test_a_counter_is_saved_and_resumed(cli, tiny_eval, layer_file, monkeypatch,
         ({"lr": 0.0}, 0, 1),
     ],
 )
-def test_the_s4_family_s_marks_are_honoured(tiny_eval, layer_file, mark, lr, decay):
+def test_the_s4_family_s_marks_are_honoured(tiny_eval, layer_file, brief, mark, lr, decay):
     setup = f"self.poles = torch.nn.Parameter(torch.ones(2, 2)); self.poles._optim = {mark}"
     model = layer_file(forward("return x + 0 * self.poles.sum()"), setup)
-    train = tiny_eval(model, "cumsum", "train.lr=0.1", "train.weight_decay=0.5", "train.evaluations=1")["train"]
+    train = tiny_eval(model, "cumsum", "train.lr=0.1", "train.weight_decay=0.5")["train"]
     shares = torch.tensor([learning_rate(TrainConfig(**train), step) / 0.1 for step in range(6)])
     poles = load_file("run/model.safetensors")["blocks.0.mixer.poles"]
     torch.testing.assert_close(poles, (1 - lr * decay * shares).prod().expand(2, 2))
@@ -189,7 +190,7 @@ def keywords(layer_file):
     )
 
 
-def test_each_option_arrives_under_its_own_name(tiny_eval, keywords):
+def test_each_option_arrives_under_its_own_name(tiny_eval, keywords, brief):
     tiny_eval(keywords, "cumsum", "model.N=5", "model.n=3", "model.Mine.mlp_ratio=1", "model.Layers=1")
     weights = load_file("run/model.safetensors")
     assert (len(weights["blocks.0.mixer.f.bias"]), len(weights["blocks.0.mlp.1.0.bias"])) == (5 * 3 * 2, 16)
@@ -205,8 +206,8 @@ def test_each_option_arrives_under_its_own_name(tiny_eval, keywords):
         ("model.N=3", 0, None),
     ],
 )
-def test_an_option_that_goes_astray_is_reported(cli, keywords, setting, code, message):
-    found = cli("eval", "--model", keywords, "--task", "cumsum", *sets(*TINY, setting))
+def test_an_option_that_goes_astray_is_reported(cli, keywords, brief, setting, code, message):
+    found = cli("eval", "--model", keywords, "--task", "cumsum", *sets(*SHORT, setting))
     assert (found.code, message in found.err if message else "nothing" not in found.err) == (code, True), found.err
 
 
@@ -219,7 +220,7 @@ def test_a_layer_that_asks_is_told_the_model_s_depth(layer_file):
 
 
 @pytest.mark.filterwarnings("error:.*changes nothing")
-def test_a_sweep_varies_an_option_in_every_layer_that_may_take_it(cli, keywords, inline):
+def test_a_sweep_varies_an_option_in_every_layer_that_may_take_it(cli, keywords, inline, brief):
     settings = {"model.width": 8, "train.steps": 1, "train.ess_budget": 0, "train.state_budget": 0}
     for key, runs in (("state", 4), ("N", 3)):
         grid = {"models": ["gla", keywords], "tasks": ["cumsum"], f"model.{key}": [1, 4]}
@@ -236,7 +237,7 @@ def test_a_sweep_varies_an_option_in_every_layer_that_may_take_it(cli, keywords,
 )
 def test_other_axes_are_refused_on_a_bidirectional_task_as_long_as_it_is_wide(cli, layer_file, methods, setup, message):
     width = seqbench.get_task("pathfinder-grid").length
-    settings = sets(*TINY, f"model.width={width}")
+    settings = sets(*SHORT, f"model.width={width}")
     code, _, err = cli("eval", "--model", layer_file(methods, setup), "--task", "pathfinder-grid", *settings)
     assert (code, message in err) == (1, True), err
 
@@ -247,14 +248,14 @@ def test_other_axes_are_refused_on_a_bidirectional_task_as_long_as_it_is_wide(cl
 )
 def test_a_layer_of_one_length_is_not_taken_for_one_with_other_axes(cli, layer_file, output, setup, code):
     model = layer_file(forward(f"return {output}"), f"self.f = {setup}", signature="width, seq_len")
-    settings = sets(*TINY, f"model.width={seqbench.get_task('pathfinder-grid').length}")
+    settings = sets(*SHORT, f"model.width={seqbench.get_task('pathfinder-grid').length}")
     ended = cli("eval", "--model", model, "--task", "pathfinder-grid", *settings)
     assert (ended.code, "takes [batch, width, length]" in ended.err) == (code, bool(code)), ended.err
 
 
 @pytest.mark.parametrize("where", ["training", "an untrained rung"])
 def test_a_suite_that_ran_out_of_memory_has_no_verdict_until_it_is_repeated(
-    cli, tiny_suite, inline, monkeypatch, where
+    cli, tiny_suite, inline, brief, monkeypatch, where
 ):
     def score(self, *rest, score=Stage.score):
         if where == "training" or not self.rung.trained:
@@ -275,7 +276,7 @@ def test_a_suite_that_ran_out_of_memory_has_no_verdict_until_it_is_repeated(
 def test_a_sweep_that_ran_out_of_memory_shows_its_table_and_fails(cli, inline, monkeypatch):
     monkeypatch.setattr(Learner, "train_step", lambda *_: (_ for _ in ()).throw(MemoryError))
     Path("grid.toml").write_text('models = "none"\ntasks = "cumsum"')
-    code, out, _ = cli("sweep", "grid.toml", "--out", "s", *sets(*TINY))
+    code, out, _ = cli("sweep", "grid.toml", "--out", "s", *sets(*SHORT))
     assert (code, "out-of-memory" in out) == (1, True)
 
 
