@@ -1,1 +1,0 @@
-from seqbench.ess.reading import declared_size as declared_size
