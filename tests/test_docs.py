@@ -16,7 +16,7 @@ from seqbench.tasks.ladders import ladder_names
 from seqbench_baselines.config import BackboneConfig
 from seqbench_baselines.registry import MIXERS
 from seqbench_generators.registry import TASKS
-from tests.seqbench.conftest import _brief_timing, inline, sets, tiny_suite  # noqa: F401
+from tests.seqbench.conftest import _brief_timing, brief, inline, sets, tiny_suite  # noqa: F401
 
 ROOT = Path(__file__).parents[1]
 PAGES = [
@@ -108,7 +108,7 @@ def test_from_a_ladder_s_file_to_its_rungs(cli):
     ]
 
 
-@pytest.mark.usefixtures("inline")
+@pytest.mark.usefixtures("inline", "brief")
 def test_from_a_layer_s_file_to_a_latex_table_and_a_frontier(cli, tiny_suite):  # noqa: F811
     """With one rate, two seeds and two steps."""
     suite = tiny_suite / "frontier-v1.toml"
@@ -117,6 +117,7 @@ def test_from_a_layer_s_file_to_a_latex_table_and_a_frontier(cli, tiny_suite):  
     for old, new in (changes | {"train = {": f"train = {{ {short}"}).items():
         suite.write_text(suite.read_text().replace(old, new))
     follow(cli, "reports", "decaying.py")
+    run(cli, ["seqbench check --model decaying.py:Decaying --task cummax --set model.width=8 --set task.seq_len=8"])
     models = ["Decaying", "attention", "dlr", "gla", "based"]
     assert re.findall(r"^(\w+) & .*\\pm", Path("table.tex").read_text(), re.MULTILINE) == models
     assert re.findall(r"^recall,(\w+),", Path("frontier.csv").read_text(), re.MULTILINE) == sorted(
@@ -125,6 +126,7 @@ def test_from_a_layer_s_file_to_a_latex_table_and_a_frontier(cli, tiny_suite):  
     assert Path("frontier.pdf").read_bytes().startswith(b"%PDF")
 
 
+@pytest.mark.usefixtures("brief")
 def test_from_real_data_to_scores_past_their_floors(cli):
     exec(blocks("../benchmarks/README#scores-on-real-data", "python")[0], {})
     commands = blocks("data#your-own-data", "sh")[0].splitlines()
@@ -135,6 +137,7 @@ def test_from_real_data_to_scores_past_their_floors(cli):
     assert digits["accuracy"] > digits["floor"] + 0.1
 
 
+@pytest.mark.usefixtures("brief")
 def test_measuring_a_finished_run(cli):
     run(cli, blocks("results", "sh")[0].splitlines(), BRIEF + sets("train.batch_size=2", "train.state_budget=0"))
     result = only_result()
