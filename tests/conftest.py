@@ -7,7 +7,9 @@ from hypothesis import HealthCheck, settings
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
+os.environ["WANDB_MODE"] = "offline"
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tests run side by side, one to a core.
+gc.set_threshold(50_000)  # At the usual 700, collecting takes a tenth of the time, mostly in imports and compilers.
 
 settings.register_profile(
     "quick",

@@ -379,7 +379,7 @@ ELSEWHERE = """
 import torch
 from seqbench_baselines.functional import head_norm
 x = torch.randn(2, 2, 5, 19)
-torch.testing.assert_close(head_norm(x), head_norm(x.double()).float())
+assert torch.allclose(head_norm(x), head_norm(x.double()).float(), rtol=1.3e-6, atol=1e-5)
 """
 
 
