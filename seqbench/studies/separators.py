@@ -8,8 +8,8 @@ import torch
 from seqbench.core import devices
 from seqbench.core.errors import BadInput
 from seqbench.ess.measure import measure_ess
-from seqbench.ess.model import mixer_inputs
 from seqbench.ess.reading import read_operators
+from seqbench.ess.running import mixer_inputs
 from seqbench.studies.corpus import SEPARATOR
 from seqbench.train.stored import stored_model, stored_run
 from seqbench_generators.rng import Array
