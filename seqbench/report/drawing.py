@@ -128,8 +128,7 @@ def draw(
     across = 2 if len(panels) == 4 else min(4, len(panels))
     down, height = math.ceil(len(panels) / across), 2.3 if across <= 2 else 1.6
     height = 0.7 + 0.15 * len(styles) if kind.form == "bars" else height
-    figure = new_figure(_COLUMN_INCHES if across == 1 else _PAGE_INCHES, down * height + 0.1)
-    figure.set_dpi(200)
+    figure = new_figure(_COLUMN_INCHES if across == 1 else _PAGE_INCHES, down * height + 0.1, dpi=200)
     for place, (title, own) in enumerate(panels.items()):
         axes = figure.add_subplot(down, across, place + 1)
         if kind.form == "bars":

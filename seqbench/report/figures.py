@@ -14,8 +14,8 @@ from seqbench.core.files import atomic, refuse_to_replace
 _FORMATS = (".png", ".svg", ".pdf")
 
 
-def new_figure(width: float, height: float) -> Figure:
-    return Figure(figsize=(width, height), layout="constrained", dpi=110)
+def new_figure(width: float, height: float, dpi: int = 110) -> Figure:
+    return Figure(figsize=(width, height), layout="constrained", dpi=dpi)
 
 
 def log_axis(axes: Axes, base: int = 2) -> None:

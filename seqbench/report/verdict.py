@@ -19,7 +19,7 @@ from seqbench_baselines.config import BackboneConfig
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_NAMED_LINES = 5
+_NAMED_LINES, _NO_MIXING = 5, "no mixing"
 
 
 def _other_depth(suite: str, scores: Sequence[Score]) -> str:
@@ -137,14 +137,15 @@ def picture(finished: Finished, label: str) -> "Figure | None":
         return None
     rivals = rivals_of(own)
     others = sorted(rivals.keys() - {*HEADLINE, CONTROL}, key=lambda name: (-overall(rivals[name]).mean, name))
-    named = [*[name for name in (*HEADLINE, *others) if name in rivals][:_NAMED_LINES], CONTROL]
+    named = [name for name in (*HEADLINE, *others) if name in rivals][:_NAMED_LINES]
     label = f"{label} (this run)" if label in rivals else label
-    scores = [score.named(label) for score in own]
-    for theirs in rivals.values():
-        scores += [rival._replace(task=score.task) for rival, score in zip(theirs, own, strict=True)]
+    scores = []
+    for name, theirs in {label: own, **rivals}.items():
+        shown = _NO_MIXING if name == CONTROL else name
+        scores += [score._replace(task=mine.task).named(shown) for score, mine in zip(theirs, own, strict=True)]
     kind = KINDS["frontier" if is_frontier(verdict.suite) else "ladders"]
-    title = f"{label} on {verdict.suite}, from {counted(len(own[0].seeds), 'seed')}. {_other_depth(verdict.suite, own)}"
-    return draw(list(kind.points(scores)), kind, [label, *named], [title], faint=rivals.keys() - named)
+    title = f"{label} on {verdict.suite}. A bar is the range of the seeds. {_other_depth(verdict.suite, own)}"
+    return draw(list(kind.points(scores)), kind, [label, *named, _NO_MIXING], [title], rivals.keys() - named)
 
 
 def save_picture(finished: Finished) -> "tuple[Figure, Path] | None":

@@ -65,12 +65,13 @@ class Ability(NamedTuple):
         ]
         return ", and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
 
+    def times(self, outcome: Outcome) -> int:
+        return sum(match.gap.outcome() == outcome for match in self.headline)
+
     @property
-    def merit(self) -> tuple[int, float]:
-        """Its leads less its deficits, and then its mean lead. Without baselines, its score."""
-        outcomes = [match.gap.outcome() for match in self.headline]
-        lead = mean(match.gap.value for match in self.headline)
-        return outcomes.count("ahead") - outcomes.count("behind"), self.own.mean if lead is None else lead
+    def lead(self) -> float:
+        """Its mean lead. Without baselines, its score."""
+        return self.own.mean - (mean(match.rival.mean for match in self.headline) or 0.0)
 
 
 def _with_overall(scores: Sequence[Score]) -> dict[str, Score]:
@@ -103,7 +104,8 @@ def _sentences(name: str, found: Sequence[Ability]) -> list[str]:
     result = f"it scores {whole.own.mean:.2f} out of 1" + (f", which is {whole.standing}" if whole.headline else "")
     if not each:
         return [f"{name} was tested on one ability, {whole.name}.", f"There {result}.", "Nothing else was measured."]
-    best, *middle, worst = sorted(each, key=lambda ability: ability.merit, reverse=True)
+    best, *others = sorted(each, key=lambda ability: (ability.times("ahead"), ability.lead), reverse=True)
+    worst, *middle = sorted(others, key=lambda ability: (not ability.times("behind"), ability.lead))
     middle = middle if best.standing != worst.standing else []
     return [
         f"{'Against the baselines, ' if whole.headline else ''}{name} does best at {_extreme(best, middle)}.",
@@ -184,6 +186,8 @@ def closing(found: Sequence[Ability]) -> str:
         )
     if found[0].matches and len(first.seeds) == 1:
         key.append("One seed shows no spread, so the intervals assume that of the less steady baselines.")
+    if found[0].matches and first.one_rate:
+        key.append("The baselines' scores are from the same learning rate as the layer's.")
     if not (commands := list(_commands(found))):
         return paragraph(" ".join(key))
     heading = "More seeds could decide what is undecided. These are the cheapest commands that may do it:"
