@@ -11,7 +11,7 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import EngFormatter
+from matplotlib.ticker import EngFormatter, LogLocator
 
 from seqbench.core.errors import BadInput
 from seqbench.core.files import write_text
@@ -65,6 +65,9 @@ def _lines(axes: Axes, points: list[Point], styles: dict[str, Style], form: str)
     if form == "lines" and len(levels) <= 8:
         ticks = levels[::2] if sum(len(f"{level:g}") for level in levels) > 14 else levels
         axes.set(xticks=ticks, xlim=(levels[0] / 1.2, levels[-1] * 1.2))
+    if form == "frontier":
+        axes.set_xlim(levels[0] / 1.5, levels[-1] * 1.5)
+        axes.xaxis.set_major_locator(LogLocator(2, numticks=5))
     if first.y_name not in ("tokens/s", "ESS", "perplexity"):
         axes.set_ylim(max(-1, min(0, low)) - 0.03, 1.03)
     elif high > 30 * low > 0:
@@ -86,6 +89,8 @@ def _bars(axes: Axes, points: list[Point], series: list[str]) -> None:
             axes.plot(each.y, place, color="black", **_CROSS)
     axes.set_yticks(range(len(series)), [literal(number(name)) for name in series])
     axes.set(xlabel="numbers a channel" if points[0].y_name == "ESS" else "", ylim=(len(series) - 0.5, -0.5))
+    if points[0].y_name == "score" and max(xs) <= 1:  # A perplexity's floor is higher.
+        axes.set_xlim(max(-1, min(0, *ys)), 1.02)
 
 
 def _marker(shape: str, face: str) -> Line2D:
