@@ -29,7 +29,7 @@ _MEANINGS = {
     "routing by content": "picking out inputs by what they hold",
     "state tracking": "following a state that each step changes, such as parity",
     "composition": "chaining several steps, such as along a path",
-    OVERALL: "the mean of the abilities above",
+    OVERALL: "the mean of those above",
 }
 
 
@@ -110,7 +110,7 @@ def _sentences(name: str, found: Sequence[Ability]) -> list[str]:
     return [
         f"{'Against the baselines, ' if whole.headline else ''}{name} does best at {_extreme(best, middle)}.",
         f"It does worst at {_extreme(worst, middle)}.",
-        f"Over all {len(each)} abilities {result}.",
+        f"Overall {result}.",
     ]
 
 

@@ -86,7 +86,7 @@ def rungs_hash(rungs: Iterable[Any]) -> str:
 
 
 class _File(BaseModel):
-    """docs/ladders.md explains the keys."""
+    """docs/tasks.md explains the keys."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
