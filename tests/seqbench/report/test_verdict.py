@@ -57,7 +57,7 @@ def test_each_baseline_gets_an_outcome_and_an_interval():
     assert "behind deltanet 0.90 -0.10 [-0.12, -0.08] the best baseline" in text
     assert "times the" not in text
     assert (text.count("undecided against attention 0.69"), text.count("seqbench eval --model Mine")) == (1, 1)
-    assert "+0.00 [-1.00, +1.00]" in said([ladder("Mine", "recall", [0.2, 0.6, 1.0])])
+    assert "+0.00 [-1.00, +1.00]" in said([ladder("Mine", "recall", [0.0, 0.8, 1.0])])
 
 
 def test_an_interval_that_ends_near_zero_agrees_with_its_word():
