@@ -124,21 +124,24 @@ def _larger(own: Score, rival: Score) -> Iterator[str]:
         mine, theirs = (mean(getattr(score.size, what) for score in side.tasks) for side in (own, rival))
         bound, unsure = (what == "state" and any(s.size.lower_bound for s in side.tasks) for side in (own, rival))
         if mine and theirs and not unsure and mine >= _LARGER * theirs:
-            yield f"{'at least ' if bound else ''}{mine / theirs:.1f} times the {what}"
+            yield f"{'at least ' if bound else ''}{mine / theirs:.{0 if mine >= 10 * theirs else 1}f} times the {what}"
         elif theirs is not None and (mine is None or bound or mine > theirs * _LARGER):
             yield f"perhaps more {what}"
 
 
 def _match_row(own: Score, match: Match) -> list[str]:
     rival, (value, low, high), outcome = match.rival, match.gap, match.gap.outcome()
-    notes = ["the best baseline"] if match.is_best else []
+    notes = ["the best baseline at this"] if match.is_best else []
     if outcome == "ahead" and own.tasks[0].rungs and _on_trained(own) - _on_trained(rival) < _LEAST_LEAD:
-        notes.append("only on rows longer than it trained on")
+        notes.append("only on inputs longer than it trained on")
     if outcome == "ahead" and (sizes := list(_larger(own, rival))):
-        notes.append(f"with {listed(sizes)}")
+        notes.append(f"yours has {listed(sizes)}")
+    if outcome == "behind" and (sizes := [size for size in _larger(rival, own) if "times" in size]):
+        notes.append(f"theirs has {listed(sizes)}")
     # An end that rounds to zero keeps its sign, which says whether the interval holds zero.
     interval = f"{value:+z.2f} [{max(low, -1):+.2f}, {min(high, 1):+.2f}]"
-    return [f"  {_AGAINST[outcome]} {rival.model.name}", f"{rival.mean:.2f}", interval, "; ".join(notes)]
+    scores = [f"{own.mean:.2f}", f"{rival.mean:.2f}", interval]
+    return [f"  {_AGAINST[outcome]} {rival.model.name}", *scores, "; ".join(notes)]
 
 
 def _commands(found: Sequence[Ability]) -> Iterator[str]:
@@ -154,11 +157,21 @@ def paragraph(text: str) -> str:
     return textwrap.fill(number(text), _COLUMNS, break_on_hyphens=False)
 
 
+def _limits(whole: Ability) -> Iterator[str]:
+    first = whole.own.tasks[0]
+    if whole.matches:
+        yield f"Tied means within {TIE}, and undecided means too close to call from these seeds."
+    if whole.matches and len(first.seeds) == 1:
+        yield "With one seed, the intervals are estimates, borrowed from the noisier baselines."
+    if whole.matches and first.one_rate:
+        yield "All scores are at one learning rate. The leaderboard tunes it, so its numbers differ."
+
+
 def opening(name: str, found: Sequence[Ability], caveats: Sequence[str]) -> str:
     """The three sentences, what limits them, and each ability's figures."""
-    parts = ["\n".join(map(paragraph, _sentences(name, found))), paragraph(" ".join(caveats))]
+    parts = ["\n".join(map(paragraph, _sentences(name, found))), paragraph(" ".join([*caveats, *_limits(found[-1])]))]
     rows = [_match_row(ability.own, match) for ability in found for match in ability.matches]
-    lines = iter(Table(["", "its score", "difference", ""], rows).text().splitlines())
+    lines = iter(Table(["", "yours", "theirs", "gap [95% interval]", ""], rows).text().splitlines())
     header, blocks = next(lines), []
     for ability in found:
         meaning = f" ({_MEANINGS[ability.name]})" if ability.name in _MEANINGS else ""
@@ -168,26 +181,22 @@ def opening(name: str, found: Sequence[Ability], caveats: Sequence[str]) -> str:
 
 
 def closing(found: Sequence[Ability]) -> str:
-    """What the words mean, and how to decide what is undecided."""
-    first, key = found[0].own.tasks[0], []
-    if first.rungs:
+    """What the table's columns mean, and how to decide what is undecided."""
+    scores, key = found[-1].own.tasks, ["Spread is the standard deviation over seeds."]
+    if scores[0].rungs:
         key.append(
-            "A ladder is one task at several difficulties. Its score is the mean over them, from 0 for guessing to 1, "
-            f"and its reach is the difficulty up to which the accuracy or R² is at least {SOLVED}."
+            "A ladder is one task at several difficulties, and its score is the mean over them, from 0 for guessing "
+            f"to 1. Reach is the difficulty up to which the accuracy or R² stays above {SOLVED}, interpolated; "
+            '"under" means that it misses that even on the easiest. State is all the numbers that the whole model '
+            "carries from step to step. Tokens/s is for training, and is blank if the machine was busy."
         )
-    key.append(
-        "TSS is the state that one channel of the layer holds, and ESS how much of that it uses. "
-        "State is all the numbers that the whole model carries from step to step."
-    )
-    if found[0].matches:
+    if any(score.measured("ess") is not None for score in scores):
         key.append(
-            "A difference is the layer's score less the baseline's, with its 95% interval over seeds. It is tied if "
-            f"the interval is within {TIE} of zero, and otherwise undecided if the interval includes zero."
+            "TSS (theoretical state-size) is how many numbers each channel of the layer holds, and ESS (effective "
+            "state-size) how many of those it uses."
         )
-    if found[0].matches and len(first.seeds) == 1:
-        key.append("One seed shows no spread, so the intervals assume that of the less steady baselines.")
-    if found[0].matches and first.one_rate:
-        key.append("The baselines' scores are from the same learning rate as the layer's.")
+    else:
+        key.append('The layer has no ESS or TSS, the state used and held: see "Three ways to get ESS" in the manual.')
     if not (commands := list(_commands(found))):
         return paragraph(" ".join(key))
     heading = "More seeds could decide what is undecided. These are the cheapest commands that may do it:"

@@ -52,27 +52,27 @@ def test_it_opens_with_what_the_layer_is_best_and_worst_at():
 
 def test_each_baseline_gets_an_outcome_and_an_interval():
     text = said(around("Mine", 0.6, 0.8, 0.8))
-    assert "behind attention 0.98 -0.38 [-0.40, -0.36] the best baseline ahead of dlr" in text
-    assert "tied with gla 0.60 +0.00 [-0.02, +0.02]" in text
-    assert "behind deltanet 0.90 -0.10 [-0.12, -0.08] the best baseline" in text
+    assert "behind attention 0.60 0.98 -0.38 [-0.40, -0.36] the best baseline at this ahead of dlr" in text
+    assert "tied with gla 0.60 0.60 +0.00 [-0.02, +0.02]" in text
+    assert "behind deltanet 0.80 0.90 -0.10 [-0.12, -0.08] the best baseline" in text
     assert "times the" not in text
-    assert (text.count("undecided against attention 0.69"), text.count("seqbench eval --model Mine")) == (1, 1)
+    assert (text.count("undecided against attention 0.70 0.69"), text.count("seqbench eval --model Mine")) == (1, 1)
     assert "+0.00 [-1.00, +1.00]" in said([ladder("Mine", "recall", [0.0, 0.8, 1.0])])
 
 
 def test_an_interval_that_ends_near_zero_agrees_with_its_word():
     texts = (said(around("Mine", mean)) for mean in np.arange(0.56, 0.6, 0.002))
-    rows = [re.search(r"(behind|against|with) gla \S+ \S+ \[\S+ (\S+)\]", text) for text in texts]
+    rows = [re.search(r"(behind|against|with) gla \S+ \S+ \S+ \[\S+ (\S+)\]", text) for text in texts]
     assert {row.groups() for row in rows if float(row[2]) == 0} == {("behind", "-0.00"), ("against", "+0.00")}
 
 
 @pytest.mark.parametrize(
     ("size", "note"),
     [
-        (Size(parameters=1500, state=1024), "with 2.0 times the state and 1.5 times the parameters"),
-        (Size(parameters=1000, state=1024, lower_bound=True), "with at least 2.0 times the state"),
-        (Size(parameters=1000, state=100, lower_bound=True), "with perhaps more state"),
-        (Size(parameters=900), "with perhaps more state"),
+        (Size(parameters=1500, state=1024), "yours has 2.0 times the state and 1.5 times the parameters"),
+        (Size(parameters=1000, state=1024, lower_bound=True), "yours has at least 2.0 times the state"),
+        (Size(parameters=1000, state=100, lower_bound=True), "yours has perhaps more state"),
+        (Size(parameters=900), "yours has perhaps more state"),
     ],
 )
 def test_it_says_when_the_layer_is_larger_than_what_it_beats(size, note):
@@ -80,10 +80,15 @@ def test_it_says_when_the_layer_is_larger_than_what_it_beats(size, note):
     assert (f"{note} tied with gla" in text, text.count(note)) == (True, 1)
 
 
+def test_it_says_when_the_layer_is_smaller_than_what_beats_it():
+    text = said(around("Mine", 0.6, size=Size(parameters=1000, state=128)))
+    assert (text.count("theirs has 4.0 times the state"), "yours has" in text) == (1, False)
+
+
 def test_it_says_when_a_lead_comes_only_from_untrained_rungs():
     text = said(around("Mine", 0.6, 0.8, 0.8, trained=(True, False)), trained=(True, False))
-    assert text.count("only on rows longer") == len(re.findall(r"ahead of \w+ 0", text)) > 0
-    assert "only on rows longer" not in said(around("Mine", 0.6, 0.8, 0.8))
+    assert text.count("only on inputs longer") == len(re.findall(r"ahead of \w+ 0", text)) > 0
+    assert "only on inputs longer" not in said(around("Mine", 0.6, 0.8, 0.8))
 
 
 def test_one_stalled_seed_does_not_decide_the_reach():
