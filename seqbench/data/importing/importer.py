@@ -1,8 +1,8 @@
-"""From the spool to a dataset folder: the splits, the task that describes the rows, and the padding."""
+"""From the spool to a dataset folder: the splits, the task that describes the rows, its floor, and the padding."""
 
 import re
 import warnings
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,7 @@ from seqbench.core.files import json_hash, write_json
 from seqbench.data import output
 from seqbench.data.card import VOCABULARY
 from seqbench.data.generate import require_fit, write_shards
-from seqbench.data.importing.files import find_files
-from seqbench.data.importing.floors import fit_floor
-from seqbench.data.importing.reading import open_reader
+from seqbench.data.importing.reading import find_files, open_reader
 from seqbench.data.importing.rows import START, Encoder, Options
 from seqbench.data.importing.spool import Spool, open_spool
 from seqbench.data.manifest import Manifest
@@ -28,6 +26,9 @@ from seqbench_generators.scoring import IGNORE
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 10_000
 _FEW_CLASSES = 32
 _BYTES_NGRAM, _TOKENS_NGRAM = 8, 2
+_MOST_CELLS = 2**22
+
+Batches = Callable[[str], Iterable[Batch]]
 
 
 def import_dataset(
@@ -69,7 +70,7 @@ def import_dataset(
             write_shards(batches, folder, manifest)
             write_json(folder / VOCABULARY, vocabulary)
 
-        floor = fit_floor(task, lambda split: batches(cut(task, split, 0, getattr(rows, split))), labels)
+        floor = _floor(task, lambda split: batches(cut(task, split, 0, getattr(rows, split))), labels)
         task = imported(name, params | {"stated_floor": floor})
         plan = Manifest.plan(task, options.seed if held_out else 0, rows)
         return output.write_folder(out, plan, write, overwrite), _understood(encoder, spool, task, held_out)
@@ -164,3 +165,55 @@ def _understood(encoder: Encoder, spool: Spool, task: Imported, held_out: dict[s
         ("splits", made if held_out else "the source's own"),
         ("floor", f"{task.metric} {task.floor():.4g}"),
     ]
+
+
+def _floor(task: Imported, batches: Batches, labels: Sequence[str]) -> float:
+    """The test score of a predictor that ignores the input, and is fitted to the training rows.
+
+    That is the unigram perplexity, with one added to each count; or the best of chance and of constants.
+    """
+    if task.goal.endswith("numbers"):
+        return max(0.0, *(_score(task, batches, guess) for guess in _means(task, batches)))
+    steps = task.target_column.shape[0]
+    places = steps if task.goal != "next" and steps * task.outputs <= _MOST_CELLS else 1
+    counts = _counts(task, batches("train"), places)
+    if task.goal == "next":
+        known = counts[0, :-1] + 1  # The last token is the padding.
+        return _score(task, batches, lambda targets: np.log(known[np.maximum(targets, 0)] / known.sum()))
+    tested = _counts(task, batches("test"), 1)[0]
+    if (unseen := tested * (counts.sum(0) == 0)).any():
+        commonest = labels[unseen.argmax()]
+        text = f"{unseen.sum():,} of {tested.sum():,} test labels are in no training row, such as {commonest!r}"
+        if unseen.sum() == tested.sum() and commonest == "-1":
+            raise BadInput(f"{text}, which stands for no label: move the test files out of the source")
+        warnings.warn(text, stacklevel=2)
+    chance = round(float(1 - unseen.sum() / tested.sum()) / int(np.count_nonzero(counts.sum(0))), 4)
+    return max(chance, *(_score(task, batches, _always(guess)) for guess in (counts.argmax(1), counts.sum(0).argmax())))
+
+
+def _always(guess: Array) -> Callable[[Array], Array]:
+    return lambda targets: np.broadcast_to(guess, targets.shape)
+
+
+def _counts(task: Imported, batches: Iterable[Batch], places: int) -> Array:
+    """How often each label occurs, as [position, label]."""
+    counts = np.zeros(places * task.outputs, np.int64)
+    for _, targets in batches:
+        np.add.at(counts, (np.arange(places) * task.outputs + targets)[targets != IGNORE], 1)
+    return counts.reshape(places, task.outputs)
+
+
+def _means(task: Imported, batches: Batches) -> list[Callable[[Array], Array]]:
+    sums, counts = np.zeros((2, *task.target_column.shape))
+    for _, targets in batches("train"):
+        sums += np.nansum(targets, 0, np.float64)
+        counts += (~np.isnan(targets)).sum(0)
+    overall = sums.sum(0) / counts.sum(0)
+    return [_always(overall), _always(np.where(counts > 0, sums / np.maximum(counts, 1), overall))]
+
+
+def _score(task: Imported, batches: Batches, predict: Callable[[Array], Array]) -> float:
+    scoring = task.scoring(task)
+    for inputs, targets in batches("test"):
+        scoring.add(inputs, targets, predict(targets))
+    return round(float(scoring.metrics()[task.metric]), 4)

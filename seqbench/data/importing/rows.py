@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -15,8 +15,7 @@ from seqbench.core.names import choose, fold
 from seqbench.core.progress import progress
 from seqbench.data.importing import cells
 from seqbench.data.importing.cells import KINDS, Fault, Inputs, Targets, is_empty
-from seqbench.data.importing.files import Source
-from seqbench.data.importing.reading import Reader, Record
+from seqbench.data.importing.reading import Reader, Record, Source
 from seqbench.data.importing.spool import Spool
 from seqbench.tasks.imported import GOALS, Goal
 from seqbench_generators.rng import Array
@@ -187,23 +186,21 @@ class Encoder:
             if count:
                 warnings.warn(f"{count:,} {what}", stacklevel=2)
 
-    def _encoded(self, value: Any) -> Array:
-        if isinstance(value, dict) or (isinstance(value, list) and value and isinstance(value[0], dict)):
-            raise Fault("holds objects, not numbers or text: decode them, or save the file as one object for each row")
-        if is_empty(value) or not len(inputs := self.inputs(value)):
-            raise Fault("is empty")
-        return inputs
-
     def _row(self, record: Record) -> tuple[int, Array, Array]:
+        given, wanted = record.values
         with _at(record, self.title):
-            inputs = self._encoded(record.values[0])
+            if isinstance(given, dict) or (isinstance(given, list) and given and isinstance(given[0], dict)):
+                advice = "decode them, or save the file as one object for each row"
+                raise Fault(f"holds objects, not numbers or text: {advice}")
+            if is_empty(given) or not len(inputs := self.inputs(given)):
+                raise Fault("is empty")
             if len(inputs) > self.window and not (self.options.cut and self.options.length):
                 advice = "give a larger --length, or add --cut to keep each row's start"
                 raise Fault(f"has {len(inputs):,} steps, and a row may have {self.window:,}: {advice}")
         with _at(record, self.target_column):
-            if is_empty(record.values[1]):
+            if is_empty(wanted):
                 raise Fault("is empty")
-            targets = self.targets(record.values[1], len(inputs))
+            targets = self.targets(wanted, len(inputs))
             if len(inputs) > self.window:
                 inputs, targets, self.cut_rows = inputs[: self.window], targets[: self.window], self.cut_rows + 1
                 if np.isnan(targets).all() if targets.ndim > 1 else not targets.any():
