@@ -4,7 +4,6 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 from seqbench.core.errors import BadInput, CheckFailed
 from seqbench.core.files import read_json, write_json
@@ -16,12 +15,6 @@ from seqbench_generators.registry import TASKS, VERSIONS
 from seqbench_generators.task import SPLITS, Rows, Task
 
 PATH = Path(__file__).with_name("pins.json")
-
-
-def pin(task: Task) -> dict[str, Any] | None:
-    """The fingerprint, rows, sample_hash and content_hash of the task's preset, if it is pinned."""
-    pins: dict[str, dict[str, Any]] = read_json(PATH)
-    return pins.get(f"{task.label} v{task.version}")
 
 
 def pinned_hash(task: Task, seed: int, rows: Rows) -> str | None:

@@ -16,6 +16,7 @@ from numba.extending import is_jitted
 from seqbench import get_task
 from seqbench.data import pins
 from seqbench_generators.registry import VERSIONS
+from tests.generators.pinned import pin_of
 from tests.generators.solvers import assert_solved
 
 PRESETS = [f"{task.name}/{preset} {task.version}" for task in VERSIONS for preset in task.presets]
@@ -38,7 +39,7 @@ def test_the_solver_gets_the_targets_from_the_inputs(label):
 @pytest.mark.parametrize("label", PRESETS)
 def test_the_bytes_are_the_pinned_ones(label):
     task = load(label)
-    pin = pins.pin(task)
+    pin = pin_of(task)
     assert pin is not None, "pin a new preset with: python -m seqbench.data.pins"
     assert (pin["fingerprint"], pin["sample_hash"]) == (task.fingerprint, pins.sample_hash(task))
     if task.preset == "mini" and "pathfinder" not in task.name:
@@ -52,7 +53,7 @@ def assert_pinned_bytes_under(environment, labels):
     )
     done = subprocess.run([sys.executable, "-c", script, *labels], env=os.environ | environment, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
-    assert json.loads(done.stdout) == [pins.pin(load(label))["sample_hash"] for label in labels]
+    assert json.loads(done.stdout) == [pin_of(load(label))["sample_hash"] for label in labels]
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the switches name x86 features")

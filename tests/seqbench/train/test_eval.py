@@ -9,7 +9,6 @@ from safetensors.torch import load_file
 
 import seqbench
 from seqbench.core import files
-from seqbench.data.pins import pin
 from seqbench.layers.resolve import resolve
 from seqbench.records.spec import TrainConfig
 from seqbench.train.batches import make_batches, prefetched, training_rows
@@ -17,6 +16,7 @@ from seqbench.train.learner import Learner
 from seqbench.train.optimizer import learning_rate, make_optimizer, take_step
 from seqbench_baselines.registry import MIXERS
 from seqbench_generators.registry import TASKS
+from tests.generators.pinned import pin_of
 from tests.seqbench.conftest import ONCE, TINY, repeatable, sets
 
 CPU = torch.device("cpu")
@@ -86,7 +86,7 @@ def test_a_corrected_recipe_has_the_same_rows_and_differs_only_where_its_authors
     first, second = (spec_of(model, name) for name in (label, f"{label}-v2"))
     before, after = (spec.model.params | spec.train.model_dump() for spec in (first, second))
     assert {key: value for key, value in after.items() if before[key] != value} == changed
-    assert pin(first.task.load()) == pin(second.task.load()) is not None
+    assert pin_of(first.task.load()) == pin_of(second.task.load()) is not None
 
 
 def test_the_published_recipes():
