@@ -107,17 +107,14 @@ def side_faults(folder: Path, manifest: Manifest) -> Iterator[str]:
     hashes = {name: json_hash(value) for name, value in indexes(manifest).items()}
     if isinstance(manifest.generator, Imported):
         hashes[VOCABULARY] = manifest.generator.vocabulary_hash
-
-    def agrees(name: str) -> bool:
-        if name == CARD:
-            header = read_text(folder / name).partition("\n---")[0]
-            return all(text in header for text in (manifest.content_hash, *_globs(manifest).values()))
-        return json_hash(read_json(folder / name)) == hashes[name]
-
     for name in (CARD, *hashes):
+        fault = f"{folder / name} does not agree with the manifest"
         try:
-            if not agrees(name):
-                where = ": its YAML header needs the content hash and the data files" if name == CARD else ""
-                yield f"{folder / name} does not agree with the manifest{where}"
+            if name == CARD:
+                header = read_text(folder / name).partition("\n---")[0]
+                if not all(text in header for text in (manifest.content_hash, *_globs(manifest).values())):
+                    yield f"{fault}: its YAML header needs the content hash and the data files"
+            elif json_hash(read_json(folder / name)) != hashes[name]:
+                yield fault
         except BadInput as error:
             yield str(error)

@@ -37,7 +37,7 @@ class Folder:
 
     def take(self, split: str, rows: Array) -> Batch:
         """Inputs and targets of the rows with these indices, in their order, as `Task.take` gives them."""
-        split, rows = split if split in SPLITS else choose(split, SPLITS, "split"), np.asarray(rows)
+        split, rows = choose(split, SPLITS, "split"), np.asarray(rows)
         count = getattr(self.rows, split)
         if rows.ndim != 1 or (rows.size and (rows.dtype.kind not in "iu" or rows.min() < 0 or rows.max() >= count)):
             raise BadInput(f"rows must be a list of whole numbers below {count:,}, the size of {self.path / split}")

@@ -14,10 +14,9 @@ from seqbench.core.limits import size_text
 from seqbench.core.names import explain
 from seqbench.data.pins import pinned_hash
 from seqbench.records.spec import TaskSpec
-from seqbench.records.stored import read_stored
+from seqbench.records.stored import is_newer, read_stored
 from seqbench_generators.task import MAX_INDEX, SPLITS, Rows, Task
 
-FORMAT = 1
 SHARD_BYTES = 2**28
 INDEX = "ladder.json"
 MANIFEST = "manifest.json"
@@ -58,7 +57,7 @@ class Part(NamedTuple):
 
 
 class Manifest(_Record):
-    format: int
+    format: Literal[1]
     task: TaskSpec
     seed: Count
     columns: dict[str, ColumnRecord]
@@ -86,7 +85,7 @@ class Manifest(_Record):
             sizes = [min(shard_rows, count - start) for start in range(0, max(count, 1), shard_rows)]
             shards = [Shard(path=_shard_path(name, i, len(sizes)), rows=size) for i, size in enumerate(sizes)]
             splits[name] = Split(rows=count, shards=shards)
-        return cls(format=FORMAT, task=TaskSpec.of(task), seed=seed, columns=_columns(task), splits=splits)
+        return cls(format=1, task=TaskSpec.of(task), seed=seed, columns=_columns(task), splits=splits)
 
     @cached_property
     def generator(self) -> Task:
@@ -162,11 +161,10 @@ def parse_manifest(text: str | bytes, where: object, finished: bool = True) -> M
         values = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise BadInput(f"{where} is not valid JSON: {error}") from None
-    version = values.get("format") if isinstance(values, dict) else None
-    if isinstance(version, int) and version > FORMAT:
-        raise BadInput(f"{where} has format {version}, and this seqbench reads format {FORMAT}: upgrade it")
-    if version != FORMAT:
-        raise BadInput(f'{where} is not the manifest of a seqbench dataset: it lacks "format": {FORMAT}')
+    if is_newer(values, Manifest):
+        raise BadInput(f"{where} has format {values['format']}, and this seqbench reads format 1: upgrade it")
+    if not isinstance(values, dict) or values.get("format") != 1:
+        raise BadInput(f'{where} is not the manifest of a seqbench dataset: it lacks "format": 1')
     try:
         manifest = Manifest.model_validate(values)
         task = manifest.generator

@@ -15,7 +15,7 @@ from types import SimpleNamespace
 import pytest
 from huggingface_hub import constants
 
-from seqbench.data import download, manifest, pins, sources
+from seqbench.data import download, manifest, pins
 from seqbench.data.folder import Folder
 from tests.seqbench.data.conftest import generate
 
@@ -66,7 +66,7 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def serve(made, monkeypatch):
     monkeypatch.setenv("no_proxy", "*")
-    monkeypatch.setattr(sources, "PAUSES", (0, 0, 0))
+    monkeypatch.setattr(download, "PAUSES", (0, 0, 0))
     servers = []
 
     def start(*script, redirect=lambda path: None, refuse=lambda name: None, tls=None):
@@ -135,7 +135,7 @@ def slept(monkeypatch):
         pauses.append(seconds)
         assert len(pauses) < 100, "it retries for ever"
 
-    monkeypatch.setattr(sources, "time", SimpleNamespace(sleep=sleep))
+    monkeypatch.setattr(download, "time", SimpleNamespace(sleep=sleep))
     return pauses
 
 
