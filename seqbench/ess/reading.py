@@ -18,8 +18,6 @@ from seqbench_baselines.operators.base import Operator, doubled, listening
 from seqbench_baselines.operators.dense import Dense
 from seqbench_baselines.outputs import output_of
 
-Mix = Callable[[Tensor, Tensor], Tensor]
-
 _MAX_PROBED = 2**26  # Entries of T over all samples and channels.
 _NUMBERS_AT_ONCE = 2**19
 
@@ -58,10 +56,6 @@ def has_method(layer: object, name: str, arguments: int) -> bool:
     except TypeError:
         return False
     return True
-
-
-def _has_values_and_output(layer: object) -> bool:
-    return has_method(layer, "values", 1) and has_method(layer, "output", 2)
 
 
 @torch.no_grad()
@@ -136,7 +130,8 @@ def _apply_to_channels(op: Operator, values: Tensor) -> Tensor:
 def _checked_channels(layer: Any, declared: Operator, x: Tensor, y: Tensor) -> list[int]:
     """For a layer that mixes with code of its own: the channels of each mixing, which `declared` must reproduce."""
     calls = _calls_of_mix(layer, x, y) if has_method(layer, "mix", 2) else []
-    width = layer.values(x)[0, :, 0].numel() if _has_values_and_output(layer) else x.shape[-1]
+    has_values_and_output = has_method(layer, "values", 1) and has_method(layer, "output", 2)
+    width = layer.values(x)[0, :, 0].numel() if has_values_and_output else x.shape[-1]
     channels = [count for _, count in calls] or [width]
     if any(count % declared.heads for count in channels) or declared.length != x.shape[1]:
         raise Unreadable(
@@ -146,7 +141,7 @@ def _checked_channels(layer: Any, declared: Operator, x: Tensor, y: Tensor) -> l
         noise = torch.randn(*x.shape[:2], count).to(given)
         if not close(_apply_to_channels(declared, noise), layer.mix(given, noise)):
             raise Unreadable("operator(x) does not reproduce mix(x, values)")
-    if not calls and _has_values_and_output(layer):
+    if not calls and has_values_and_output:
         if not close(layer.output(declared.apply(layer.values(x)), x), y):
             raise Unreadable("output(operator(x).apply(values(x)), x) does not reproduce forward(x)")
     elif not calls and not close(_apply_to_channels(declared, x), y):
@@ -190,7 +185,7 @@ def probe(layer: Any, x: Tensor, width: int) -> Reading:
     return Reading(op, width // op.heads)
 
 
-def _responses(mix: Mix, x: Tensor, width: int, impulses: int) -> Tensor:
+def _responses(mix: Callable[[Tensor, Tensor], Tensor], x: Tensor, width: int, impulses: int) -> Tensor:
     """[samples, length · impulses, length, width]: at each step, one impulse on all channels or one on each."""
     length = x.shape[1]
     entries = length * impulses * length * width

@@ -34,6 +34,13 @@ def in_float64(layer: nn.Module, device: torch.device) -> nn.Module:
     return copy.deepcopy(layer).to(float64_device(device)).double()
 
 
+def gradient(y: Tensor, x: Tensor, cotangent: Tensor) -> Tensor:
+    """Zero where there is none."""
+    if not y.requires_grad:
+        return torch.zeros_like(x)
+    return torch.autograd.grad(y, x, cotangent, retain_graph=True, materialize_grads=True)[0]
+
+
 def run_model(model: nn.Module, inputs: Tensor) -> None:
     """All of its layers, with a prediction at one position only."""
     model(inputs, torch.zeros(1, dtype=torch.int64, device=inputs.device))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from seqbench.ess.jacobian import gradient
+from seqbench.ess.running import gradient
 from seqbench_baselines.operators.attention import Attention
 from seqbench_baselines.operators.base import Operator, listening
 from seqbench_baselines.operators.dense import Dense

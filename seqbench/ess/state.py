@@ -15,12 +15,11 @@ from torch import Tensor, nn
 
 from seqbench.core.devices import seed_all
 from seqbench.core.errors import BadInput
-from seqbench.ess.jacobian import NotCausal, Window
+from seqbench.ess.jacobian import RISING, NotCausal, Rows, Search, Window
 from seqbench.ess.reading import declared_size, mixed_channels
 from seqbench.ess.running import FromEmbedding, undisturbed
 from seqbench.ess.signs import Signs
 from seqbench.ess.trace import Carried, find_carried
-from seqbench.ess.windows import RISING, Rows, Search
 from seqbench.records.result import StateSize
 from seqbench_baselines.stepping import WIDEST
 

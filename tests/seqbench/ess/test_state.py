@@ -232,7 +232,7 @@ def test_the_size_never_passes_the_true_state(size, width, radius, scale, seed):
 
 
 def test_used_is_the_entropy_of_the_whole_jacobian_s_block(monkeypatch):
-    monkeypatch.setattr("seqbench.ess.windows._JITTER", 0)
+    monkeypatch.setattr("seqbench.ess.jacobian._JITTER", 0)
     layer, x = get_mixer("gla", WIDTH).double(), torch.randn(1, 48, WIDTH).double()
     values = torch.linalg.svdvals(torch.func.jacrev(layer)(x)[0, 24:, :, 0, :24].reshape(24 * WIDTH, -1))
     wanted = torch.special.entr(values / values.sum()).sum().exp()
