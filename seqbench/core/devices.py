@@ -158,7 +158,10 @@ def peak_memory(device: torch.device) -> int:
 
 
 def describe_hardware(device: torch.device) -> dict[str, Any]:
-    processor = _processor()
+    processor = _proc_field("cpuinfo", "model name") or platform.processor() or platform.machine()
+    family, model = _proc_field("cpuinfo", "cpu family"), _proc_field("cpuinfo", "model")
+    if family and model:  # Virtual machines give processors of different generations one name.
+        processor += f" (family {family}, model {model})"
     return {
         "device": device.type,
         "name": torch.cuda.get_device_name(device) if device.type == "cuda" else processor,
@@ -168,13 +171,6 @@ def describe_hardware(device: torch.device) -> dict[str, Any]:
         "memory_bytes": machine_memory(),
         "system": f"{platform.system()} {platform.machine()}",
     }
-
-
-def _processor() -> str:
-    """The CPU's name, family and model. Virtual machines give processors of different generations one name."""
-    name = _proc_field("cpuinfo", "model name") or platform.processor() or platform.machine()
-    family, model = _proc_field("cpuinfo", "cpu family"), _proc_field("cpuinfo", "model")
-    return f"{name} (family {family}, model {model})" if family and model else name
 
 
 def _proc_field(file: str, key: str) -> str | None:

@@ -17,8 +17,6 @@ from seqbench.core.errors import BadInput
 LOCK_NAME = ".seqbench.lock"
 PARTIAL_SUFFIX = ".partial"
 
-log = logging.getLogger("seqbench")
-
 
 @contextmanager
 def atomic(path: Path, scratch: Path | None = None) -> Iterator[Path]:
@@ -95,7 +93,7 @@ def locked(folder: Path) -> Iterator[None]:
         try:
             lock.acquire(timeout=0)
         except Timeout:
-            log.warning("waiting for another seqbench command that is working in %s", folder)
+            logging.getLogger("seqbench").warning("waiting for another seqbench command that is working in %s", folder)
             lock.acquire()
     except OSError as error:
         reason = "it is a file" if folder.is_file() else error.strerror

@@ -175,17 +175,8 @@ def decoding(subject: Subject) -> Answer:
     return "ok", f"by {stepper.method}, which matches the parallel form"
 
 
-_CHECKS: dict[str, Callable[[Subject], Answer]] = {
-    "shapes": shapes,
-    "weights": weights,
-    "odd lengths": odd_lengths,
-    "gradients": gradients,
-    "independent rows": independent_rows,
-    "causality": causality,
-    "operator": operator,
-    "state": state,
-    "decoding": decoding,
-}
+_CHECKS = (shapes, weights, odd_lengths, gradients, independent_rows, causality, operator, state, decoding)
+"""Each is shown under the name of its function."""
 
 
 def _answer(check: Callable[[Subject], Answer], subject: Subject) -> Answer:
@@ -204,10 +195,10 @@ def check_model(spec: RunSpec, task: Task, device: torch.device) -> list[Finding
     with same_random_numbers_after():
         for subject in subjects_of(spec, task, device):
             subject.jolt(subject.module)
-            for name, check in _CHECKS.items():
+            for check in _CHECKS:
                 outcome, detail = _answer(check, subject)
-                findings.append(Finding(subject.part.name, name, outcome, detail))
-                if outcome == "failed" and name in ("shapes", "weights"):
+                findings.append(Finding(subject.part.name, check.__name__.replace("_", " "), outcome, detail))
+                if outcome == "failed" and check in (shapes, weights):
                     break  # The others would only say the same.
     return findings
 
