@@ -10,10 +10,12 @@ from seqbench.cli.options import AsJson, Assignments, Config, LadderName, Overwr
 from seqbench.cli.output import emit
 from seqbench.core.names import choose
 from seqbench.report.tables import Table
+from seqbench.studies.registry import STUDIES
+from seqbench_baselines.registry import MIXERS
 
 
 def _tasks() -> list[dict[str, Any]]:
-    from seqbench.tasks.presets import superseded_presets
+    from seqbench.tasks.lookup import superseded_presets
     from seqbench_generators.registry import TASKS
 
     return [
@@ -21,7 +23,7 @@ def _tasks() -> list[dict[str, Any]]:
             "name": name,
             "metric": task.scoring.metric,
             "presets": list(task.presets),
-            "superseded": list(superseded_presets(name)),
+            "superseded": superseded_presets(name),
             "summary": task.summary(),
         }
         for name, task in TASKS.items()
@@ -45,8 +47,6 @@ def _ladders() -> list[dict[str, Any]]:
 
 
 def _models() -> list[dict[str, Any]]:
-    from seqbench_baselines.registry import MIXERS
-
     return [{"name": name, "tss": entry.tss, "summary": entry.summary} for name, entry in MIXERS.items()]
 
 
@@ -60,8 +60,6 @@ def _suites() -> list[dict[str, Any]]:
 
 
 def _studies() -> list[dict[str, Any]]:
-    from seqbench.studies.registry import STUDIES
-
     return [{"name": name, "summary": summary} for name, summary in STUDIES.items()]
 
 
@@ -77,14 +75,12 @@ def list_(
     if as_json:
         emit(json.dumps(next(iter(found.values())) if what else found, indent=2))
         return
-    tables = [
-        Table(
-            [kind.replace("ies", "y").removesuffix("s"), *list(items[0])[1:]],
-            [[" ".join(map(str, v)) if isinstance(v, list) else v for v in item.values()] for item in items],
-        )
-        for kind, items in found.items()
-    ]
-    emit("\n\n".join(table.text() for table in tables))
+    tables = []
+    for kind, items in found.items():
+        header = [kind.replace("ies", "y").removesuffix("s"), *list(items[0])[1:]]
+        rows = [[" ".join(map(str, v)) if isinstance(v, list) else v for v in item.values()] for item in items]
+        tables.append(Table(header, rows).text())
+    emit("\n\n".join(tables))
 
 
 def show(

@@ -5,18 +5,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from seqbench.cli.options import (
-    Assignments,
-    Config,
-    LadderName,
-    OutFolder,
-    Overwrite,
-    Seed,
-    TaskName,
-    Workers,
-    option,
-    task_or_ladder,
-)
+from seqbench.cli import options
+from seqbench.cli.options import option, task_or_ladder
 from seqbench.cli.output import emit
 
 if TYPE_CHECKING:
@@ -33,17 +23,17 @@ def _emit_each(manifests: "dict[Path, Manifest]") -> None:
 
 
 def generate(
-    out: OutFolder,
-    name: TaskName = None,
-    ladder: LadderName = None,
+    out: options.OutFolder,
+    name: options.TaskName = None,
+    ladder: options.LadderName = None,
     train: Annotated[int | None, _count("train")] = None,
     validation: Annotated[int | None, _count("validation")] = None,
     test: Annotated[int | None, _count("test")] = None,
-    seed: Seed = 0,
-    workers: Workers = None,
-    assignments: Assignments = None,
-    config: Config = None,
-    overwrite: Overwrite = False,
+    seed: options.Seed = 0,
+    workers: options.Workers = None,
+    assignments: options.Assignments = None,
+    config: options.Config = None,
+    overwrite: options.Overwrite = False,
 ) -> None:
     """Write a task's rows as an Arrow dataset, or one for each rung of a ladder. Repeat the command to resume it."""
     from seqbench.data.generate import generate
@@ -55,14 +45,14 @@ def generate(
 
 
 def download(
-    out: OutFolder,
-    name: TaskName = None,
-    ladder: LadderName = None,
+    out: options.OutFolder,
+    name: options.TaskName = None,
+    ladder: options.LadderName = None,
     source: Annotated[str | None, option("--from", "SOURCE", "A Hub id, an http(s) URL or any fsspec path.")] = None,
-    workers: Workers = None,
-    assignments: Assignments = None,
-    config: Config = None,
-    overwrite: Overwrite = False,
+    workers: options.Workers = None,
+    assignments: options.Assignments = None,
+    config: options.Config = None,
+    overwrite: options.Overwrite = False,
 ) -> None:
     """Fetch a dataset and check it. Without --from, build the official one here."""
     from seqbench.data.download import download
@@ -82,7 +72,7 @@ def _number(flag: str, text: str, most: int = 2**63 - 1) -> Any:
 def import_(
     context: typer.Context,
     source: Annotated[Path, typer.Argument(metavar="SOURCE", help="A file, or a folder of them.")],
-    out: OutFolder,
+    out: options.OutFolder,
     inputs: Annotated[str | None, option("--inputs", "COLUMN", "Or several, as in 'pixel*'.")] = None,
     targets: Annotated[str | None, option("--targets", "COLUMN", "Or next, for the next token.")] = None,
     read: Annotated[str | None, option("--read", "KIND", "The inputs are tokens, numbers, words or bytes.")] = None,
@@ -101,17 +91,17 @@ def import_(
     validation: Annotated[int | None, _number("--validation", "Rows to hold out, if the source has none.")] = None,
     test: Annotated[int | None, _number("--test", "Rows to hold out, if the source has none.")] = None,
     one_split: Annotated[bool, typer.Option("--one-split", help="Files' names do not tell splits.")] = False,
-    seed: Seed = 0,
+    seed: options.Seed = 0,
     name: Annotated[str | None, option("--name", "NAME", "In reports. By default, that of the folder.")] = None,
-    overwrite: Overwrite = False,
+    overwrite: options.Overwrite = False,
 ) -> None:
     """Make a dataset folder from your own tokens, numbers or text."""
     from seqbench.data.importing.importer import import_dataset
     from seqbench.data.importing.rows import Options
     from seqbench.report.tables import Table
 
-    options = Options(**{flag: context.params[flag] for flag in Options._fields})
-    manifest, lines = import_dataset(source, out, options, overwrite)
+    given = Options(**{flag: context.params[flag] for flag in Options._fields})
+    manifest, lines = import_dataset(source, out, given, overwrite)
     emit(Table(["", ""], lines).text())
     _emit_each({out: manifest})
 

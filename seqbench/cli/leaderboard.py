@@ -36,8 +36,6 @@ def _person(given: str | None, flag: str) -> str:
     return name.strip()
 
 
-@app.command()
-@results_only()
 def submit(
     context: typer.Context,
     runs: Annotated[Path, typer.Argument(metavar="RUNS_DIR", help="The folder of `eval --suite`, or a verdict in it.")],
@@ -60,8 +58,6 @@ def submit(
         emit(f"It has no speed for {', '.join(untimed)}. To add one, repeat `eval` on an idle machine and resubmit.")
 
 
-@app.command()
-@results_only()
 def validate(
     context: typer.Context,
     path: Annotated[Path | None, typer.Argument(metavar="[PATH]", help="An entry, or a folder of them.")] = None,
@@ -76,8 +72,6 @@ def validate(
     emit(f"{count} {'entry is' if count == 1 else 'entries are'} valid")
 
 
-@app.command()
-@results_only()
 def reproduce(
     context: typer.Context,
     name: Annotated[str, typer.Argument(metavar="NAME", help="An entry's name, or SUITE/NAME.")],
@@ -100,8 +94,6 @@ def reproduce(
         raise CheckFailed(f"the rerun of {name} differs from the entry")
 
 
-@app.command()
-@results_only()
 def build(context: typer.Context, out: OutFolder, board: BoardFolder = None, overwrite: Overwrite = False) -> None:
     """Validate the board, write its site and CSV files, and update the table in its README."""
     from seqbench.leaderboard.board import read_boards
@@ -116,8 +108,6 @@ def build(context: typer.Context, out: OutFolder, board: BoardFolder = None, ove
     emit(out / "index.html")
 
 
-@app.command()
-@results_only()
 def predictions(context: typer.Context, board: BoardFolder = None) -> None:
     """Judge eight predictions from published results on the board's entries."""
     from seqbench.leaderboard.board import read_boards
@@ -125,3 +115,7 @@ def predictions(context: typer.Context, board: BoardFolder = None) -> None:
 
     folder = board or context.obj
     emit(predictions_text(judge(read_boards(folder, must_exist=folder != _BOARD))))
+
+
+for command in (submit, validate, reproduce, build, predictions):
+    app.command()(results_only()(command))

@@ -8,36 +8,23 @@ from typing import Annotated, cast, get_args
 
 import typer
 
-from seqbench.cli.options import (
-    AsJson,
-    Assignments,
-    Config,
-    Device,
-    LadderName,
-    ModelName,
-    Only,
-    OutFolder,
-    Overwrite,
-    OwnModel,
-    Seed,
-    Slurm,
-    Workers,
-    option,
-)
+from seqbench.cli import options
+from seqbench.cli.options import option
 from seqbench.cli.output import emit
 from seqbench.core.errors import BadInput, CheckFailed
 from seqbench.core.limits import keep_freed_memory
 from seqbench.core.names import choose
 from seqbench.core.settings import gather, section
 from seqbench.report.tables import Table
+from seqbench.studies.registry import STUDIES, Size
 
 
 def check(
-    model: ModelName,
+    model: options.ModelName,
     name: Annotated[str, typer.Option("--task", metavar="TASK", help="The task whose sizes to use.")] = "mqar",
-    device: Device = "auto",
-    assignments: Assignments = None,
-    config: Config = None,
+    device: options.Device = "auto",
+    assignments: options.Assignments = None,
+    config: options.Config = None,
 ) -> None:
     """Check a mixer's shapes, gradients, causality and operator, and measure its state."""
     from seqbench.tasks.lookup import get_task
@@ -64,21 +51,21 @@ def check(
 
 
 def eval_(
-    model: ModelName,
+    model: options.ModelName,
     task: Annotated[str | None, option("--task", "TASK", "Train on this task's stream.")] = None,
     data: Annotated[Path | None, option("--data", "DIR", "Train on a dataset folder.")] = None,
-    ladder: LadderName = None,
+    ladder: options.LadderName = None,
     suite: Annotated[str | None, option("--suite", "SUITE", "Run a whole suite.")] = None,
     out: Annotated[Path | None, option("--out", "DIR", "By default, a folder in runs/.")] = None,
-    seed: Seed = 0,
-    device: Device = "auto",
-    assignments: Assignments = None,
-    config: Config = None,
-    overwrite: Overwrite = False,
-    only: Only = None,
+    seed: options.Seed = 0,
+    device: options.Device = "auto",
+    assignments: options.Assignments = None,
+    config: options.Config = None,
+    overwrite: options.Overwrite = False,
+    only: options.Only = None,
     seeds: Annotated[int | None, option("--seeds", "N", "Run the suite on more seeds than its own, unranked.")] = None,
-    workers: Workers = None,
-    slurm: Slurm = None,
+    workers: options.Workers = None,
+    slurm: options.Slurm = None,
 ) -> None:
     """Train a model and report its score, ESS, TSS and throughput. Repeat the command to resume it."""
     if [task, data, ladder, suite].count(None) != 3:
@@ -107,10 +94,10 @@ def sweep(
     file: Annotated[Path, typer.Argument(metavar="FILE.toml", help="The grid.")],
     out: Annotated[Path | None, option("--out", "DIR", "The folder to write.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the runs and a time estimate.")] = False,
-    device: Device = "auto",
-    assignments: Assignments = None,
-    workers: Workers = None,
-    slurm: Slurm = None,
+    device: options.Device = "auto",
+    assignments: options.Assignments = None,
+    workers: options.Workers = None,
+    slurm: options.Slurm = None,
 ) -> None:
     """Run every combination in a grid of models, tasks and settings. Repeat the command to resume it."""
     if out is None and not dry_run:
@@ -148,20 +135,18 @@ def _duration(seconds: float) -> str:
 
 def study(
     name: Annotated[str, typer.Argument(metavar="NAME", help="See `seqbench list studies`.")],
-    out: OutFolder,
+    out: options.OutFolder,
     size: Annotated[
         str, typer.Option("--size", help="On 2 cores, quick takes minutes and full up to 90. published is for GPUs.")
     ] = "quick",
     hf: Annotated[str | None, typer.Option("--hf", metavar="MODEL_ID", help="For state-modulation.")] = None,
     text_file: Annotated[Path | None, option("--text-file", "PATH", "For language-models or state-modulation.")] = None,
-    device: Device = "auto",
-    workers: Workers = None,
-    slurm: Slurm = None,
-    overwrite: Overwrite = False,
+    device: options.Device = "auto",
+    workers: options.Workers = None,
+    slurm: options.Slurm = None,
+    overwrite: options.Overwrite = False,
 ) -> None:
     """Rerun a paper's experiment, and judge its claims. Repeat the command to resume it."""
-    from seqbench.studies.registry import STUDIES, Size
-
     name, size = choose(name, STUDIES, "study"), choose(size, get_args(Size), "size")
     if hf and name != "state-modulation":
         raise BadInput("--hf is for the study state-modulation")
@@ -179,12 +164,12 @@ def study(
 def distill(
     run: Annotated[Path, typer.Argument(metavar="RUN_DIR", help="A finished run: the teacher.")],
     layer: Annotated[int, typer.Option("--layer", min=0, metavar="N", help="Which mixer, counting from 0.")],
-    out: OutFolder,
-    model: OwnModel = None,
-    device: Device = "auto",
-    assignments: Assignments = None,
-    config: Config = None,
-    overwrite: Overwrite = False,
+    out: options.OutFolder,
+    model: options.OwnModel = None,
+    device: options.Device = "auto",
+    assignments: options.Assignments = None,
+    config: options.Config = None,
+    overwrite: options.Overwrite = False,
 ) -> None:
     """Replace a trained mixer by a smaller one, such as with --set model.state=4."""
     settings = gather(config, assignments, ["model", "train"])
@@ -201,7 +186,7 @@ def score(
     data: Annotated[Path, typer.Option("--data", metavar="DIR", help="A dataset folder.")],
     predictions: Annotated[Path, typer.Option("--predictions", metavar="FILE.npy", help="One for each row.")],
     split: Annotated[str, typer.Option("--split", help="train, validation or test.")] = "test",
-    as_json: AsJson = False,
+    as_json: options.AsJson = False,
 ) -> None:
     """Score predictions that were made elsewhere."""
     from seqbench.data.folder import Folder

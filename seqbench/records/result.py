@@ -44,11 +44,6 @@ class StateUse(Record):
         """The share of the whole state that carries a signal above the tolerance."""
         return self.tolerance_ess / self.tss if self.tolerance_ess is not None and self.tss else None
 
-    @property
-    def alive(self) -> float | None:
-        """The share of the usable state that carries a signal above the tolerance."""
-        return self.tolerance_ess / self.max_ess if self.tolerance_ess is not None and self.max_ess else None
-
 
 class LayerMemory(StateUse):
     layer: int
@@ -325,8 +320,7 @@ class Result(Record, OnLadder):
 
     @property
     def score(self) -> float | None:
-        score: float | None = self.metrics.get(self.metric)
-        return score
+        return self.metrics.get(self.metric)
 
     @property
     def score_at_length(self) -> dict[str, float | None]:
@@ -345,10 +339,8 @@ def _metrics(spec: RunSpec, rungs: Sequence[RungResult]) -> dict[str, Any]:
 
 def require_none_leaked(results: Sequence[Result]) -> None:
     if leaks := [result for result in results if result.status == "leaked"]:
-        first = f"On {leaks[0].label}, {leaks[0].reason}"
-        raise Leak(
-            f"{len(leaks)} of {len(results)} runs leaked, so they have no score and cannot be submitted. {first}"
-        )
+        count, first = f"{len(leaks)} of {len(results)} runs", f"On {leaks[0].label}, {leaks[0].reason}"
+        raise Leak(f"{count} leaked, so they have no score and cannot be submitted. {first}")
 
 
 def require_all_finished(results: Iterable[Result]) -> None:

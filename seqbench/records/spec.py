@@ -1,5 +1,6 @@
 """run.json: what a run trains, whose hash is its id, and what is to be measured on it."""
 
+from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, PositiveFloat, model_validator
@@ -141,7 +142,7 @@ class LadderSpec(Frozen):
     def tested(self) -> list[RungSpec]:
         return sorted((rung for rung in self.rungs if rung.tested), key=lambda rung: rung.level)
 
-    @property
+    @cached_property
     def fingerprint(self) -> str:
         return rungs_hash(self.rungs)
 
@@ -310,9 +311,6 @@ class RunSpec(Frozen, OnLadder):
             for part in self.model.parts
         ]
         return self.with_model(parts=tuple(told))
-
-    def at_rate(self, rate: float) -> Self:
-        return self.with_train(lr=rate)
 
     def at_rung(self, rung: RungSpec) -> Self:
         """A spec for that rung alone. Unless the ladder fixes its rows, row counts scale to the top rung's tokens."""

@@ -171,9 +171,8 @@ def distill(
         teacher_op, student_op = _operator(distiller.teacher, held_out), _operator(distiller.student, held_out)
         middle = teacher_op.length // 2
         if student_op.heads != teacher_op.heads or student_op.state_size(middle) >= teacher_op.state_size(middle):
-            raise BadInput(
-                "the student must keep the teacher's heads and have a smaller state: try --set model.state=4"
-            )
+            advice = "try --set model.state=4"
+            raise BadInput(f"the student must keep the teacher's heads and have a smaller state: {advice}")
         matrices = 40 * max(config.batch_size, len(held_out)) * teacher_op.heads * teacher_op.length**2
         require_memory(matrices, "matching whole operators", "lower train.batch_size, or use a shorter task")
 
@@ -185,26 +184,23 @@ def distill(
                 return earlier
             for path in (record, out / STUDENT_NAME):
                 refuse_to_replace(path, overwrite)
-            losses = {
-                "operator_loss": distiller.fit(operator_loss, config, 0, held_out),
-                "output_loss": distiller.fit(output_loss, config, config.steps, held_out),
-            }
+            first_loss = distiller.fit(operator_loss, config, 0, held_out)
+            second_loss = distiller.fit(output_loss, config, config.steps, held_out)
             distiller.model.blocks[layer].mixer = distiller.student
             scorer = Learner(distiller.model, distiller.task, spec.train.model_copy(update={"compile": False}), device)
             metrics = scorer.score(distiller.task, distiller.source, "test", spec.train.test_rows or 1)
-            found = Distilled.model_validate(
-                identity
-                | losses
-                | {
-                    "id": key,
-                    "teacher_ess": _least_ess(distiller.teacher, held_out),
-                    "student_ess": _least_ess(distiller.student, held_out),
-                    "teacher_tss": teacher_op.state_size(middle),
-                    "student_tss": student_op.state_size(middle),
-                    "metric": result.metric,
-                    "teacher_score": result.score,
-                    "student_score": metrics and metrics[result.metric],
-                }
+            found = Distilled(
+                **identity,
+                id=key,
+                teacher_ess=_least_ess(distiller.teacher, held_out),
+                student_ess=_least_ess(distiller.student, held_out),
+                teacher_tss=teacher_op.state_size(middle),
+                student_tss=student_op.state_size(middle),
+                operator_loss=first_loss,
+                output_loss=second_loss,
+                metric=result.metric,
+                teacher_score=result.score,
+                student_score=metrics and metrics[result.metric],
             )
             save_weights(out / STUDENT_NAME, snapshot(distiller.student))
             write_json(record, found.model_dump(mode="json"))

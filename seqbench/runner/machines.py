@@ -16,12 +16,11 @@ from seqbench.core.progress import progress
 from seqbench.layers.build import training_bytes
 from seqbench.records.result import Result, require_all_finished
 from seqbench.records.spec import RunSpec
-from seqbench.runner.parcel import pack
 from seqbench.runner.slurm.jobs import require_usable
 from seqbench.runner.slurm.pool import SlurmPool
 from seqbench.runner.slurm.settings import read_settings
 from seqbench.runner.suites import Search, Validation
-from seqbench.runner.workers import Crash, Job, LocalPool, require_no_worker
+from seqbench.runner.workers import Crash, Job, LocalPool, pack, require_no_worker
 from seqbench.train.identity import RunFolders, warn_of_idle_options
 from seqbench.train.logs import Callback
 from seqbench.train.measure import lacks, needs_timing
@@ -66,9 +65,8 @@ class Machines(NamedTuple):
             return ["mps"] * (self.workers or 1)
         if device.type == "cuda":
             cards = [str(device)] if ":" in self.device else [f"cuda:{i}" for i in range(torch.cuda.device_count())]
-            room = min(total_memory(torch.device(card)) for card in cards) // (
-                _CARD_WORKER_BYTES + _UNDERESTIMATE * estimate
-            )
+            memory = min(total_memory(torch.device(card)) for card in cards)
+            room = memory // (_CARD_WORKER_BYTES + _UNDERESTIMATE * estimate)
             each = max(1, min(_MOST_ON_A_CARD, room, usable_cores() // len(cards)))
             return [cards[i % len(cards)] for i in range(self.workers or each * len(cards))]
         threads = max(spec.train.threads or usable_cores() for spec in specs)
@@ -124,12 +122,8 @@ def running(
     out: Path, machines: Machines, specs: Sequence[RunSpec], folders: RunFolders | None = None
 ) -> Iterator[Runner]:
     """Hold the folder, with workers that suit runs like `specs`."""
-    device = str(machines.training_device())
-    pool = (
-        SlurmPool(machines.slurm, out, device)
-        if machines.slurm
-        else LocalPool(machines.slots(specs), machines.callback)
-    )
+    slurm, device = machines.slurm, str(machines.training_device())
+    pool = SlurmPool(slurm, out, device) if slurm else LocalPool(machines.slots(specs), machines.callback)
     with pool, locked(out):
         warn_of_idle_options(specs, machines.local_device())
         yield Runner(folders or RunFolders(out / "runs", machines.local_device()), pool)
@@ -141,7 +135,7 @@ def search_rates(
     """For each spec, return its runs on the first seed at every rate tried, and on every seed at the chosen rate."""
 
     def at(spec: RunSpec, rates: Sequence[float], seeds: Sequence[int]) -> list[RunSpec]:
-        return [spec.at_rate(rate).model_copy(update={"seed": seed}) for rate in rates for seed in seeds]
+        return [spec.with_train(lr=rate).model_copy(update={"seed": seed}) for rate in rates for seed in seeds]
 
     def train(groups: list[list[RunSpec]], label: str) -> list[list[RunSpec]]:
         runner.train([spec for group in groups for spec in group], label)

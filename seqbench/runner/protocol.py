@@ -62,7 +62,7 @@ def plan_suite(suite: Suite, model: ModelArgument, options: Settings, machines: 
         base = resolve(model, what, suite.settings(entry) | options, suite.seeds[0], machines.training_device())
         lengths = {key: tuple(n for n in getattr(asked, key) if _has_length(task, n)) for key in LENGTH_KEYS}
         base = base.model_copy(update={"train": base.train.with_lengths_of(asked.model_copy(update=lengths))})
-        trials.append(Trial(entry, base, {rate: base.at_rate(rate) for rate in suite.rates_of(entry)}))
+        trials.append(Trial(entry, base, {rate: base.with_train(lr=rate) for rate in suite.rates_of(entry)}))
     return trials
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
+from statistics import median_high
 from typing import Any, NamedTuple
 
 from pydantic import PositiveFloat
@@ -112,9 +113,6 @@ class Suite(Frozen):
     def rates_of(self, entry: SuiteTask) -> tuple[float, ...]:
         return entry.rates or self.rates
 
-    def middle_rate(self, entry: SuiteTask) -> float:
-        return self.rates_of(entry)[len(self.rates_of(entry)) // 2]
-
     def search(self, entry: SuiteTask) -> Search:
         return Search(self.rates_of(entry), self.seeds, self.margin, self.widen)
 
@@ -155,7 +153,7 @@ def load_suite(name: str) -> Suite:
     table = read_toml(_FOLDER / f"{name}.toml")
     if "look_at" in table:
         full = load_suite(table["look_at"])
-        tasks = [task.model_copy(update={"rates": (full.middle_rate(task),)}) for task in full.tasks]
+        tasks = [task.model_copy(update={"rates": (median_high(full.rates_of(task)),)}) for task in full.tasks]
         changes = {"name": name, "ranked": False, "widen": False, "seeds": full.seeds[:1], "tasks": tuple(tasks)}
         return full.model_copy(update=table | changes)
     if "ladders" in table:

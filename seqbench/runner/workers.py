@@ -1,7 +1,13 @@
-"""Runs side by side on this machine: long-lived processes, each on a core or a GPU."""
+"""Runs side by side on this machine: long-lived processes, each on a core or a GPU.
 
+A job's parcel has the code that a worker cannot load by name: a notebook's class, a lambda or a partial. These pickles
+go only from a process to the workers that it starts. No result holds one.
+"""
+
+import io
 import multiprocessing
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -9,19 +15,22 @@ import traceback
 from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, suppress
+from functools import lru_cache
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from types import ModuleType
-from typing import NamedTuple
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
 
+import cloudpickle
 import torch
 
 from seqbench.core.devices import is_usable, pick_device, release_memory
 from seqbench.core.errors import BadInput, CheckFailed, explain_error
 from seqbench.core.limits import keep_freed_memory
+from seqbench.layers.classes import adopt, held, must_be_sent, plain_name, relocated
 from seqbench.records.result import Result
 from seqbench.records.spec import RunSpec
-from seqbench.runner.parcel import unpack
+from seqbench.tasks.own import adopt_tasks, held_task
 from seqbench.train.logs import Callback, Guarded
 from seqbench.train.run import as_it_was_sent, run
 
@@ -31,8 +40,6 @@ class Job(NamedTuple):
     folder: Path
     timed: bool
     parcel: bytes | None = None
-    reports: bool = False
-    """Whether its worker sends each of the run's events."""
 
 
 class Crash(NamedTuple):
@@ -47,11 +54,49 @@ _WORKING = "SEQBENCH_WORKING_IN"
 _KILLED = Crash("its worker was killed twice, the second time with no other run beside it. The system may lack memory")
 
 
+def _cached(function: Any, options: dict[str, Any]) -> Any:
+    return lru_cache(**options)(function)
+
+
+class _ByValue(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        """Never pickle an object of `__main__` by name, as workers do not have that module."""
+        if not isinstance(value, type | FunctionType) and getattr(value, "__module__", None) == "__main__":
+            if hasattr(value, "cache_parameters"):
+                return _cached, (value.__wrapped__, value.cache_parameters())
+            if callable(value) and type(value) not in self.dispatch_table and isinstance(value.__reduce_ex__(4), str):
+                raise pickle.PicklingError(f"{value!r} is pickled only by its name")
+        return super().reducer_override(value)
+
+
+def pack(spec: RunSpec) -> bytes | None:
+    builders, tasks = held(filter(must_be_sent, spec.model.parts)), held_task(spec.task.name, spec.task.params)
+    if not builders and not tasks:
+        return None
+    try:
+        _ByValue(file := io.BytesIO()).dump((builders, tasks))
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        advice = "make that object inside the class, or move the class to a file"
+        raise BadInput(f"{spec.model.name} cannot be sent to a worker ({error}): {advice}") from None
+    return file.getvalue()
+
+
+def _unpack(spec: RunSpec, parcel: bytes | None) -> RunSpec:
+    """Load the run's code anew. An edited mixer's result must not be filed under the old id."""
+    builders, tasks = pickle.loads(parcel) if parcel else ({}, {})
+    adopt(builders)
+    adopt_tasks(tasks)
+    found = relocated(spec, [part if part.location in builders else plain_name(part) for part in spec.model.parts])
+    if found.id != spec.id:
+        raise BadInput(f"the source of {spec.model.name}, or a library that it uses, has changed since it was loaded")
+    return found
+
+
 def perform(job: Job, device: str, callback: Callback | None = None) -> Outcome:
     keep_freed_memory()
     try:
         os.environ[_WORKING] = str(job.folder)
-        spec = as_it_was_sent(unpack(job.spec, job.parcel), place := pick_device(device))
+        spec = as_it_was_sent(_unpack(job.spec, job.parcel), place := pick_device(device))
         return run(spec, job.folder, place, alone=job.timed, callback=callback)
     except (BadInput, CheckFailed) as error:
         return Crash(str(error))
@@ -85,12 +130,12 @@ def _serve(pipe: Connection, device: str) -> None:
 
 
 def _work(pipe: Connection, device: str) -> None:
-    """Answer each job with its outcome, and whether this process can take another."""
+    """Answer each job with its events, and then with its outcome and whether this process can take another."""
     usable = True
     with suppress(EOFError, BrokenPipeError):
         while usable:
             job = pipe.recv()
-            outcome = perform(job, device, pipe.send if job.reports else None)
+            outcome = perform(job, device, pipe.send)
             if usable := is_usable(torch.device(device)):
                 release_memory(torch.device(device))  # An idle worker must not crowd out its neighbours.
             pipe.send((outcome, usable))
@@ -118,7 +163,7 @@ class LocalPool(AbstractContextManager["LocalPool"]):
     """Workers start only when there is work for them, and stay for the next stage."""
 
     def __init__(self, devices: list[str], callback: Callback | None = None) -> None:
-        self.callback = callback and Guarded("the callback", callback)
+        self.callback = Guarded("the callback", callback) if callback else lambda _: None
         self.unstarted, self.shared = list(devices), len(set(devices)) < len(devices)
         self.idle: list[_Worker] = []
         self.busy: dict[_Worker, Job] = {}
@@ -127,9 +172,8 @@ class LocalPool(AbstractContextManager["LocalPool"]):
         """Timed jobs run one at a time. So does the retry of a job that another may have starved of memory."""
         again = []
         for job, outcome in self._perform(jobs, alone=any(job.timed for job in jobs)):
-            if outcome == _KILLED or (
-                self.shared and isinstance(outcome, Result) and outcome.status == "out-of-memory"
-            ):
+            starved = self.shared and isinstance(outcome, Result) and outcome.status == "out-of-memory"
+            if starved or outcome == _KILLED:
                 again.append(job)
             else:
                 yield job, outcome
@@ -142,7 +186,7 @@ class LocalPool(AbstractContextManager["LocalPool"]):
                 worker = self.idle.pop() if self.idle else _Worker(self.unstarted.pop(0))
                 self.busy[worker] = waiting.popleft()
                 with suppress(ConnectionError):  # It was killed while it was idle, as `_collect` will find.
-                    worker.pipe.send(self.busy[worker]._replace(reports=bool(self.callback)))
+                    worker.pipe.send(self.busy[worker])
             ready = wait([worker.pipe for worker in self.busy])
             worker = next(worker for worker in self.busy if worker.pipe in ready)
             if (outcome := self._collect(worker)) is not None:
@@ -152,7 +196,7 @@ class LocalPool(AbstractContextManager["LocalPool"]):
         """None if the message is an event of a run that goes on."""
         outcome: Outcome
         try:
-            if isinstance(message := worker.pipe.recv(), dict) and self.callback:
+            if isinstance(message := worker.pipe.recv(), dict):
                 self.callback(message)
                 return None
             outcome, usable = message

@@ -90,9 +90,7 @@ class Imported(Task):
 
 @cache
 def _kind(name: str, goal: str, causal: bool) -> type[Imported]:
-    scorings: dict[str, type[Scoring]] = dict(
-        zip(GOALS, (RowAccuracy, Accuracy, RowR2, StepR2, Perplexity), strict=True)
-    )
+    scorings = dict[str, type[Scoring]](zip(GOALS, (RowAccuracy, Accuracy, RowR2, StepR2, Perplexity), strict=True))
     attributes = {"name": name, "scoring": scorings.get(goal), "causal": causal, "pooled": goal.startswith("row")}
     return type("Imported", (Imported,), attributes | {"__doc__": Imported.__doc__, "__module__": __name__})
 

@@ -16,10 +16,9 @@ from seqbench.tasks.lookup import get_task
 from seqbench_generators.task import Rows, Task
 
 _FOLDER = Path(__file__).with_name("ladder_files")
-MAX_RUNGS = 32
 
 Level = int | float
-_Rungs = Annotated[list[dict[str, Any] | StrictInt | StrictFloat], Field(max_length=MAX_RUNGS)]
+_Rungs = Annotated[list[dict[str, Any] | StrictInt | StrictFloat], Field(max_length=32)]
 
 
 class Rung(NamedTuple):
@@ -42,6 +41,8 @@ class Ladder(NamedTuple):
     unit: str
     rungs: tuple[Rung, ...]
     """The trained rungs come first, in the order in which training takes them."""
+    top: Task
+    """The longest trained rung, and the highest of equals. Row counts in `train.*` are for this one."""
     settings: Settings
     """Its `model.*` and `train.*` keys."""
     single: bool = False
@@ -52,7 +53,7 @@ class Ladder(NamedTuple):
         """A task is a ladder of one rung."""
         if isinstance(what, Ladder):
             return what
-        return cls(what.name, what.summary(), "steps", (Rung(what.length, what),), {}, single=True)
+        return cls(what.name, what.summary(), "steps", (Rung(what.length, what),), what, {}, single=True)
 
     @property
     def label(self) -> str:
@@ -69,11 +70,6 @@ class Ladder(NamedTuple):
     @property
     def floor(self) -> float:
         return self.top.floor() if self.single else 0.0
-
-    @property
-    def top(self) -> Task:
-        """The longest trained rung, and the highest of equals. Row counts in `train.*` are for this one."""
-        return max((rung for rung in self.rungs if rung.trained), key=lambda rung: (rung.task.length, rung.level)).task
 
     @property
     def tested(self) -> list[Rung]:
@@ -153,8 +149,9 @@ def _ladder(path: Path, file: _File, changes: Mapping[str, Any]) -> Ladder:
         _require_alike(rungs, trained[0], level)
     rungs = [each._replace(tested=each.task in [other.task for other in tested]) for each in trained]
     rungs += [each._replace(trained=False) for each in tested if each.task not in [other.task for other in trained]]
+    top = max(trained, key=lambda each: (each.task.length, each.level)).task
     settings = flatten({"model": file.model, "train": file.train})
-    return Ladder(path.stem, file.summary or rungs[0].task.summary(), file.unit or level, tuple(rungs), settings)
+    return Ladder(path.stem, file.summary or rungs[0].task.summary(), file.unit or level, tuple(rungs), top, settings)
 
 
 def _require_alike(rungs: list[Rung], first: Rung, level: str) -> None:

@@ -63,3 +63,12 @@ def warn_of_overlap(task: Task, train_rows: int) -> None:
             f"parameters, so its {train_rows:,} training rows will overlap the validation and test rows{advice}",
             stacklevel=2,
         )
+
+
+def superseded_presets(name: str) -> list[str]:
+    """Kept only for earlier results: those of an older version of the task, and those whose rows a `-v2` has."""
+    presets = TASKS[name].presets
+    older = {key for kind in VERSIONS if kind.name == name and kind is not TASKS[name] for key in kind.presets}
+    renewed = [preset.params for key, preset in presets.items() if key.endswith("-v2")]
+    replaced = {key for key, preset in presets.items() if preset.params in renewed and not key.endswith("-v2")}
+    return [key for key in presets if key in older | replaced]

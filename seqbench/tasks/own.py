@@ -235,15 +235,14 @@ def _describe(options: str, kind: type[OwnTask], rows: str) -> Described:
     own, (name, source_hash) = kind.model_validate_json(options), _register(kind)
     (inputs, targets), again = _sample(own, np.zeros(2, np.uint64)), _sample(own, np.zeros(2, np.uint64))
     vocab_size = getattr(own, "vocab_size", None)
+    given, wanted = list(inputs.shape), list(targets.shape)
     if (inputs.ndim, targets.ndim) != ((1, 1) if vocab_size else (2, 2)):
         raise BadInput(
-            f"{name} gives inputs {list(inputs.shape)} and targets {list(targets.shape)}: give [length] tokens and "
-            "labels with a field vocab_size, or else real [length, channels] and [steps, outputs]"
+            f"{name} gives inputs {given} and targets {wanted}: give [length] tokens and labels with a "
+            "field vocab_size, or else real [length, channels] and [steps, outputs]"
         )
     if not inputs.size or not targets.size or len(inputs) > MAX_LENGTH:
-        raise BadInput(
-            f"{name} gives {list(inputs.shape)} and {list(targets.shape)}: a row has 1 to {MAX_LENGTH:,} steps"
-        )
+        raise BadInput(f"{name} gives {given} and {wanted}: a row has 1 to {MAX_LENGTH:,} steps")
     if vocab_size and all((_sample(own, np.full(2, key))[1] == IGNORE).all() for key in range(64)):
         raise BadInput(f"{name} has no scored target in 64 rows: every label is {IGNORE}")
     if not all(np.array_equal(a, b, equal_nan=True) for a, b in zip((inputs, targets), again, strict=True)):

@@ -1,19 +1,25 @@
-"""The device, the threads, the back end and the compiler under which a run computes."""
+"""The device, the threads, the back end, the compiler and the processes under which a run computes."""
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
+import torch.distributed as dist
+from torch import Tensor
 
-from seqbench.core import devices
+from seqbench.core.devices import under_torchrun, using
+from seqbench.core.errors import BadInput, CheckFailed
 from seqbench.records.spec import RunSpec
 from seqbench_baselines.backends import use_backend
 
 _NUMBERS_A_THREAD = 2**18
 _USUAL_WIDTH = 64
 _VARIANTS = 64  # Of one compiled function: for each mixer of a hybrid, in training and evaluation, at each length.
+Value = TypeVar("Value")
 
 
 def usual_threads(spec: RunSpec) -> int:
@@ -31,7 +37,7 @@ def usual_threads(spec: RunSpec) -> int:
 @contextmanager
 def conditions(spec: RunSpec, device: torch.device) -> Iterator[None]:
     threads = spec.train.threads or (usual_threads(spec) if device.type == "cpu" else None)
-    with devices.using(device, threads), use_backend(spec.train.backend), ExitStack() as compiling:
+    with using(device, threads), use_backend(spec.train.backend), ExitStack() as compiling:
         if spec.train.compile:  # torch keeps a few variants of a function for the whole process, then runs it eagerly.
             torch.compiler.reset()
             torch._dynamo.utils.counters.clear()
@@ -45,3 +51,51 @@ def compiled_path() -> str:
         return "torch.compile"
     logging.getLogger("seqbench").warning("warning: a part of the model ran eagerly, as it kept needing new code")
     return "torch.compile, partly eager"
+
+
+class Ranks(NamedTuple):
+    """The processes that share one run under torchrun. Rank 0 validates, decides and writes."""
+
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def leader(self) -> bool:
+        return self.rank == 0
+
+    def from_leader(self, work: Callable[[], Value]) -> Value:
+        """Do `work` on rank 0 and give every rank its result, or its refusal."""
+        if self.size == 1:
+            return work()
+        box: list[Any] = [None]
+        if self.leader:
+            try:
+                box[0] = work()
+            except (BadInput, CheckFailed, MemoryError) as refusal:
+                box[0] = refusal
+        dist.broadcast_object_list(box)
+        if isinstance(box[0], BadInput | CheckFailed | MemoryError):
+            raise box[0]
+        return cast(Value, box[0])
+
+    def mean(self, value: Tensor) -> float:
+        if self.size > 1:
+            dist.all_reduce(value)
+        return float(value) / self.size
+
+
+ALONE = Ranks()
+
+
+@contextmanager
+def joined(device: torch.device) -> Iterator[Ranks]:
+    if not under_torchrun():
+        yield ALONE
+        return
+    # The other ranks wait while rank 0 validates, which can take far longer than the default allows.
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=12))
+    try:
+        with using(device, None):  # NCCL sends objects from the current card.
+            yield Ranks(dist.get_rank(), dist.get_world_size())
+    finally:
+        dist.destroy_process_group()

@@ -25,8 +25,7 @@ from seqbench.records.result import Result
 from seqbench.records.spec import Part, RunSpec
 from seqbench.tasks.own import is_same_task
 from seqbench.train.checkpoint import Damaged, stored_training
-from seqbench.train.stored import gives_its_outputs
-from seqbench.train.unprobed import behaves_as_it_did, ignored_its_marks
+from seqbench.train.stored import behaves_as_it_did, gives_its_outputs, ignored_its_marks
 from seqbench_baselines.mixers.bidirectional import Bidirectional
 
 _BEHAVES = "the model gave other outputs, so something that it reads has changed"

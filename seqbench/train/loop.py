@@ -16,12 +16,12 @@ from seqbench.records.result import Point
 from seqbench.train.batches import Batch, prefetched
 from seqbench.train.capture import CapturedSteps
 from seqbench.train.checkpoint import Progress, restore_checkpoint, save_checkpoint
+from seqbench.train.conditions import Ranks
 from seqbench.train.course import Course
 from seqbench.train.learner import Learner
 from seqbench.train.logs import Logs
 from seqbench.train.memory import curve_memory
 from seqbench.train.optimizer import learning_rate
-from seqbench.train.ranks import Ranks
 from seqbench_generators.rng import seed_of
 from seqbench_generators.scoring import merit
 

@@ -44,10 +44,11 @@ def final_memory(stage: Stage, learner: Learner, validation: float, shares: int)
 
 def diagnose(memory: Memory, score: float, floor: float) -> str | None:
     """A verdict word, a colon and its reason. It goes by tolerance-ESS, as the ESS paper does."""
-    if (filled := memory.filled) is None or (alive := memory.alive) is None:
+    if memory.filled is None or memory.tolerance_ess is None or not memory.max_ess:
         return None
     if floor > 1:  # Only a perplexity has such a floor, and no perplexity counts as solved.
         return None
+    filled, alive = memory.filled, memory.tolerance_ess / memory.max_ess  # Of the whole state, and of what is usable.
     share = f"{filled:.0%} of the state carries a signal"
     if normalized(score, floor) >= SOLVED:
         return f"solved: {share}"

@@ -24,7 +24,7 @@ from seqbench.records.spec import RunSpec
 from seqbench.tasks.lookup import warn_of_overlap
 from seqbench.train.batches import with_its_rows
 from seqbench.train.checkpoint import Progress, new_model, save_weights
-from seqbench.train.conditions import compiled_path, conditions
+from seqbench.train.conditions import ALONE, Ranks, compiled_path, conditions, joined
 from seqbench.train.course import Course
 from seqbench.train.identity import RunFolders, identified, probed, require_same_run, warn_of_idle_options
 from seqbench.train.learner import Learner
@@ -32,7 +32,6 @@ from seqbench.train.logs import Callback, Logs, unwritten_logs
 from seqbench.train.loop import train
 from seqbench.train.measure import lacks, measure
 from seqbench.train.penalty import require_decays
-from seqbench.train.ranks import ALONE, Ranks, joined
 from seqbench.train.stored import require_saved, trained_model
 
 _LESS_MEMORY = "Repeating the command resumes it, in smaller pieces if you lower train.memory_gb"

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map, tree_map_only
 
-from seqbench.train.trace import involves_host
+from seqbench.train.capture import involves_host
 
 META = torch.device("meta")
 aten = torch.ops.aten

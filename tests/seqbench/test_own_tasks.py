@@ -7,7 +7,7 @@ import pytest
 
 import seqbench
 from seqbench.core.errors import BadInput
-from seqbench.runner.parcel import pack
+from seqbench.runner.workers import pack
 from seqbench.tasks.own import Described
 from tests.gpu.published import spec_of
 from tests.seqbench.conftest import TINY, sets

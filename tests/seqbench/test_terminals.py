@@ -39,7 +39,7 @@ def test_help_is_escaped_too(monkeypatch):
 
 @pytest.mark.parametrize("encoding", ["ascii", "cp1252"])
 def test_json_loses_nothing(encoding, monkeypatch):
-    monkeypatch.setattr("seqbench.studies.registry.STUDIES", {"odd": "R² λ 𝛼"})
+    monkeypatch.setattr("seqbench.cli.catalog.STUDIES", {"odd": "R² λ 𝛼"})
     text = printed(encoding, "list", "studies", "--json")
     assert text.isascii()
     assert json.loads(text) == [{"name": "odd", "summary": "R² λ 𝛼"}]

@@ -135,10 +135,8 @@ class SlurmPool(AbstractContextManager["SlurmPool"]):
                 if result or polls_since_end[name] >= patience:
                     ended.append((job, result or self._crash(ticket, status)))
                 elif status and status.stuck:
-                    advice = (
-                        f"If that is not meant, cancel the jobs, change {self.settings.file} and repeat the command"
-                    )
-                    self._warn_once(status.reason, f"job {status.job_id} may never start ({status.reason}). {advice}")
+                    fix = f"If that is not meant, cancel the jobs, change {self.settings.file} and repeat the command"
+                    self._warn_once(status.reason, f"job {status.job_id} may never start ({status.reason}). {fix}")
             if ended:
                 for job, _ in ended:
                     del self.waiting[job.folder.name], self.tickets[job.folder.name]
@@ -184,10 +182,8 @@ class SlurmPool(AbstractContextManager["SlurmPool"]):
             advice = f"raise {self.settings.memory_key} in {self.settings.file}"
             return Crash(f"job {ticket.job_id} was killed for using too much memory: {advice}")
         ending = f"ended as {state}" if state and state != "COMPLETED" else "ended without a result"
-        advice = (
-            f"see {log}" if log else f"it has no log, so it never started or its node cannot write to {self.folder}"
-        )
-        return Crash(f"job {ticket.job_id} {ending}: {advice}")
+        hint = f"see {log}" if log else f"it has no log, so it never started or its node cannot write to {self.folder}"
+        return Crash(f"job {ticket.job_id} {ending}: {hint}")
 
     def _save(self) -> None:
         if not self.local:

@@ -2,8 +2,8 @@
 
 import os
 import re
-import subprocess
 from pathlib import Path
+from subprocess import DEVNULL, TimeoutExpired, run
 from typing import NamedTuple
 
 from seqbench.core.errors import CheckFailed
@@ -86,16 +86,10 @@ class Queue(NamedTuple):
     def _ask(self, name: str, *arguments: str) -> str:
         # A user's own defaults, such as SQUEUE_PARTITION, would hide jobs.
         env = {key: value for key, value in os.environ.items() if not key.startswith(f"{name.upper()}_")}
+        command = self._command(name, *arguments)
         try:
-            done = subprocess.run(
-                self._command(name, *arguments),
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                errors="replace",
-                env=env,
-                timeout=120,
-            )
-        except (OSError, subprocess.TimeoutExpired) as error:
+            done = run(command, stdin=DEVNULL, capture_output=True, errors="replace", env=env, timeout=120)
+        except (OSError, TimeoutExpired) as error:
             raise NoAnswer(str(error)) from None
         if done.returncode:
             raise NoAnswer(one_line(done.stderr) or f"{name} exited with {done.returncode}")
