@@ -6,9 +6,8 @@ from itertools import pairwise, product
 
 from seqbench.leaderboard.board import Board
 from seqbench.records.ladder import SOLVED
-from seqbench.report.claims import Claim, Comparison
 from seqbench.report.deciding import command
-from seqbench.report.stats import TIE, Interval, rank_correlation
+from seqbench.report.stats import TIE, Claim, Comparison, Interval, rank_correlation
 from seqbench.report.table import Score, average, gap
 from seqbench.report.tables import Cell, Table
 
@@ -18,7 +17,6 @@ _GLA_AND_MAMBA2 = ("gla", "gla-block", "mamba2-block")
 _GATED = (*_GLA_AND_MAMBA2, "mamba3", "mlstm", "s6", "mamba-block")
 _FIXED_KERNELS = ("dlr", "dss")
 _RECURRENCES = (*_DELTA_RULES, *_GATED, *_FIXED_KERNELS, "la", "wla", "retnet", "based", "mingru", "lstm")
-_RECALL_ABILITY = ("recall", "distance")
 _PUBLISHED_RECALL = {  # At 1.3B parameters, in the Gated DeltaNet paper (arXiv 2412.06464).
     "attention": 37.0,
     "gated-deltanet-block": 30.6,
@@ -107,7 +105,7 @@ def _dlr(board: _Evidence) -> Iterator[Comparison]:
 
 
 def _ranking_is_real(board: _Evidence) -> Iterator[Comparison]:
-    scores = [board.area(name, *_RECALL_ABILITY) for name in _PUBLISHED_RECALL]
+    scores = [board.area(name, "recall", "distance") for name in _PUBLISHED_RECALL]
     means = [score.estimate for score in scores if score]
     found = rank_correlation(means, list(_PUBLISHED_RECALL.values())) if all(scores) else Interval()
     yield Comparison("Spearman's correlation", found, bar=0.8)
@@ -146,15 +144,11 @@ def _summary(claims: Sequence[Claim]) -> Table:
     return Table(["", "prediction", "result", "comparisons that held", "failed", "undecided"], rows)
 
 
-def _commands(claim: Claim) -> str:
-    return "\n".join(f"# To decide {each.text}:\n{each.to_decide}" for each in claim.comparisons if each.to_decide)
-
-
 def predictions_text(claims: Sequence[Claim]) -> str:
-    parts = [
-        f"{place}. {claim.text}: {claim.status}\n{claim.table().text()}\n{_commands(claim)}".strip()
-        for place, claim in enumerate(claims, 1)
-    ]
+    parts = []
+    for place, claim in enumerate(claims, 1):
+        commands = [f"# To decide {each.text}:\n{each.to_decide}" for each in claim.comparisons if each.to_decide]
+        parts.append("\n".join([f"{place}. {claim.text}: {claim.status}", claim.table().text(), *commands]))
     return "\n\n".join([*parts, _summary(claims).text(), tally(claims)])
 
 

@@ -17,7 +17,7 @@ from seqbench.records.ladder import SOLVED
 from seqbench.report.points import undominated
 from seqbench.report.reading import entry_arguments
 from seqbench.report.results import length_notes
-from seqbench.report.stats import TIE
+from seqbench.report.stats import TIE, Mean
 from seqbench.report.table import Score, average
 from seqbench.report.tables import Cell, Table, at_least, number
 
@@ -76,6 +76,10 @@ def _paired_scores(board: Board, row: Row) -> Iterator[tuple[str, str, Score | N
         yield from ((key, "task", row.scores.get(key)) for key in keys)
 
 
+def _initial(first: Mean | None, second: Mean | None) -> str:
+    return (first - second).interval.outcome()[0] if first and second else "-"
+
+
 def _pairs(board: Board) -> dict[str, Any]:
     """For the script: each entry's lines as (label, kind, value, text), and each pair's outcomes by their initials."""
     lines, estimates = [], []
@@ -92,25 +96,14 @@ def _pairs(board: Board) -> dict[str, Any]:
         own.append((board.state_name, "size", None if row.lower_bound else row.state, number(row.state_cell)))
         lines.append([*own, ("ESS", "size", row.ess, number(row.ess))])
         estimates.append([score.estimate if score else None for _, _, score in paired])
-    outcomes = [
-        [
-            "".join((a - b).interval.outcome()[0] if a and b else "-" for a, b in zip(first, second, strict=True))
-            for second in estimates[:_MOST_PAIRED]
-        ]
-        for first in estimates[:_MOST_PAIRED]
-    ]
-    return {"lines": lines, "outcomes": outcomes}
+    top = estimates[:_MOST_PAIRED]
+    return {"lines": lines, "outcomes": [["".join(map(_initial, first, second)) for second in top] for first in top]}
 
 
 def write_site(boards: list[Board], out: Path, overwrite: bool) -> None:
     """A folder that holds a site of seqbench's is brought up to date. Other files in it stay."""
-    pages = Environment(
-        loader=PackageLoader(__package__),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
+    pages = Environment(loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined)
+    pages.trim_blocks = pages.lstrip_blocks = True
     scripts = (Path(__file__).parent / "templates" / name for name in ("tables.js", "pair.js"))
     script = "\n".join(path.read_text(encoding="utf-8") for path in scripts)
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()

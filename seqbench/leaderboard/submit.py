@@ -109,11 +109,10 @@ def _find_verdict(path: Path, suites: list[str]) -> tuple[Verdict, Path]:
         )
     found = {file: verdict for file, verdict in found.items() if verdict.ranked} or found
     if len(found) > 1:
-        choices = "".join(
-            f"\n  {file}  ({v.model}, {v.options or 'no options'}, source {v.source_hash[:8]})"
-            for file, v in found.items()
-        )
-        raise BadInput(f"{path} holds {len(found)} verdicts. Name one in its place:{choices}")
+        lines = [f"{path} holds {len(found)} verdicts. Name one in its place:"]
+        for file, each in found.items():
+            lines.append(f"{file}  ({each.model}, {each.options or 'no options'}, source {each.source_hash[:8]})")
+        raise BadInput("\n  ".join(lines))
     file, verdict = found.popitem()
     return verdict, file.parent / "runs"
 

@@ -16,20 +16,8 @@ from seqbench.core.names import counted, fold
 from seqbench.core.sources import code_hash, joint_hash, own_texts, text_hash
 from seqbench.layers.classes import baseline_hash
 from seqbench.leaderboard.rules import SLACK, TaskRules
-from seqbench.records.entry import (
-    NAME_PATTERN,
-    REPRODUCTIONS,
-    SOURCE,
-    SUBMISSION_NAME,
-    SUBMISSIONS,
-    TASKS,
-    Entry,
-    MixerSource,
-    Reproduction,
-    Strict,
-    Submission,
-    TaskRuns,
-)
+from seqbench.records import entry as schema
+from seqbench.records.entry import REPRODUCTIONS, SOURCE, SUBMISSION_NAME, SUBMISSIONS, TASKS, Entry
 from seqbench.records.shipped import shipped_entries
 from seqbench.records.stored import entry_source_hash, is_newer
 from seqbench.report.table import overall
@@ -40,7 +28,7 @@ from seqbench_baselines.registry import MIXERS
 MAX_FILE_BYTES, MAX_FOLDER_BYTES, MAX_FILES = 250_000, 1_000_000, 200
 _LITTER = {"__pycache__", ".DS_Store", "Thumbs.db", ".gitkeep"}  # `reproduce` copies only the files that are listed.
 
-Form = TypeVar("Form", bound=Strict)
+Form = TypeVar("Form", bound=schema.Strict)
 
 
 class Fault(NamedTuple):
@@ -82,11 +70,11 @@ class Reader:
             if (twin := seen.setdefault(fold(place_of(folder)), folder)) != folder:
                 self.fault(folder, "", f"has a name too like that of {twin.name}")
         reruns = self._entry_folders(board / REPRODUCTIONS)
-        if elsewhere := [folder for folder in reruns if not (board / SUBMISSIONS / place_of(folder)).is_dir()]:
-            shipped = self.shipped(board)
-            for folder in elsewhere:
-                if place_of(folder) not in shipped:
-                    self.fault(folder, "", "reproduces an entry that is not there")
+        elsewhere = [folder for folder in reruns if not (board / SUBMISSIONS / place_of(folder)).is_dir()]
+        shipped = self.shipped(board) if elsewhere else {}
+        for folder in elsewhere:
+            if place_of(folder) not in shipped:
+                self.fault(folder, "", "reproduces an entry that is not there")
         return [entry for entry in map(self.entry, folders) if entry]
 
     def shipped(self, board: Path) -> dict[str, Entry]:
@@ -110,7 +98,7 @@ class Reader:
     def entry(self, folder: Path) -> Entry | None:
         """None if it has a fault. Where it is on a board, its place is checked and its reproductions are read."""
         before, files, path = len(self.faults), self._files(folder), folder / SUBMISSION_NAME
-        if files is None or (submission := self._parse(Submission, path)) is None:
+        if files is None or (submission := self._parse(schema.Submission, path)) is None:
             return None
         home = folder.resolve()
         on_a_board = home.parent.parent.name == SUBMISSIONS
@@ -132,14 +120,14 @@ class Reader:
             return None
         return self._reproduced(entry, home.parents[2]) if on_a_board else entry
 
-    def _tasks(self, folder: Path, submission: Submission) -> dict[str, TaskRuns]:
+    def _tasks(self, folder: Path, submission: schema.Submission) -> dict[str, schema.TaskRuns]:
         found, head = {}, folder / SUBMISSION_NAME
         options_seen: dict[tuple[int, str], Any] = {}
         for key, stated in submission.tasks.items():
             path, rules = folder / TASKS / f"{key}.json", self.rules[submission.suite].get(key)
             if rules is None:
                 self.fault(head, f"tasks.{key}", f"is not a task of {submission.suite}")
-            elif (record := self._parse(TaskRuns, path)) is None:
+            elif (record := self._parse(schema.TaskRuns, path)) is None:
                 continue
             elif faults := [Fault(path, *fault) for fault in rules.faults(submission, record)]:
                 self.faults += faults
@@ -155,7 +143,7 @@ class Reader:
         if stated != true and (stated is None or true is None or abs(stated - true) > slack):
             self.fault(path, field, f"is {json.dumps(stated)}, and the runs give {json.dumps(true)}")
 
-    def _check_source(self, folder: Path, submission: Submission) -> None:
+    def _check_source(self, folder: Path, submission: schema.Submission) -> None:
         model, path, before = submission.model, folder / SUBMISSION_NAME, len(self.faults)
         for index, mixer in enumerate(model.mixers):
             if mixer.file is None and mixer.name not in MIXERS:
@@ -181,9 +169,9 @@ class Reader:
         names = self._files(folder) if folder.is_dir() and not folder.is_symlink() else None
         for name in sorted(names or ()):
             path, before = folder / name, len(self.faults)
-            if not re.fullmatch(NAME_PATTERN, name):
+            if not re.fullmatch(schema.NAME_PATTERN, name):
                 self.fault(path, "", "is not the name of a reproduction")
-            elif record := self._parse(Reproduction, path):
+            elif record := self._parse(schema.Reproduction, path):
                 if record.entry_hash != entry.content_hash:
                     self.fault(path, "entry_hash", "is that of another version of the entry: remove this record")
                 for key, scores in record.scores.items():
@@ -242,7 +230,7 @@ def place_of(folder: Path) -> str:
     return f"{folder.parent.name}/{folder.name}"
 
 
-def source_of(mixers: Sequence[MixerSource], folder: Path) -> tuple[dict[Path, bytes], str]:
+def source_of(mixers: Sequence[schema.MixerSource], folder: Path) -> tuple[dict[Path, bytes], str]:
     """The mixers' files in `folder` with those that they import, and the `source_hash` of a run of them."""
     own = {mixer.file: own_texts(folder / mixer.file, _text) for mixer in mixers if mixer.file}
     digests = [code_hash(own[m.file].values()) if m.file else baseline_hash(m.name, m.version) for m in mixers]

@@ -14,7 +14,6 @@ from seqbench.records.result import Result
 from seqbench.records.spec import MEASUREMENTS
 from seqbench.records.stored import read_stored
 from seqbench.records.verdict import VERDICT_PATTERN, Finished, TaskVerdict, Verdict
-from seqbench.report.naming import settings_of
 from seqbench.report.table import grouped
 
 NO_VERDICT = "some of its runs ran out of memory or have been redone since, so repeat its eval command"
@@ -32,9 +31,6 @@ class Found(NamedTuple):
     @property
     def verdicts(self) -> list[Verdict]:
         return [suite.verdict for suite in self.suites]
-
-    def as_runs(self) -> "Found":
-        return self._replace(suites=[], loose=list(self.results.values()))
 
     def shown(self) -> list[Result]:
         """The results, without the runs at rates that a suite tried and did not choose."""
@@ -55,14 +51,29 @@ def is_unfinished(run: Result) -> bool:
     return run.status == "out-of-memory"
 
 
+def model_label(verdict: Verdict, others: Sequence[Verdict] = ()) -> str:
+    options = [f"{key}={value}" for key, value in verdict.options.items()]
+    edited = any(other.model == verdict.model and other.source_hash != verdict.source_hash for other in others)
+    return " ".join([verdict.model, *options, *([f"@{verdict.source_hash[:8]}"] if edited else [])])
+
+
+def settings_of(result: Result) -> dict[str, Any]:
+    sections = {"task": result.task.params, "model": result.model.params, "train": result.train}
+    flat = {f"{name}.{key}": value for name, values in sections.items() for key, value in values.items()}
+    flat |= {f"{name} version": version for name, version in result.model.versions.items()}
+    return flat | {
+        "device": result.hardware.get("device"),
+        "source": result.model.source_hash[:8],
+        "data": result.data and result.data[:8],
+        "task.rungs": result.ladder and result.ladder.fingerprint[:8],
+    }
+
+
 def collect(folders: Sequence[Path]) -> Found:
     """Copies count once. A model with different results under one name is called NAME (FOLDER) in each folder."""
     verdicts, results = _read(folders)
     at = {path.resolve(): path for path in results}
-    owned = {
-        path: [at[file] for task in verdict.tasks for name in task.runs if (file := _run_file(path, name)) in at]
-        for path, verdict in verdicts.items()
-    }
+    owned = {path: [at[file] for file in _run_files(path, verdict) if file in at] for path, verdict in verdicts.items()}
     void = [path for path, verdict in verdicts.items() if _is_void(verdict, [results[file] for file in owned[path]])]
     for path in void:
         warnings.warn(f"{path} is no verdict: {NO_VERDICT}", stacklevel=2)
@@ -122,8 +133,8 @@ def _read(folders: Sequence[Path]) -> tuple[dict[Path, Verdict], dict[Path, Resu
     return verdicts, results
 
 
-def _run_file(verdict_file: Path, name: str) -> Path:
-    return (verdict_file.parent / "runs" / name / RESULT_NAME).resolve()
+def _run_files(path: Path, verdict: Verdict) -> list[Path]:
+    return [(path.parent / "runs" / name / RESULT_NAME).resolve() for task in verdict.tasks for name in task.runs]
 
 
 def _is_void(verdict: Verdict, runs: Sequence[Result]) -> bool:
@@ -204,8 +215,6 @@ def _names(files: Mapping[Path, tuple[str, str]]) -> dict[Path, str]:
 
 
 def _order(result: Result) -> tuple[Any, ...]:
-    values = [
-        (0, value, "") if isinstance(value, int | float) else (1, 0, str(value))
-        for value in settings_of(result).values()
-    ]
+    settings = settings_of(result).values()
+    values = [(0, value, "") if isinstance(value, int | float) else (1, 0, str(value)) for value in settings]
     return result.label, result.model.name, values, result.seed

@@ -1,27 +1,32 @@
 """Models by tasks in one table, with each cell's outcome against a reference."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 from seqbench.core.errors import BadInput
 from seqbench.core.names import choose, counted
+from seqbench.core.settings import section
 from seqbench.records.flat import columns
 from seqbench.records.spec import told_lengths
+from seqbench.records.verdict import Size, mean
 from seqbench.report.baselines import with_usual_noise
 from seqbench.report.deciding import command, new_runs
-from seqbench.report.naming import differing, task_names
 from seqbench.report.results import seed_columns
-from seqbench.report.sizes import row_sizes
 from seqbench.report.stats import TIE, Interval
 from seqbench.report.summary import metric_name
-from seqbench.report.table import OVERALL, Score, abilities, are_unlike, gap, grouped, overall
-from seqbench.report.tables import Cell, Latex, Section, Table, latex_text, number, setting_text
+from seqbench.report.table import OVERALL, Score, abilities, are_unlike, differing, gap, grouped, overall, task_names
+from seqbench.report.tables import Cell, Latex, Section, Table, at_least, latex_text, number, setting_text
 from seqbench.runner.suites import full_suite
+from seqbench_baselines.config import BackboneConfig
 from seqbench_baselines.registry import MIXERS
 
 _SIGNS = {"ahead": " (+)", "behind": " (-)", "tied": " (=)", "undecided": " (?)", None: ""}
 _LATEX_SIGNS = {"ahead": r"^{\uparrow}", "behind": r"^{\downarrow}", "tied": "^{=}", "undecided": "", None: ""}
+_APART = (
+    "No task is in every row, so parameters leave out the embedding and the head, "
+    "and a state is given only if it is known not to grow with the length."
+)
 
 
 def by_ability(scores: Sequence[Score]) -> list[Score]:
@@ -40,10 +45,6 @@ def by_ability(scores: Sequence[Score]) -> list[Score]:
                 name = f"{suite}: {cell.task.name}" if len(suites) > 1 else cell.task.name
                 found.append(cell._replace(task=cell.task._replace(name=name, fingerprint=name)))
     return sorted(found, key=lambda score: not score.task.name.endswith(OVERALL))
-
-
-def _is_ahead(first: Score, second: Score) -> bool:
-    return not are_unlike(first, second) and gap(first, second).outcome() == "ahead"
 
 
 class Comparison:
@@ -74,14 +75,15 @@ class Comparison:
         """Whether it is ahead of every other row."""
         same = self._columns[cell.task.column]
         is_top = len(same) > 1 and self._tops[cell.task.column] is cell
-        return is_top and all(_is_ahead(cell, other) for other in same if other is not cell)
+        others = (other for other in same if other is not cell)
+        return is_top and all(not are_unlike(cell, other) and gap(cell, other).outcome() == "ahead" for other in others)
 
     def _pair(self, cell: Score) -> list[Score]:
         return [self._references[cell.task.column], cell]
 
     @cached_property
     def _sizes(self) -> tuple[dict[str, list[Cell]], str]:
-        return row_sizes(self.rows)
+        return _row_sizes(self.rows)
 
     def _cell(self, cell: Score, latex: bool) -> str:
         places = 3 if abs(cell.mean) < 10 else 2 if abs(cell.mean) < 100 else 1
@@ -195,3 +197,46 @@ class Comparison:
             for cell in self._in_order()
         ]
         return Table.of(columns(rows)).csv()
+
+
+def _row_sizes(rows: Mapping[str, Sequence[Score]]) -> tuple[dict[str, list[Cell]], str]:
+    """Each row's parameters and state, and a note. Both depend on the task, so all rows are counted on one footing."""
+    every = [score for row in rows.values() for score in row]
+    held = [{score.task.column for score in row} for row in rows.values()]
+    if shared := {score.task.column for score in every}.intersection(*held):
+        kept = {model: [score for score in row if score.task.column in shared] for model, row in rows.items()}
+        tasks = ", ".join(dict.fromkeys(score.task.name for score in every if score.task.column in shared))
+        note = "" if all(own == shared for own in held) else f"Sizes are on the tasks that every row has: {tasks}."
+    else:
+        # A bidirectional model has a second mixer in each layer, so it counts only if all are bidirectional.
+        least = min(map(_is_bidirectional, every), default=False)
+        kept = {m: [_without_task(s) for s in row if _is_bidirectional(s) == least] for m, row in rows.items()}
+        note = _APART
+    return {model: [_size_cell(row, "parameters"), _size_cell(row, "state")] for model, row in kept.items()}, note
+
+
+def _is_bidirectional(score: Score) -> bool:
+    return bool(score.model.budget.get("model.bidirectional"))
+
+
+def _size_cell(row: Sequence[Score], what: str) -> Cell:
+    """The mean over the tasks; or the range, where a suite has one task at several sizes."""
+    values, bound = [getattr(s.size, what) for s in row], what == "state" and any(s.size.lower_bound for s in row)
+    if None not in values and len({score.task.fingerprint for score in row}) < len(row):
+        return f"{'at least ' if bound else ''}{min(values):,} to {max(values):,}"
+    return at_least(mean(values), bound)
+
+
+def _without_task(score: Score) -> Score:
+    """With the parameters of its blocks alone, and only a state that is the same at every length."""
+    from seqbench_baselines.backbones import Backbone, Interface
+
+    parameters, size = None, score.size
+    if score.task.spec and size.parameters and "model.backbone" in score.model.budget:
+        task = score.task.spec.load()
+        config = BackboneConfig(**section(score.model.budget, "model"))
+        ends = Backbone([], Interface(task.tokens, task.channels, task.outputs, task.bottleneck), config)
+        parameters = size.parameters - sum(weight.numel() for weight in ends.parameters())
+    fixed = any(run.memory.state and run.memory.state.grows is False for run in score.runs)
+    state = size.state if fixed else None
+    return score._replace(size=Size(parameters=parameters, state=state, lower_bound=size.lower_bound))

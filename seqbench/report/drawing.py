@@ -115,11 +115,7 @@ def _legend(figure: Figure, points: list[Point], styles: dict[str, Style], form:
 
 @matplotlib.rc_context(_TYPE)
 def draw(
-    points: Sequence[Point],
-    kind: Kind,
-    order: Iterable[str] = (),
-    notes: Sequence[str] = (),
-    faint: Container[str] = (),
+    points: list[Point], kind: Kind, order: Iterable[str] = (), notes: Sequence[str] = (), faint: Container[str] = ()
 ) -> Figure | None:
     """None if there is no point to show. `order` lists models, and `faint` the series to draw in grey with no name.
 

@@ -50,10 +50,9 @@ class View(NamedTuple):
 
     def text(self) -> str:
         limits = list(dict.fromkeys(key for record in self.memory.layers for key in record.by_tolerance))
-        rows = [_row(record, limits) for record in self.memory.layers]
         tables = [
             Table.of({"token": [repr(token) for token in self.tokens], **self.by_token}),
-            Table(list(rows[0]) if rows else [], [list(row.values()) for row in rows]),
+            Table.from_records(_row(record, limits) for record in self.memory.layers),
             Table(["", ""], memory_rows(self.memory)),
         ]
         return "\n\n".join(table.text() for table in tables if table.rows)

@@ -1,16 +1,15 @@
 """What `seqbench report` prints, in each of its formats."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import zip_longest
 from typing import Any
 
 from seqbench.records.flat import columns
 from seqbench.report import verdict
-from seqbench.report.collect import NO_VERDICT, Found, is_unfinished
+from seqbench.report.collect import NO_VERDICT, Found, is_unfinished, model_label
 from seqbench.report.compare import Comparison
-from seqbench.report.naming import model_label
-from seqbench.report.reading import of_found, of_verdict
+from seqbench.report.reading import of_verdict
 from seqbench.report.results import run_table, seed_columns, several_places
 from seqbench.report.tables import Section, Table
 
@@ -63,15 +62,13 @@ def render(found: Found, comparison: Comparison, form: str, only_compare: bool, 
         return _json(found, comparison)
     if form == "csv":
         return comparison.csv() if only_compare else Table.of(columns(list(_csv_rows(found, runs)))).csv()
-    found = found.as_runs() if runs else found
+    found = found._replace(suites=[], loose=list(found.results.values())) if runs else found
     if form == "latex":
         return run_table(found.loose).latex() if runs else comparison.latex()
-    compared: Sequence[Section] = []
-    if only_compare or (len(comparison.rows) > 1 and not runs):
-        compared = [comparison.section()]
+    compared = [comparison.section()] if only_compare or (len(comparison.rows) > 1 and not runs) else []
     if form == "html":
         from seqbench.report.page import render_page
 
-        return render_page(found, of_found(found), [*compared, *_sections(found)])
+        return render_page(found, [*compared, *_sections(found)])
     parts = compared if only_compare else [*_sections(found), *compared]
     return "\n\n".join(part.markdown() if form == "markdown" else part.text() for part in parts)

@@ -65,17 +65,20 @@ class ShownVerdict(LikeJson, Verdict):
     @classmethod
     def showing(cls, finished: Finished, is_kept: bool) -> Self:
         """This also saves the suite's picture beside the verdict's file."""
-        from seqbench.report.figures import data_url
-        from seqbench.report.verdict import save_picture, shown
+        from seqbench.report.collect import model_label
+        from seqbench.report.figures import data_url, save_figure
+        from seqbench.report.verdict import picture, shown
 
         verdict, sections = cls(**dict(finished.verdict)), shown(finished)
         verdict._results = ShownResults(map(ShownResult.showing, finished.results.values()))
         verdict._text = "\n\n".join(section.text() for section in sections)
         verdict._html = "".join(section.html() for section in sections)
         places = f"saved in {finished.path.parent}"
-        if drawn := save_picture(finished):
-            verdict._html += f'<img src="{data_url(drawn[0])}" alt="The score on each rung" style="max-width: 100%">'
-            places = f"drawn in {drawn[1]}\n{places}"
+        if figure := picture(finished, model_label(verdict)):
+            path = finished.path.with_name(finished.path.name.removesuffix(".verdict.json") + ".png")
+            save_figure(figure, path)
+            verdict._html += f'<img src="{data_url(figure)}" alt="The score on each rung" style="max-width: 100%">'
+            places = f"drawn in {path}\n{places}"
         if is_kept:
             verdict._text += f"\n\n{places}"
         return verdict

@@ -7,13 +7,13 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 
 from seqbench.records.verdict import mean
-from seqbench.report.collect import Found
+from seqbench.report.collect import Found, model_label
 from seqbench.report.drawing import draw
 from seqbench.report.figures import data_url
-from seqbench.report.naming import model_label, task_names
 from seqbench.report.points import PAGE, absent, gaps
+from seqbench.report.reading import of_found
 from seqbench.report.results import speed_table, with_notes
-from seqbench.report.table import Score, grouped
+from seqbench.report.table import Score, grouped, task_names
 from seqbench.report.tables import Cell, Section, Table, number
 from seqbench.report.verdict import picture
 
@@ -62,9 +62,8 @@ def _with_rate(score: Score) -> Score:
     return score._replace(model=score.model._replace(options={**score.model.options, "train.lr": score.lr}))
 
 
-def render_page(found: Found, scores: Sequence[Score], sections: Sequence[Section]) -> str:
-    """`scores` are those of `found`."""
-    scores, figures = [_with_rate(score) for score in scores], []
+def render_page(found: Found, sections: Sequence[Section]) -> str:
+    scores, figures = [_with_rate(score) for score in of_found(found)], []
     for suite in found.suites:
         label = model_label(suite.verdict, found.verdicts)
         if figure := picture(suite, label):

@@ -7,9 +7,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from seqbench.records.result import NEVER_MEASURED, Result
-from seqbench.report.naming import task_names
 from seqbench.report.summary import metric_name
-from seqbench.report.table import Score, grouped
+from seqbench.report.table import Score, grouped, task_names
 from seqbench.runner.suites import is_frontier
 
 _FLOAT32_BYTES = 4
@@ -92,7 +91,7 @@ def _finished(score: Score) -> list[Result]:
     return [run for run in score.runs if run.status == "ok"]
 
 
-def _curve(figure: str, score: Score, panel: str) -> Iterator[Point]:
+def _curve(score: Score, panel: str, figure: str) -> Iterator[Point]:
     """A figure of each validation."""
     steps = [step for run in _finished(score) for step in run.curves if getattr(step, figure) is not None]
     name = "ESS" if figure == "ess" else metric_name(score.task.metric)
@@ -102,7 +101,7 @@ def _curve(figure: str, score: Score, panel: str) -> Iterator[Point]:
         yield absent(score, panel, next((run.memory.reason for run in _finished(score)), None))
 
 
-def _against(figure: str, x_name: str, score: Score, panel: str) -> Iterator[Point]:
+def _against(score: Score, panel: str, figure: str, x_name: str) -> Iterator[Point]:
     """The score against a figure of its runs' memory."""
     memories = [run.memory for run in _finished(score)]
     if values := list(filter(None, (getattr(memory, figure) for memory in memories))):
@@ -112,12 +111,12 @@ def _against(figure: str, x_name: str, score: Score, panel: str) -> Iterator[Poi
         yield absent(score, panel, next(reasons, "it is 0 or undefined, and the axis is logarithmic"))
 
 
-def _each(points: Callable[[Score, str], Iterable[Point]]) -> Callable[[Sequence[Score]], Iterator[Point]]:
-    """A panel for each task."""
+def _each(points: Callable[..., Iterable[Point]], *more: str) -> Callable[[Sequence[Score]], Iterator[Point]]:
+    """A panel for each task. `points` takes a score, its panel and `more`."""
 
     def of(scores: Sequence[Score]) -> Iterator[Point]:
         names = task_names(scores)
-        return (each for score in scores for each in points(score, names[score.task.column]))
+        return (each for score in scores for each in points(score, names[score.task.column], *more))
 
     return of
 
@@ -191,15 +190,11 @@ KINDS = {
 PAGE = (
     Kind("Scores against floors", _each(_floor), form="bars"),
     KINDS["ladders"],
-    Kind("Learning curves", _each(partial(_curve, "validation")), form="curves"),
+    Kind("Learning curves", _each(_curve, "validation"), form="curves"),
     KINDS["frontier"]._replace(points=partial(_states, swept_only=False)),
-    Kind("Score against TSS", _each(partial(_against, "total_tss", "total TSS")), form="frontier"),
-    Kind(
-        "Score against task-adjusted ESS",
-        _each(partial(_against, "task_adjusted_ess", "ESS / demand")),
-        form="frontier",
-    ),
-    Kind("ESS through training", _each(partial(_curve, "ess")), form="curves"),
+    Kind("Score against TSS", _each(_against, "total_tss", "total TSS"), form="frontier"),
+    Kind("Score against task-adjusted ESS", _each(_against, "task_adjusted_ess", "ESS / demand"), form="frontier"),
+    Kind("ESS through training", _each(_curve, "ess"), form="curves"),
     KINDS["length"],
     KINDS["speed"],
 )

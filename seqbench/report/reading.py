@@ -15,9 +15,8 @@ from seqbench.records.folder import read_spec
 from seqbench.records.result import Result
 from seqbench.records.spec import MEASUREMENTS, LadderSpec, TaskSpec, TrainConfig
 from seqbench.records.verdict import Finished, Size, TaskVerdict, best_rate
-from seqbench.report.collect import Found, is_unfinished
-from seqbench.report.naming import differing, model_label, settings_of
-from seqbench.report.table import Model, Score, Seed, Task, grouped
+from seqbench.report.collect import Found, is_unfinished, model_label, settings_of
+from seqbench.report.table import Model, Score, Seed, Task, differing, grouped
 from seqbench.runner.suites import SuiteTask, load_suite
 from seqbench.tasks.ladders import Ladder
 from seqbench_baselines.config import BackboneConfig
@@ -49,7 +48,7 @@ def _with_rungs(task: Task, ladder: Ladder | LadderSpec) -> Task:
     return task._replace(levels=levels, trained=trained, unit=ladder.unit)
 
 
-def score_of(runs: Sequence[Result]) -> Score:
+def _score_of(runs: Sequence[Result]) -> Score:
     """Of runs that differ only in their seeds."""
     first = runs[0]
     task = Task(first.label, _fingerprint(first), "", first.metric, first.floor, first.task)
@@ -77,21 +76,17 @@ def _varying(runs: Sequence[Result]) -> list[str]:
     return [key for key in dict.fromkeys(keys) if key.removeprefix("train.") not in ("lr", *MEASUREMENTS)]
 
 
-def _options(run: Result, keys: Iterable[str]) -> dict[str, Any]:
-    settings = settings_of(run)
-    return {key: settings.get(key) for key in keys}
-
-
 def of_runs(runs: Iterable[Result]) -> Iterator[Score]:
     """Runs that are part of no suite, at every rate. An unfinished run has no score."""
     for own in grouped(runs, lambda run: run.model.name).values():
         keys = _varying(own)
-        runs_with_options = [(run, _options(run, keys)) for run in own if not is_unfinished(run)]
+        finished = ((run, settings_of(run)) for run in own if not is_unfinished(run))
+        runs_with_options = [(run, {key: settings.get(key) for key in keys}) for run, settings in finished]
         for same in grouped(runs_with_options, lambda pair: (_fingerprint(pair[0]), str(pair[1]))).values():
             by_rate = grouped((run for run, _ in same), lambda run: float(run.train["lr"]))
             chosen = _chosen_rate(by_rate)
             for rate, seeds in by_rate.items():
-                score = score_of(sorted(seeds, key=lambda run: run.seed))
+                score = _score_of(sorted(seeds, key=lambda run: run.seed))
                 model = score.model._replace(options=same[0][1])
                 yield score._replace(model=model, chosen=rate == chosen, one_rate=len(by_rate) == 1)
 
@@ -122,7 +117,7 @@ def _of_task(task: TaskVerdict, results: Mapping[str, Result], model: Model, sui
         seeds.append(seed._replace(score=score, rungs=(ladder and ladder.scores[place]) or ()))
     about, size = Task(task.task, task.task, "", task.metric, task.floor), Size()
     if found := [run for run in runs if run]:
-        known = score_of(found)
+        known = _score_of(found)
         about = known.task._replace(name=task.task, variant="" if task.task == known.task.name else task.task)
         model, size = model._replace(budget=known.model.budget), known.size
     if ladder:

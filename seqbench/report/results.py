@@ -1,17 +1,18 @@
 """Tables with a line for each run, and the figures of runs as the columns of a CSV file."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from types import NoneType
 
 from seqbench.records.flat import columns, flat
 from seqbench.records.result import NEVER_MEASURED, NO_OPERATOR, Result
 from seqbench.records.verdict import Verdict, mean
-from seqbench.report.collect import is_unfinished
-from seqbench.report.naming import settings_of, varying_keys
+from seqbench.report.collect import is_unfinished, settings_of
 from seqbench.report.summary import reach_text
 from seqbench.report.table import Score
 from seqbench.report.tables import Cell, Table, at_least, number, setting_text
+from seqbench_baselines.config import BackboneConfig
 
 _SCORES = r"metrics\.|validation|lengths\.|rungs\..*\.(score|validation|metrics\.)"
 _NO_FIGURES = r"(format|seed|score|best_step|pieces)$|(task|ladder|model\.params|train|checkpoint|curves|hardware)\."
@@ -30,12 +31,9 @@ def length_notes(score: Score) -> list[str]:
 def state_cells(runs: Sequence[Result]) -> list[Cell]:
     """The mixers' measured state and the whole model's bytes, as means over the runs."""
     mixers, whole = [run.memory.state for run in runs], [run.memory.model_state for run in runs]
-    return [
-        at_least(
-            mean(each.size if each else None for each in mixers), any(each.lower_bound for each in mixers if each)
-        ),
-        at_least(mean(each.bytes if each else None for each in whole), any(each.lower_bound for each in whole if each)),
-    ]
+    sizes = mean(each.size if each else None for each in mixers), mean(each.bytes if each else None for each in whole)
+    bounds = [any(each.lower_bound for each in states if each) for states in (mixers, whole)]
+    return list(map(at_least, sizes, bounds))
 
 
 def state_notes(runs: Sequence[Result]) -> list[str]:
@@ -51,6 +49,16 @@ def state_notes(runs: Sequence[Result]) -> list[str]:
 
 def several_places(runs: Iterable[Result]) -> bool:
     return len({run.throughput.place for run in runs if run.throughput and run.throughput.alone}) > 1
+
+
+def _varying_keys(results: Sequence[Result]) -> list[str]:
+    """The settings that differ between runs on one task. A mixer's own are compared within that mixer."""
+    shared = ("task.", "train.", "device", *(f"model.{key}" for key in BackboneConfig.model_fields))
+    seen: dict[tuple[str, str, str], set[str]] = defaultdict(set)
+    for result in results:
+        for key, value in settings_of(result).items():
+            seen[key, "" if key.startswith(shared) else result.model.name, result.label].add(repr(value))
+    return list(dict.fromkeys(key for (key, _, _), values in seen.items() if len(values) > 1))
 
 
 def _run_notes(run: Result, places: bool) -> Iterator[str]:
@@ -74,7 +82,7 @@ def run_table(runs: Sequence[Result], places: bool = False) -> Table:
 
     It says where each speed was measured if the places differ, or with `places`.
     """
-    keys, places = varying_keys(runs), places or several_places(runs)
+    keys, places = _varying_keys(runs), places or several_places(runs)
     rows: list[list[Cell]] = []
     for run in runs:
         settings, speed = settings_of(run), run.throughput

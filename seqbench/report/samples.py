@@ -86,10 +86,8 @@ def _tokens(task: Task, inputs: Array, targets: Array) -> str:
         part = slice(line * per_line, (line + 1) * per_line)
         blocks.append("input  " + "".join(task.word(int(token)).rjust(width) for token in inputs[part]))
         if line in scored_lines:
-            blocks.append(
-                "target "
-                + "".join(("" if y == IGNORE else task.word(int(y))).rjust(width) for y in targets[part]).rstrip()
-            )
+            words = ("" if y == IGNORE else task.word(int(y)) for y in targets[part])
+            blocks.append("target " + "".join(word.rjust(width) for word in words).rstrip())
         if following > line + 1:
             blocks.append(f"... {min(len(inputs), following * per_line) - part.stop:,} more positions")
     return "\n".join(blocks)

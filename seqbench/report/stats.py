@@ -1,4 +1,4 @@
-"""Intervals, and the one rule for "ahead". docs/verdict.md gives the method."""
+"""Intervals, the one rule for "ahead", and the claims that it judges. docs/verdict.md gives the method."""
 
 import math
 import statistics
@@ -8,9 +8,11 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from scipy import special
 
+from seqbench.report.tables import Table
 from seqbench_generators.rng import Array
 
 Outcome = Literal["ahead", "behind", "tied", "undecided"]
+Status = Literal["failed", "undecided", "held"]
 
 CONFIDENCE = 0.95
 TIE = 0.03
@@ -151,3 +153,48 @@ def rank_correlation(means: Sequence[Mean], others: Sequence[float]) -> Interval
     values, (variances, freedoms) = np.array([mean.value for mean in means]), np.array([m.error for m in means]).T
     drawn = values + np.sqrt(variances) * np.random.RandomState(0).standard_t(freedoms, (5 * _RESAMPLES, len(means)))
     return from_draws(spearman(values, np.array(others)), spearman(drawn, np.array(others)))
+
+
+class Comparison(NamedTuple):
+    """A figure against a bar."""
+
+    text: str
+    found: Interval
+    predicted: Literal["ahead", "behind"] = "ahead"
+    bar: float = 0.0
+    tie: float = 0.0
+    """`TIE` where two scores are compared, and so can be tied."""
+    to_decide: str = ""
+    """The cheapest command that could decide it, if it is undecided."""
+
+    @property
+    def outcome(self) -> Outcome:
+        return self.found.outcome(self.bar, self.tie)
+
+    @property
+    def status(self) -> Status:
+        return "held" if self.outcome == self.predicted else "undecided" if self.outcome == "undecided" else "failed"
+
+
+def _worst(comparisons: Iterable[Comparison]) -> Status:
+    found = {comparison.status for comparison in comparisons}
+    return "failed" if "failed" in found else "held" if found == {"held"} else "undecided"
+
+
+class Claim(NamedTuple):
+    text: str
+    comparisons: Sequence[Comparison]
+    """It holds if they all come out as predicted, and fails if one is decided otherwise."""
+    premises: Sequence[Comparison] = ()
+    """Unless these hold, the comparisons are no test of it."""
+    note: str = ""
+
+    @property
+    def status(self) -> Status:
+        return "undecided" if self.premises and _worst(self.premises) != "held" else _worst(self.comparisons)
+
+    def table(self) -> Table:
+        premises = [each._replace(text=f"premise: {each.text}") for each in self.premises]
+        every = [*premises, *self.comparisons]
+        rows = [(each.text, str(each.found), f"{each.bar:g}", each.predicted, each.outcome) for each in every]
+        return Table(["figure", "found [95% interval]", "against", "predicted", "outcome"], rows)

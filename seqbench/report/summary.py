@@ -32,17 +32,13 @@ def metric_rows(metrics: Mapping[str, Any]) -> list[tuple[str, str]]:
 def memory_rows(memory: Memory) -> list[tuple[str, str]]:
     sampled = "" if memory.complete else ", from a sample"
     ess = f"{number(memory.ess)} a channel, {number(memory.total_ess)} in all{sampled}"
-    rows = [("ESS", f"- ({memory.reason})" if memory.ess is None else ess)]
-    rows += [
-        ("TSS", "-" if memory.tss is None else f"{number(memory.tss)} a channel, {number(memory.total_tss)} in all")
-    ]
+    tss = "-" if memory.tss is None else f"{number(memory.tss)} a channel, {number(memory.total_tss)} in all"
+    rows = [("ESS", f"- ({memory.reason})" if memory.ess is None else ess), ("TSS", tss)]
     rows += [("state", memory.diagnosis)] if memory.diagnosis else []
     rows += [("measured state", str(memory.state))] if memory.state else []
     if (whole := memory.model_state) and whole.bytes is not None:
-        least = "at least " if whole.lower_bound else ""
-        rows.append(
-            ("model's state", f"{least}{whole.numbers:,} numbers, {size_text(whole.bytes)}, at length {whole.length:,}")
-        )
+        size = number(at_least(whole.numbers, whole.lower_bound))
+        rows.append(("model's state", f"{size} numbers, {size_text(whole.bytes)}, at length {whole.length:,}"))
     if whole and whole.reason and memory.state and memory.state.size is not None:
         rows.append(("" if whole.bytes is not None else "model's state", whole.reason))
     return rows

@@ -196,6 +196,26 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list
     return dict(groups)
 
 
+def differing(settings: Iterable[Mapping[str, Any]]) -> list[str]:
+    every = list(settings)
+    keys = dict.fromkeys(key for each in every for key in each)
+    return [key for key in keys if len({repr(each.get(key)) for each in every}) > 1]
+
+
+def task_names(scores: Sequence[Score]) -> dict[Column, str]:
+    """Tasks of one name are told apart by their parameters, or else by their hashes."""
+    tasks = [same[0].task for same in grouped(scores, lambda score: score.task.column).values()]
+    names: dict[Column, str] = {}
+    for name, same in grouped(tasks, lambda task: task.name).items():
+        params = [task.spec.params if task.spec else {} for task in same]
+        keys = differing(params)
+        texts = [" ".join(f"{key}={setting_text(own[key])}" for key in keys if key in own) for own in params]
+        if len(set(texts)) < len(texts) or max(map(len, texts)) > 60:
+            texts = [f"#{task.fingerprint[-6:]}" for task in same]
+        names |= {task.column: f"{name} {text}".strip() for task, text in zip(same, texts, strict=True)}
+    return {task.column: names[task.column] for task in tasks}
+
+
 def average(name: str, parts: Sequence[Score]) -> Score:
     """One model's mean over some tasks, seed by seed, with each task scaled from its floor at 0 to 1."""
     scaled = ([normalized(score, part.task.floor) for score in part.counted] for part in parts)

@@ -71,9 +71,8 @@ class Table(NamedTuple):
 
     @classmethod
     def from_records(cls, records: Iterable[Mapping[str, Cell]]) -> Self:
-        """They all have the same keys."""
         rows = list(records)
-        return cls(list(rows[0]) if rows else [], [list(row.values()) for row in rows])
+        return cls.of({key: [row.get(key) for row in rows] for key in dict.fromkeys(k for row in rows for k in row)})
 
     def records(self) -> list[dict[str, Cell]]:
         return [dict(zip(self.header, row, strict=True)) for row in self.rows]

@@ -1,14 +1,13 @@
 """All that is shown of a finished suite, by `eval`, `evaluate` and `report` alike."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from seqbench.core.names import counted
 from seqbench.records.verdict import Finished, Verdict, mean, mean_and_spread
 from seqbench.report import words
 from seqbench.report.baselines import CONTROL, HEADLINE, rivals_of, with_usual_noise
-from seqbench.report.naming import model_label
+from seqbench.report.collect import model_label
 from seqbench.report.reading import of_verdict
 from seqbench.report.results import length_notes, speed_table, state_cells, state_notes, with_notes
 from seqbench.report.table import Score, grouped, overall
@@ -146,14 +145,3 @@ def picture(finished: Finished, label: str) -> "Figure | None":
     kind = KINDS["frontier" if is_frontier(verdict.suite) else "ladders"]
     title = f"{label} on {verdict.suite}. A bar is the range of the seeds. {_other_depth(verdict.suite, own)}"
     return draw(list(kind.points(scores)), kind, [label, *named, _NO_MIXING], [title], rivals.keys() - named)
-
-
-def save_picture(finished: Finished) -> "tuple[Figure, Path] | None":
-    """Beside the verdict's file. None for a suite that has no ladders."""
-    from seqbench.report.figures import save_figure
-
-    if (figure := picture(finished, model_label(finished.verdict))) is None:
-        return None
-    path = finished.path.with_name(finished.path.name.removesuffix(".verdict.json") + ".png")
-    save_figure(figure, path)
-    return figure, path

@@ -4,8 +4,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from seqbench.core.settings import Settings
-from seqbench.report.claims import Claim, Comparison
-from seqbench.report.stats import difference
+from seqbench.report.stats import Claim, Comparison, difference
 from seqbench.studies.lab import Lab
 from seqbench.studies.panels import panels
 from seqbench.studies.rows import Row, Rows

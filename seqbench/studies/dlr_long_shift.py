@@ -4,8 +4,8 @@ from matplotlib.figure import Figure
 
 from seqbench.core.settings import Settings
 from seqbench.report import drawing
-from seqbench.report.claims import Claim, Comparison
 from seqbench.report.points import KINDS, Point
+from seqbench.report.stats import Claim, Comparison
 from seqbench.studies.lab import Lab
 from seqbench.studies.rows import Row, Rows
 

@@ -7,14 +7,12 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from seqbench.core.settings import Settings
-from seqbench.report.claims import Claim, Comparison
 from seqbench.report.figures import log_axis
-from seqbench.report.stats import bootstrap, spearman
+from seqbench.report.stats import Claim, Comparison, bootstrap, spearman
 from seqbench.report.tables import Table
-from seqbench.studies.lab import Lab, LabelledRun
+from seqbench.studies.lab import FULL, PUBLISHED, QUICK, Lab, LabelledRun
 from seqbench.studies.panels import dots, panels, with_legend
 from seqbench.studies.rows import Row, Rows
-from seqbench.studies.sizes import FULL, PUBLISHED, QUICK, ladder_up_to, mqar
 from seqbench.train.memory import SATURATED, SOLVED
 
 RECURRENT = ["la", "wla", "gla"]
@@ -25,21 +23,19 @@ Tasks = list[tuple[int, Settings]]
 def _quick(lab: Lab) -> tuple[Tasks, list[Settings]]:
     copy, compression = (QUICK | {"tasks": name, "train.steps": 400} for name in ("selective-copy", "compression"))
     tasks = [
-        *((pairs, mqar(lab, pairs)) for pairs in (4, 8, 16)),
+        *((pairs, lab.mqar(pairs)) for pairs in (4, 8, 16)),
         *((count, copy | {"task.copy_tokens": count}) for count in (4, 8, 12)),
         *((size, compression | {"task.vocab_size": size}) for size in (4, 6, 10)),
     ]
-    return tasks, [
-        {"models": RECURRENT, "model.state": [2, 6, 24]},
-        {"models": "attention", "model.width": [8, 16, 32]},
-    ]
+    recurrent = {"models": RECURRENT, "model.state": [2, 6, 24]}
+    return tasks, [recurrent, {"models": "attention", "model.width": [8, 16, 32]}]
 
 
 def _full(lab: Lab) -> tuple[Tasks, list[Settings]]:
     tasks: Tasks = []
     for demand, length in [(4, 64), (8, 64), (16, 64), (4, 128), (8, 128), (16, 128), (32, 128)]:
-        tasks.append((demand, mqar(lab, demand, length) | {"train.steps": 1500}))
-        tasks.append((demand, ladder_up_to(lab, "selective-copy", "copy_tokens", demand, length, vocabulary=64)))
+        tasks.append((demand, lab.mqar(demand, length) | {"train.steps": 1500}))
+        tasks.append((demand, lab.ladder_up_to("selective-copy", "copy_tokens", demand, length, vocabulary=64)))
     for size, length in itertools.product((4, 8, 16), (16, 32)):
         own = {"tasks": "compression", "task.vocab_size": size, "task.seq_len": length}
         tasks.append((size, FULL | own | {"train.batch_size": 1024 // length}))
@@ -51,7 +47,7 @@ def _published(lab: Lab) -> tuple[Tasks, list[Settings]]:
     copy = PUBLISHED | {"tasks": "selective-copy/mad", "task.vocab_size": 8192}
     tasks: Tasks = []
     for demand, length in itertools.product((16, 32, 64, 128), (512, 1024, 2048)):
-        tasks.append((demand, mqar(lab, demand, length)))
+        tasks.append((demand, lab.mqar(demand, length)))
         tasks.append((demand, copy | {"task.copy_tokens": demand, "task.seq_len": length}))
     for size, length in itertools.product((16, 32, 64, 128), (32, 64, 128)):
         own = {"tasks": "compression/paper", "task.vocab_size": size, "task.seq_len": length}
@@ -99,9 +95,8 @@ def judge(rows: Rows) -> list[Claim]:
 
 
 def _for_recurrences(rows: Rows, key: str, words: str, bar: float = 0.0) -> list[Comparison]:
-    return [
-        Comparison(f"{words}: {name}", bootstrap(rows.where(model=name).column(key)), bar=bar) for name in RECURRENT
-    ]
+    models = rows.by("model")
+    return [Comparison(f"{words}: {name}", bootstrap(models[name].column(key)), bar=bar) for name in RECURRENT]
 
 
 def _attention(unsolved: Rows) -> Claim:

@@ -6,14 +6,12 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from seqbench.core.settings import Settings
-from seqbench.report.claims import Claim, Comparison
-from seqbench.report.stats import Interval, bootstrap, spearman
+from seqbench.report.stats import Claim, Comparison, Interval, bootstrap, spearman
 from seqbench.report.tables import Table
 from seqbench.runner.distill import distill
 from seqbench.studies.lab import Lab
 from seqbench.studies.panels import dots, panels, with_legend
 from seqbench.studies.rows import Row, Rows
-from seqbench.studies.sizes import mqar
 
 LOSSES = {"operator_loss": "operator loss", "output_loss": "output loss", "accuracy_lost": "loss of accuracy"}
 _KEPT = {"layer", "teacher_ess", "student_ess", "student_tss", "student_score", "operator_loss", "output_loss"}
@@ -31,7 +29,7 @@ def collect(lab: Lab) -> list[Row]:
         tasks, students = [(pairs, length) for pairs in (64, 128) for length in (512, 1024, 2048)], [16, 32, 64, 128]
         teacher, training = {"model.state": 256, "model.heads": 8}, {"train.steps": 800, "train.batch_size": 8}
     teacher |= {"models": "gla"} | lab.seeds(quick=2, full=4)
-    sweeps = [({"pairs": pairs, "length": length}, mqar(lab, pairs, length) | teacher) for pairs, length in tasks]
+    sweeps = [({"pairs": pairs, "length": length}, lab.mqar(pairs, length) | teacher) for pairs, length in tasks]
     rows = []
     for run, layer, state in itertools.product(lab.run(sweeps), (0, 1), students):
         row = run.row()
@@ -55,10 +53,8 @@ def judge(rows: Rows) -> list[Claim]:
         sizes = rows.by("student_tss").items()
         trends = [Comparison(f"rank correlation, for students of TSS {n}", _trend(own, loss)) for n, own in sizes]
         claims.append(Claim(f"The higher the teacher's ESS, the larger the {words}.", trends))
-    trends = [
-        Comparison(f"rank correlation, in layer {layer}", _trend(own, "output_loss", "student_ess"), "behind")
-        for layer, own in rows.by("layer").items()
-    ]
+    layers = {layer: _trend(own, "output_loss", "student_ess") for layer, own in rows.by("layer").items()}
+    trends = [Comparison(f"rank correlation, in layer {layer}", found, "behind") for layer, found in layers.items()]
     return [*claims, Claim("The higher the student's ESS, the smaller the output loss.", trends)]
 
 

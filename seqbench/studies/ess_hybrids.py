@@ -1,16 +1,15 @@
 """Orders of GLA and attention, in four layers and in eight, on MQAR (Parnichkun et al., 2025)."""
 
 import itertools
-import statistics
+from statistics import fmean
 
 from matplotlib.figure import Figure
 
 from seqbench.core.settings import Settings
-from seqbench.report.claims import Claim, Comparison
+from seqbench.report.stats import Claim, Comparison
 from seqbench.studies.lab import Lab, LabelledRun
 from seqbench.studies.panels import dots, panels, with_legend
 from seqbench.studies.rows import Row, Rows
-from seqbench.studies.sizes import mqar
 from seqbench.train.memory import SOLVED
 
 TOLERANCE = 0.1
@@ -28,11 +27,11 @@ EIGHT = [
 def collect(lab: Lab) -> list[Row]:
     task: Settings = {"train.ess_tolerances": TOLERANCE} | lab.seeds(quick=2, full=4)
     if lab.size == "quick":
-        task |= mqar(lab, 16) | {"train.steps": 300, "train.batch_size": 16}
+        task |= lab.mqar(16) | {"train.steps": 300, "train.batch_size": 16}
     elif lab.size == "full":
-        task |= mqar(lab, 32) | {"model.width": 32, "model.gla.state": 8, "train.lr": 5e-3, "train.ess_budget": 3.0}
+        task |= lab.mqar(32) | {"model.width": 32, "model.gla.state": 8, "train.lr": 5e-3, "train.ess_budget": 3.0}
     else:
-        task |= mqar(lab, 64, 512)
+        task |= lab.mqar(64, 512)
     depths = {4: FOUR} if lab.size == "quick" else {4: FOUR, 8: EIGHT}
     sweeps = [({"layers": n}, task | {"models": orders, "model.layers": n}) for n, orders in depths.items()]
     return [_row(run) for run in lab.run(sweeps)]
@@ -41,11 +40,7 @@ def collect(lab: Lab) -> list[Row]:
 def _row(run: LabelledRun) -> Row:
     kinds, layers = run.result.model.name.split(","), run.result.memory.layers
     found = [layer.tolerance_ess or 0.0 for layer in layers if kinds[layer.layer] == "attention"] or [0.0]
-    return run.row() | {
-        "attention layers": kinds.count("attention"),
-        LARGEST: max(found),
-        MEAN: statistics.fmean(found),
-    }
+    return run.row() | {"attention layers": kinds.count("attention"), LARGEST: max(found), MEAN: fmean(found)}
 
 
 def judge(rows: Rows) -> list[Claim]:

@@ -11,13 +11,11 @@ from seqbench.core.progress import progress
 from seqbench.core.settings import Settings, flatten
 from seqbench.ess.measure import measure_ess
 from seqbench.layers.build import get_mixer
-from seqbench.report.claims import Claim, Comparison
 from seqbench.report.figures import log_axis
-from seqbench.report.stats import over_seeds, share
+from seqbench.report.stats import Claim, Comparison, over_seeds, share
 from seqbench.studies.lab import Lab
 from seqbench.studies.panels import bars, lines, panels, with_legend
 from seqbench.studies.rows import Row, Rows
-from seqbench.studies.sizes import mqar
 
 ALPHAS = {f"gla-s6, α={alpha:g}": alpha for alpha in (1.0, 10.0, 100.0, 1000.0)}
 BROKEN, *_, MENDED = ALPHAS
@@ -42,12 +40,12 @@ def collect(lab: Lab) -> list[Row]:
     task: Settings
     if lab.size == "quick":
         names = ["gla", "s6", BROKEN, MENDED]
-        task = mqar(lab, 4) | {"model.state": 16, "model.short_conv": 0, "train.steps": 2000, "train.stop_at": 0.99}
+        task = lab.mqar(4) | {"model.state": 16, "model.short_conv": 0, "train.steps": 2000, "train.stop_at": 0.99}
     elif lab.size == "full":
         names = list(LAYERS)
-        task = mqar(lab, 32) | {"model.state": 32, "train.steps": 2000, "train.lr": [1e-3, 3e-3, 1e-2]}
+        task = lab.mqar(32) | {"model.state": 32, "train.steps": 2000, "train.lr": [1e-3, 3e-3, 1e-2]}
     else:
-        names, task = list(LAYERS), mqar(lab, 128, 2048) | {"model.state": 256}
+        names, task = list(LAYERS), lab.mqar(128, 2048) | {"model.state": 256}
     task |= lab.seeds(quick=3, full=12, published=12)  # Fewer than six cannot decide a share of seeds.
     sweeps = [
         ({"part": "trained", "layer": name}, task | {"models": LAYERS[name][0]} | flatten({"model": LAYERS[name][1]}))

@@ -3,12 +3,10 @@
 from matplotlib.figure import Figure
 
 from seqbench.core.settings import Settings
-from seqbench.report.claims import Claim, Comparison
-from seqbench.report.stats import TIE
-from seqbench.studies.lab import Lab, LabelledRun
+from seqbench.report.stats import TIE, Claim, Comparison
+from seqbench.studies.lab import FULL, Lab, LabelledRun
 from seqbench.studies.panels import bars, panels
 from seqbench.studies.rows import Row, Rows
-from seqbench.studies.sizes import FULL, mqar
 
 DECAYING = ["gla", "wla"]
 MEASURES = {"score": "accuracy", "recalling_ess": "ESS of the layer that recalls"}
@@ -29,17 +27,16 @@ def collect(lab: Lab) -> list[Row]:
     """L/β decides how much a new layer forgets, so a short task needs a small β. With a short convolution, as at the
     quick size, the first layer recalls. Without one the second does."""
     task, beta, layer, weights = lab.pick(
-        quick=(mqar(lab, 16) | {"model.state": 32}, 4.0, 0, [0.1, 1.0]),
+        quick=(lab.mqar(16) | {"model.state": 32}, 4.0, 0, [0.1, 1.0]),
         full=(FULL | _AT_ONE_DIFFICULTY, 2.0, 1, [0.1, 1.0]),
-        published=(mqar(lab, 128, 2048) | {"model.width": 512, "model.heads": 4}, 16.0, 1, [0.01, 0.1, 1.0]),
+        published=(lab.mqar(128, 2048) | {"model.width": 512, "model.heads": 4}, 16.0, 1, [0.01, 0.1, 1.0]),
     )
     task |= lab.seeds(quick=3, full=8)
     decaying = task | {"models": DECAYING, "model.beta": beta}
     sweeps: list[tuple[Row, Settings]] = [({"weight": 0.0}, task | {"models": "la"}), ({"weight": 0.0}, decaying)]
     for weight in weights:
-        sweeps.append(
-            ({"weight": weight}, decaying | {"train.decay_penalty": weight, "train.decay_penalty_layers": [layer]})
-        )
+        penalty = {"train.decay_penalty": weight, "train.decay_penalty_layers": [layer]}
+        sweeps.append(({"weight": weight}, decaying | penalty))
     return [_row(run, layer) for run in lab.run(sweeps)]
 
 
@@ -67,13 +64,8 @@ def judge(rows: Rows) -> list[Claim]:
         gains = [_lead(best, plain, key) for key in MEASURES]
         mends.append(Claim(f"The penalty raises {model.upper()}'s ESS and its accuracy.", gains))
         leads.append(_lead(best, la, "score"))
-    return [
-        Claim(
-            "On a task that is long for their decay, GLA and WLA use less state than LA, and score lower.", collapses
-        ),
-        *mends,
-        Claim("With it, both are ahead of LA.", leads),
-    ]
+    text = "On a task that is long for their decay, GLA and WLA use less state than LA, and score lower."
+    return [Claim(text, collapses), *mends, Claim("With it, both are ahead of LA.", leads)]
 
 
 def draw(rows: Rows) -> Figure:

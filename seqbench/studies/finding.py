@@ -13,9 +13,8 @@ from seqbench.core.files import locked, write_json, write_text
 from seqbench.records.provenance import versions
 from seqbench.records.result import Record
 from seqbench.records.stored import Json, migration, read_stored
-from seqbench.report.claims import Claim, Comparison
 from seqbench.report.figures import save_figure
-from seqbench.report.stats import Interval
+from seqbench.report.stats import Claim, Comparison, Interval
 from seqbench.report.tables import Table
 from seqbench.studies.lab import Lab
 from seqbench.studies.rows import Rows
@@ -98,7 +97,7 @@ def run_study(name: str, lab: Lab, overwrite: bool) -> Finding:
     )
     with locked(out):
         write_json(out / VERDICT_NAME, finding.model_dump(mode="json"))  # First: it marks the others as this study's.
-        write_text(out / DATA_NAME, rows.table().csv() + "\n")
+        write_text(out / DATA_NAME, Table.from_records(rows).csv() + "\n")
         save_figure(study.draw(rows), out / FIGURE_NAME)
     return finding
 

@@ -7,46 +7,46 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from matplotlib.figure import Figure
 
+from seqbench.core import devices
+from seqbench.core.errors import BadInput
 from seqbench.core.files import json_hash
 from seqbench.core.settings import Settings, flatten
 from seqbench.data.folder import Folder
+from seqbench.ess.measure import measure_ess
+from seqbench.ess.reading import read_operators
+from seqbench.ess.running import mixer_inputs
 from seqbench.layers.recipes import recipe_settings
 from seqbench.records.shipped import shipped_entries
 from seqbench.report.baselines import CONTROL, baselines
-from seqbench.report.claims import Claim, Comparison
-from seqbench.report.stats import bootstrap, spearman
+from seqbench.report.stats import Claim, Comparison, bootstrap, spearman
 from seqbench.report.table import abilities, overall
 from seqbench.report.tables import Table
 from seqbench.runner.suites import load_suite
-from seqbench.studies.corpus import standard_library, write_corpus
+from seqbench.studies.corpus import SEPARATOR, standard_library, write_corpus
 from seqbench.studies.lab import Lab, LabelledRun
 from seqbench.studies.panels import lines, name_points, panels
 from seqbench.studies.rows import Row, Rows
-from seqbench.studies.separators import FAR, OFFSETS, TOLERANCE, ess_by_offset, lone_separators
 from seqbench.tasks.ladders import load_ladder
+from seqbench.train.stored import stored_model, stored_run
 from seqbench_generators.rng import Array
 
 LADDERS, MINI = "ladder-v1", "mini-v1"
 ORDER = ["attention", "gla", "wla", "la"]
 """The ESS paper's four, from the most modulation to the least."""
 MEASURES = {"perplexity": "perplexity", "repeat_perplexity": "perplexity on repeats"}
+TOLERANCE = 1e-2
+FAR = 32
+OFFSETS = (-FAR, -16, -8, -4, -2, -1, 0, 1, 2, 4, 8, 16, FAR)
+_WINDOW, _MOST_SEPARATORS = 128, 48
 
 _VALIDATION_ROWS, _TEST_ROWS = 256, 2048
 _SIZES: dict[str, tuple[int, Settings]] = {
     "quick": (128, {"train.steps": 300, "train.batch_size": 12, "train.lr": 1e-2}),
-    "full": (128, {"model.width": 64, "train.steps": 2000, "train.batch_size": 16, "train.lr": [5e-3, 1.5e-2]}),
-    "published": (
-        2048,
-        {
-            "model.width": 256,
-            "model.layers": 6,
-            "train.steps": 20_000,
-            "train.batch_size": 16,
-            "train.lr": [1e-3, 3e-3],
-        },
-    ),
+    "full": (128, {"model.width": 64, "train.steps": 2000, "train.lr": [5e-3, 1.5e-2]}),
+    "published": (2048, {"model.width": 256, "model.layers": 6, "train.steps": 20_000, "train.lr": [1e-3, 3e-3]}),
 }
 """The length of a row, and what replaces the ladders' recipe."""
 
@@ -79,7 +79,7 @@ def _data(lab: Lab, length: int) -> Settings:
 
 def collect(lab: Lab) -> list[Row]:
     length, size = _SIZES[lab.size]
-    size = size | _data(lab, length) | {"train.evaluations": 4, "train.ess_budget": 0}
+    size = {"train.batch_size": 16, "train.evaluations": 4, "train.ess_budget": 0} | size | _data(lab, length)
     layers, sweeps = board_layers(), []
     for name, (model, scores) in layers.items():
         sweeps.append(({"part": "board", "layer": name} | scores, model | size | lab.seeds(quick=1, full=1)))
@@ -87,6 +87,37 @@ def collect(lab: Lab) -> list[Row]:
         own = {"model.short_conv": 0} | lab.seeds(quick=2, full=4)
         sweeps.append(({"part": "no convolution", "layer": name}, layers[name][0] | size | own))
     return [_row(run) for run in lab.run(sweeps)]
+
+
+def lone_separators(stream: Array) -> Array:
+    """The places of those that are the only one within 1.5·FAR, and that have room for every window."""
+    places = np.flatnonzero(stream == SEPARATOR)
+    gaps = np.diff(places, prepend=0, append=len(stream))
+    alone = np.minimum(gaps[:-1], gaps[1:]) >= 1.5 * FAR
+    inside = np.minimum(places, len(stream) - places) >= FAR + _WINDOW // 2
+    if not (alone & inside).any():
+        raise BadInput(f"no two test passages in a row have {1.5 * FAR:.0f} words each: give more text")
+    return places[alone & inside][:_MOST_SEPARATORS]
+
+
+@torch.no_grad()
+def ess_by_offset(run: Path) -> dict[int, float]:
+    """Total tolerance-ESS carried into the token that is so far past a separator, on test text.
+
+    That token is always the middle one of its window, so ESS has the same bound at every offset.
+    """
+    spec, _ = stored_run(run)
+    model, source = stored_model(run, spec)
+    stream = source("test", np.arange(spec.train.test_rows or 1))[1].ravel().astype(np.int64)
+    places, totals = lone_separators(stream), dict.fromkeys(OFFSETS, 0.0)
+    with devices.using(torch.device("cpu"), 1):
+        for offset in OFFSETS:
+            windows = stream[places[:, None] + offset + np.arange(_WINDOW) - _WINDOW // 2]
+            for *_, mixer, x in mixer_inputs(model.eval(), torch.from_numpy(windows)):
+                for op, channels in read_operators(mixer, x):
+                    counts = measure_ess(op, TOLERANCE, positions=[_WINDOW // 2], budget=None).tolerance
+                    totals[offset] += float(counts.mean()) * op.heads * channels
+    return totals
 
 
 def _row(run: LabelledRun) -> Row:
@@ -163,10 +194,8 @@ def tables(rows: Rows) -> dict[str, Table]:
     predictors = dict.fromkeys((LADDERS, *groups, "parameters"), _layers(rows, LADDERS))
     predictors[MINI] = _layers(rows, MINI)
     ranks = [[key, *(str(own.correlation(key, measure)) for measure in MEASURES)] for key, own in predictors.items()]
-    means = [
-        [name, *(statistics.geometric_mean(own.column(key)) for key in MEASURES)]
-        for name, own in rows.where(part="board").by("layer").items()
-    ]
+    layers = rows.where(part="board").by("layer")
+    means = [[name, *(statistics.geometric_mean(own.column(key)) for key in MEASURES)] for name, own in layers.items()]
     return {
         "Rank correlations with a low perplexity:": Table(["of", *MEASURES.values()], ranks),
         "On the test text:": Table(["layer", *MEASURES.values()], sorted(means, key=lambda line: line[1])),

@@ -20,10 +20,6 @@ class Rows(list[Row]):
         options = csv.ConvertOptions(null_values=[""], strings_can_be_null=True)
         return cls(csv.read_csv(path, None, csv.ParseOptions(newlines_in_values=True), options).to_pylist())
 
-    def table(self) -> Table:
-        header = dict.fromkeys(key for row in self for key in row)
-        return Table.of({key: [row.get(key) for row in self] for key in header})
-
     def where(self, test: Callable[[Row], bool] = lambda _: True, **wanted: Any) -> "Rows":
         return Rows(row for row in self if all(row.get(key) == value for key, value in wanted.items()) and test(row))
 

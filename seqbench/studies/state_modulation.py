@@ -11,15 +11,14 @@ from matplotlib.figure import Figure
 from seqbench.core.errors import BadInput
 from seqbench.ess.measure import measure_ess
 from seqbench.ess.pretrained import load_model, load_tokenizer, read_pretrained
-from seqbench.report.claims import Claim, Comparison
 from seqbench.report.figures import literal
-from seqbench.report.stats import bootstrap
+from seqbench.report.stats import Claim, Comparison, bootstrap
 from seqbench.report.tables import Table
 from seqbench.studies.lab import Lab
 from seqbench.studies.panels import panels
 from seqbench.studies.rows import Row, Rows
-from seqbench.studies.separators import TOLERANCE
 
+TOLERANCE = 1e-2
 _NEAR = 3
 _MOST_TEXT_TOKENS = 2**16
 
@@ -73,9 +72,8 @@ def collect(lab: Lab) -> list[Row]:
         raise BadInput(f"{name} has no end-of-text token")
     model, rows = load_model(name).to(lab.machines.local_device()), []
     full_stop, brace = (tokenizer(sign, add_special_tokens=False)["input_ids"][-1] for sign in (".", " }"))
-    for (part, passages), separator, space in zip(
-        PARTS.items(), (tokenizer.eos_token_id, full_stop, brace), ("", " ", "\n"), strict=True
-    ):
+    signs, spaces = (tokenizer.eos_token_id, full_stop, brace), ("", " ", "\n")
+    for (part, passages), separator, space in zip(PARTS.items(), signs, spaces, strict=True):
         ids: list[int] = []
         separators = []
         for passage in passages:

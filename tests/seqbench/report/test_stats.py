@@ -4,8 +4,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from seqbench.report.claims import Claim, Comparison
-from seqbench.report.stats import Interval, Mean, bootstrap, difference, over_seeds, rank_correlation, share, spearman
+from seqbench.report.stats import (
+    Claim,
+    Comparison,
+    Interval,
+    Mean,
+    bootstrap,
+    difference,
+    over_seeds,
+    rank_correlation,
+    share,
+    spearman,
+)
 
 
 @pytest.mark.parametrize("seed", range(5))

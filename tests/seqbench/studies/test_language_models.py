@@ -10,7 +10,7 @@ from seqbench.data.folder import Folder
 from seqbench.records.shipped import shipped_entries
 from seqbench.runner.machines import Machines
 from seqbench.runner.suites import load_suite
-from seqbench.studies import corpus, language_models, separators
+from seqbench.studies import corpus, language_models
 from seqbench.studies.lab import Lab
 
 _WORDS = np.random.default_rng(0).integers(600, size=(40, 45, 100))
@@ -87,9 +87,9 @@ def test_ess_falls_to_nothing_where_a_layer_wipes_its_state(tmp_path, inline, mo
         q, k = torch.randn(2, len(tokens), 1, 128, 4, generator=torch.Generator().manual_seed(0))
         return [(Recurrence(q, k, torch.where(tokens == corpus.SEPARATOR, -torch.inf, 0.0)[:, None, :, None]), 10)]
 
-    monkeypatch.setattr(separators, "mixer_inputs", lambda _, tokens: [(0, "forward", tokens, None)])
-    monkeypatch.setattr(separators, "read_operators", wiping)
-    found = separators.ess_by_offset(run.folder)
+    monkeypatch.setattr(language_models, "mixer_inputs", lambda _, tokens: [(0, "forward", tokens, None)])
+    monkeypatch.setattr(language_models, "read_operators", wiping)
+    found = language_models.ess_by_offset(run.folder)
     assert [found[offset] for offset in (-32, -2, 0, 2, 32)] == pytest.approx([40, 20, 0, 20, 40], abs=1)
 
 
@@ -98,7 +98,7 @@ def test_the_study_runs_on_a_user_s_files(cli, inline, monkeypatch):
     few = {name: own for name, own in language_models.board_layers().items() if name in language_models.ORDER}
     monkeypatch.setattr(language_models, "board_layers", lambda: few)
     monkeypatch.setattr(Lab, "seeds", lambda *_, **__: {"seeds": [0]})
-    monkeypatch.setattr(separators, "_MOST_SEPARATORS", 1)
+    monkeypatch.setattr(language_models, "_MOST_SEPARATORS", 1)
     monkeypatch.setitem(language_models._SIZES, "quick", (128, TINY))
     Path("mine").mkdir()
     for k, text in enumerate(FILES):

@@ -3,13 +3,14 @@ import pytest
 import scipy.stats
 
 from seqbench.report.stats import bootstrap, spearman
+from seqbench.report.tables import Table
 from seqbench.studies.language_models import partial_correlation
 from seqbench.studies.rows import Rows
 
 
 def test_rows_come_back_from_their_file_with_none_for_what_they_lacked(tmp_path):
     rows = Rows([{"token": "null", "score": 0.1 + 0.2}, {"token": ',\n"', "seed": 3, "separator": True}])
-    (tmp_path / "data.csv").write_text(rows.table().csv() + "\n")
+    (tmp_path / "data.csv").write_text(Table.from_records(rows).csv() + "\n")
     assert Rows.read(tmp_path / "data.csv") == [dict.fromkeys(rows[0] | rows[1]) | row for row in rows]
 
 

@@ -18,7 +18,6 @@ from seqbench.studies.finding import Finding, judged, larger_command, load_study
 from seqbench.studies.lab import Lab
 from seqbench.studies.registry import STUDIES
 from seqbench.studies.rows import Rows
-from seqbench.studies.sizes import mqar
 from tests.seqbench.conftest import TINY
 from tests.seqbench.studies.test_language_models import FILES
 
@@ -143,7 +142,7 @@ def test_of_several_rates_the_lowest_perplexity_runs_on_the_other_seeds(shrunk, 
 
 def test_a_ladder_s_run_is_scored_on_its_longest_rung(shrunk, tmp_path):
     own = Lab(tmp_path, Machines("cpu"), "full")
-    (run,) = own.run([({}, mqar(own, 4, 32) | {"models": "la"})])
+    (run,) = own.run([({}, own.mqar(4, 32) | {"models": "la"})])
     assert [(rung.task.params["kv_pairs"], rung.level) for rung in run.result.ladder.rungs] == [
         (2, 8),
         (4, 16),
