@@ -8,6 +8,7 @@ import typer
 from seqbench.cli import options
 from seqbench.cli.options import option, task_or_ladder
 from seqbench.cli.output import emit
+from seqbench.report.tables import Table
 
 if TYPE_CHECKING:
     from seqbench.data.manifest import Manifest
@@ -98,7 +99,6 @@ def import_(
     """Make a dataset folder from your own tokens, numbers or text."""
     from seqbench.data.importing.importer import import_dataset
     from seqbench.data.importing.rows import Options
-    from seqbench.report.tables import Table
 
     given = Options(**{flag: context.params[flag] for flag in Options._fields})
     manifest, lines = import_dataset(source, out, given, overwrite)

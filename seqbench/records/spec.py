@@ -318,7 +318,3 @@ class RunSpec(Frozen, OnLadder):
         counts = {key: getattr(self.train, key) for key in ("batch_size", "validation_rows", "test_rows")}
         counts = {key: max(min(count, _FEWEST_ROWS), round(count * ratio)) for key, count in counts.items()}
         return self.with_train(**counts).model_copy(update={"task": rung.task, "ladder": None})
-
-    @property
-    def folder_name(self) -> str:
-        return f"{self.model.file_name}-{(self.ladder or self.task).name[:80]}-{self.id[:10]}"

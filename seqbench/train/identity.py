@@ -170,7 +170,8 @@ class RunFolders:
         for folder in (listed := self.stored[spec.settings_hash]):
             if place := self._match(folder, spec):
                 return place
-        while ((folder := self.parent / spec.folder_name) / SPEC_NAME).exists():
+        stem = f"{spec.model.file_name}-{(spec.ladder or spec.task).name[:80]}"
+        while ((folder := self.parent / f"{stem}-{spec.id[:10]}") / SPEC_NAME).exists():
             if folder not in listed and (place := self._match(folder, spec)):  # Another command has just made it.
                 return place
             spec = spec.with_model(behaviour=spec.id[:8])

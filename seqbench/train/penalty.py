@@ -25,7 +25,8 @@ def decay_terms(model: nn.Module, config: TrainConfig) -> Iterator[list[Tensor]]
         return
 
     def add(op: Operator, _: Tensor) -> None:
-        if (distances := op.distance_from_identity()) is not None and _has_decay(op):
+        has_decay = type(op) is not Recurrence or op.log_decay is not None
+        if (distances := op.distance_from_identity()) is not None and has_decay:
             terms.append(config.decay_penalty * distances.mean().float())
 
     with ExitStack() as hooks, ExitStack() as inside:
@@ -37,10 +38,6 @@ def decay_terms(model: nn.Module, config: TrainConfig) -> Iterator[list[Tensor]]
             hooks.enter_context(module.register_forward_pre_hook(enter))
             hooks.enter_context(module.register_forward_hook(lambda *_: inside.close()))
         yield terms
-
-
-def _has_decay(op: Operator) -> bool:
-    return type(op) is not Recurrence or op.log_decay is not None
 
 
 def _chosen(model: nn.Module, config: TrainConfig) -> list[nn.Module]:

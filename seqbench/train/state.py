@@ -100,11 +100,6 @@ def _total(values: list[Any]) -> Any:
     return None if None in values else sum(values)
 
 
-def _first_reason(layers: list[LayerState]) -> str | None:
-    doubtful = sorted((layer for layer in layers if layer.reason), key=lambda layer: layer.size is not None)
-    return next((f"{layer.mixer} in layer {layer.layer}: {layer.reason}" for layer in doubtful), None)
-
-
 def measure_states(spec: RunSpec, model: nn.Module, inputs: Tensor) -> tuple[MeasuredState, ModelState]:
     length = inputs.shape[1]
     if spec.train.state_budget == 0:
@@ -113,11 +108,12 @@ def measure_states(spec: RunSpec, model: nn.Module, inputs: Tensor) -> tuple[Mea
     found = list(_layers(spec, model, inputs))
     layers = [layer for layer, _ in found]
     growth = [layer.grows for layer in layers]
+    doubtful = sorted((layer for layer in layers if layer.reason), key=lambda layer: layer.size is not None)
     measured = MeasuredState(
         **{key: _total([getattr(layer, key) for layer in layers]) for key in ("size", "used", "declared")},
         grows=True if True in growth else None if None in growth else False,
         lower_bound=any(layer.lower_bound for layer in layers),
-        reason=_first_reason(layers),
+        reason=next((f"{layer.mixer} in layer {layer.layer}: {layer.reason}" for layer in doubtful), None),
         window=min((layer.window for layer in layers if layer.window), default=None),
         above_declared=any(layer.above_declared for layer in layers),
         layers=layers,

@@ -22,7 +22,6 @@ from seqbench.runner.slurm.queue import Listing, NoAnswer, Queue, Status
 from seqbench.runner.slurm.settings import read_settings
 from seqbench.runner.workers import Crash, Job, Outcome
 
-_PAUSE_SECONDS = {"slurm": 10.0, "local": 0.1}
 _POLLS_FOR_REQUEUE = 2
 """A job may show as PREEMPTED or NODE_FAIL on its way back into the queue."""
 _POLLS_FOR_FILES = 7
@@ -36,6 +35,7 @@ class SlurmPool(AbstractContextManager["SlurmPool"]):
     def __init__(self, file: Path, out: Path, device: str) -> None:
         self.settings, self.folder, self.device = read_settings(file), out.resolve() / "slurm", device
         self.local = self.settings.cluster == "local"
+        self.pause_seconds = 0.1 if self.local else 10.0
         self.settings_hash = json_hash(self.settings.given)[:16]
         self.queue = Queue(self.settings.other_clusters)
         self.tickets: dict[str, Ticket] = {}
@@ -62,7 +62,7 @@ class SlurmPool(AbstractContextManager["SlurmPool"]):
         listing: Listing | None = {}
         if not all(self._result(job, ticket) for job, ticket in known):
             while (listing := self._listing()) is None:
-                self._pause()
+                time.sleep(self.pause_seconds)
         failed, doomed, alive = [], [], []
         for job, ticket in known:
             status = (listing or {}).get(ticket.key)
@@ -143,7 +143,7 @@ class SlurmPool(AbstractContextManager["SlurmPool"]):
                 self._save()
                 yield from ended
             if self.waiting:
-                self._pause()
+                time.sleep(self.pause_seconds)
 
     def _listing(self) -> Listing | None:
         """None if the controller is silent. The jobs go on without it."""
@@ -155,9 +155,6 @@ class SlurmPool(AbstractContextManager["SlurmPool"]):
         except NoAnswer as error:
             self._warn_once("squeue", f"squeue gives no answer, and will be asked until it does: {error}")
             return None
-
-    def _pause(self) -> None:
-        time.sleep(_PAUSE_SECONDS[self.settings.cluster])
 
     def _warn_once(self, subject: str, text: str) -> None:
         if subject not in self.warned_of:
