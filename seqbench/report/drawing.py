@@ -103,7 +103,8 @@ def _legend(figure: Figure, points: list[Point], styles: dict[str, Style], form:
         entries = {str(points[0].y_name): _marker("s", "#999999"), str(points[0].x_name): _marker("s", "white")}
     if any(each.series not in styles for each in points):
         entries["other baselines"] = Line2D([], [], **_FAINT)
-    entries |= {each.note: _marker("o", "white") for each in points if each.note}
+    if any(each.note for each in points):
+        entries["longer than in training"] = _marker("o", "white")
     if any(each.failed for each in points):
         entries["failed"] = Line2D([], [], color="black", **_CROSS)
     across = max(1, int(figure.get_figwidth() / (0.45 + 0.06 * max(map(len, entries)))))

@@ -73,8 +73,8 @@ def _ladder_table(verdict: Verdict, scores: Sequence[Score], places: bool) -> Ta
         rows.append([*result, score.reach.text(score.task.unit), *memory, *cost])
         said = ["the best rate is at the grid's edge" if judged.at_edge else None, score.failure]
         notes.append(", ".join(filter(None, [*said, f"timed on {speed.place}" if speed and places else None])))
-    header = ["ladder", "ability", "score", "spread", "reach", "ESS", "TSS", "state", "parameters", "tokens/s", "rate"]
-    return with_notes(header, rows, notes)
+    header = ["ladder", "ability", "score", "spread", "reach", "ESS", "TSS", "state", "parameters", "tokens/s"]
+    return with_notes([*header, "learning rate"], rows, notes)
 
 
 def _beside_table(scores: Sequence[Score], rivals: dict[str, list[Score]]) -> Table:
