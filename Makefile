@@ -31,7 +31,7 @@ lint: $(READY)
 bench: $(READY)
 	for name in generators steps scans layers ess state importing leaderboard report commands; do $(BIN)/python -m benchmarks.$$name || exit; done
 
-# docs/gpus.md explains these four.
+# docs/machines.md explains these four.
 fla: $(TRITON)/.ready
 	$(WITH_TRITON) tests/gpu/fla_interpreted.py -k half_precision
 	$(WITH_TRITON) tests/gpu/fla_compiled.py -k 'suite or grid or (smallest and key)'

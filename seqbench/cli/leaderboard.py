@@ -108,13 +108,19 @@ def build(context: typer.Context, out: OutFolder, board: BoardFolder = None, ove
     emit(out / "index.html")
 
 
-def predictions(context: typer.Context, board: BoardFolder = None) -> None:
+def predictions(
+    context: typer.Context,
+    runs: Annotated[Path | None, typer.Argument(metavar="[RUNS_DIR]", help="Further seeds of the entries.")] = None,
+    board: BoardFolder = None,
+) -> None:
     """Judge eight predictions from published results on the board's entries."""
     from seqbench.leaderboard.board import read_boards
     from seqbench.leaderboard.predictions import judge, predictions_text
+    from seqbench.report.collect import collect
+    from seqbench.report.reading import of_found
 
-    folder = board or context.obj
-    emit(predictions_text(judge(read_boards(folder, must_exist=folder != _BOARD))))
+    folder, more = board or context.obj, of_found(collect([runs])) if runs else []
+    emit(predictions_text(judge(read_boards(folder, must_exist=folder != _BOARD), more)))
 
 
 for command in (submit, validate, reproduce, build, predictions):

@@ -17,6 +17,7 @@ from seqbench.runner.suites import Suite, load_suite, suite_names
 from seqbench_baselines.registry import MIXERS
 
 _FIRST = ("ladder-v1", "frontier-v1")
+_LONGEST = "at longest length"
 _EASILY_MISTAKEN = ("gla", "gla-s6", "s6", "mamba2", "deltanet", "gated-deltanet")
 
 
@@ -127,13 +128,17 @@ class Board(NamedTuple):
         """The commonest first."""
         return [name for name, _ in Counter(row.hardware for row in self.rows if row.hardware).most_common()]
 
+    @property
+    def figure_names(self) -> list[str]:
+        is_tested_longer = all("eval_lengths" in self.suite.train | task.train for task in self.suite.tasks)
+        return ["score", "spread", *self.groups, *([_LONGEST] if is_tested_longer else [])]
+
     def figures(self, row: Row) -> dict[str, Cell]:
-        """Its score, and that of each ability."""
-        whole = row.overall
-        found: dict[str, Cell] = {"score": whole.mean if whole else None, "spread": whole.spread if whole else None}
-        found |= {name: row.abilities[name].mean if whole else None for name in self.groups}
-        if all("eval_lengths" in self.suite.train | task.train for task in self.suite.tasks):
-            found["at longest length"] = row.at_longest() if whole else None
+        found: dict[str, Cell] = dict.fromkeys(self.figure_names)
+        if row.overall:
+            found |= {"score": row.overall.mean, "spread": row.overall.spread}
+            found |= {name: ability.mean for name, ability in row.abilities.items()}
+            found |= {_LONGEST: row.at_longest()} if _LONGEST in found else {}
         return found
 
     def table(self, hardware: str | None) -> Table:
@@ -159,11 +164,10 @@ def _board(suite: Suite, entries: Iterable[Entry]) -> Board:
 
 
 def boards(entries: Sequence[Entry]) -> list[Board]:
-    """One for each ranked suite, with the main ones first and the empty ones last. A superseded one needs entries."""
+    """One for each ranked suite, with the main ones first and the empty ones last."""
     entered = grouped(entries, lambda entry: entry.submission.suite)
     suites = [suite for suite in map(load_suite, dict.fromkeys([*_FIRST, *suite_names()])) if suite.ranked]
     found = [_board(suite, entered.get(suite.name, [])) for suite in suites]
-    found = [board for board in found if board.rows or not board.suite.superseded_by]
     return sorted(found, key=lambda board: (not board.rows, board.suite.name not in _FIRST, -len(board.suite.tasks)))
 
 

@@ -30,7 +30,8 @@ def _section(board: Board) -> str:
 
 def board_readme(boards: list[Board], path: Path) -> str:
     page = read_text(path) if path.exists() else "# Leaderboard\n"
-    return with_section(page, "seqbench leaderboard build", "\n\n".join(map(_section, boards)))
+    shown = (board for board in boards if board.rows or not board.suite.superseded_by)
+    return with_section(page, "seqbench leaderboard build", "\n\n".join(map(_section, shown)))
 
 
 def write_readme(boards: list[Board], path: Path) -> None:

@@ -8,9 +8,10 @@ from seqbench.leaderboard.board import Board
 from seqbench.records.ladder import SOLVED
 from seqbench.report.deciding import command
 from seqbench.report.stats import TIE, Claim, Comparison, Interval, rank_correlation
-from seqbench.report.table import Score, average, gap
+from seqbench.report.table import Score, average, fullest, gap
 from seqbench.report.tables import Cell, Table
 
+_MORE = "runs/more"
 _EXTRA, _FRONTIER = "ladder-extra-v1", "frontier-v1"
 _DELTA_RULES = ("deltanet", "deltanet-negative", "gated-deltanet-block", "kda", "deltaproduct", "rwkv7")
 _GLA_AND_MAMBA2 = ("gla", "gla-block", "mamba2-block")
@@ -30,8 +31,13 @@ _PUBLISHED_RECALL = {  # At 1.3B parameters, in the Gated DeltaNet paper (arXiv 
 class _Evidence:
     """The scores of the boards' ranked entries. None is for an entry that is not there."""
 
-    def __init__(self, boards: Sequence[Board]) -> None:
-        self._scores = {(b.suite.name, row.name): row.scores for b in boards for row in b.rows if row.overall}
+    def __init__(self, boards: Sequence[Board], more: Sequence[Score]) -> None:
+        self._scores = {
+            (board.suite.name, row.name): {key: fullest(score, more) for key, score in row.scores.items()}
+            for board in boards
+            for row in board.rows
+            if row.overall
+        }
 
     def area(self, name: str, *ladders: str, suite: str = "ladder-v1") -> Score | None:
         """The mean over those ladders."""
@@ -47,7 +53,9 @@ class _Evidence:
 def _with_command(comparison: Comparison, sides: Sequence[Score]) -> Comparison:
     if comparison.outcome != "undecided":
         return comparison
-    return comparison._replace(to_decide=command(sides, comparison.bar, comparison.tie))
+    return comparison._replace(
+        to_decide=command(sides, _MORE, ["leaderboard", "predictions", _MORE], comparison.bar, comparison.tie)
+    )
 
 
 def _leads(text: str, first: Score | None, second: Score | None, by: float = 0.0) -> Comparison:
@@ -123,8 +131,9 @@ _PREDICTIONS: dict[str, Callable[[_Evidence], Iterator[Comparison]]] = {
 }
 
 
-def judge(boards: Sequence[Board]) -> list[Claim]:
-    evidence = _Evidence(boards)
+def judge(boards: Sequence[Board], more: Sequence[Score] = ()) -> list[Claim]:
+    """`more` has further seeds of the entries."""
+    evidence = _Evidence(boards, more)
     return [Claim(text, list(comparisons(evidence))) for text, comparisons in _PREDICTIONS.items()]
 
 

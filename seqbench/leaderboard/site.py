@@ -13,6 +13,7 @@ from seqbench.core.errors import BadInput
 from seqbench.core.files import write_text
 from seqbench.leaderboard import svg
 from seqbench.leaderboard.board import Board, Row, state_of
+from seqbench.records.entry import SUBMISSIONS
 from seqbench.records.ladder import SOLVED
 from seqbench.report.points import undominated
 from seqbench.report.reading import entry_arguments
@@ -29,21 +30,17 @@ def _is_ours(page: Path) -> bool:
     return page.is_file() and _MARK.encode() in page.read_bytes()[:1000]
 
 
-def _csv_row(board: Board, row: Row) -> list[tuple[str, Cell]]:
-    """An ability and a task may share a name. A new column goes last, for users' scripts."""
-    about, (best, worst) = row.entry.submission, board.ranks(row) or ("unranked", None)
-    cells: list[tuple[str, Cell]] = [("rank", best), ("entry", row.name), *board.figures(row).items()]
-    cells += [("parameters", row.parameters), ("ESS", row.ess), ("TSS", row.tss), ("tokens/s", row.speed)]
-    cells += [("status", row.status), ("hardware", row.hardware)]
-    cells += [("author", about.author), ("description", about.description)]
-    cells += [(task.key, row.scores[task.key].mean if task.key in row.scores else None) for task in board.suite.tasks]
-    return [*cells, (board.state_name, row.state_cell), ("failed", row.failures), ("worst rank", worst)]
-
-
 def _csv(board: Board) -> str:
-    rows = [_csv_row(board, row) for row in board.rows]
-    header = [name for name, _ in rows[0]] if rows else ["rank", "entry", "score", "spread"]
-    return Table(header, [[cell for _, cell in row] for row in rows]).csv() + "\n"
+    """An ability and a task may share a name. A new column goes last, for users' scripts."""
+    keys, rows = [task.key for task in board.suite.tasks], []
+    for row in board.rows:
+        about, (best, worst) = row.entry.submission, board.ranks(row) or ("unranked", None)
+        cells = [best, row.name, *board.figures(row).values(), row.parameters, row.ess, row.tss, row.speed]
+        cells += [row.status, row.hardware, about.author, about.description]
+        cells += [row.scores[key].mean if key in row.scores else None for key in keys]
+        rows.append([*cells, row.state_cell, row.failures, worst])
+    header = ["rank", "entry", *board.figure_names, "parameters", "ESS", "TSS", "tokens/s", "status", "hardware"]
+    return Table([*header, "author", "description", *keys, board.state_name, "failed", "worst rank"], rows).csv() + "\n"
 
 
 def _task_table(board: Board, row: Row) -> Table:
@@ -62,9 +59,11 @@ def _task_table(board: Board, row: Row) -> Table:
 
 
 def _command(row: Row) -> str:
+    """From the root of the repository."""
     about = row.entry.submission
+    folder = Path("leaderboard", SUBMISSIONS, about.suite, about.name)
     only = [word for task in row.entry.tasks if about.score is None for word in ("--only", task)]
-    return shlex.join(["seqbench", "eval", *entry_arguments(row.entry), "--suite", about.suite, *only])
+    return shlex.join(["seqbench", "eval", *entry_arguments(row.entry, folder), "--suite", about.suite, *only])
 
 
 def _paired_scores(board: Board, row: Row) -> Iterator[tuple[str, str, Score | None]]:

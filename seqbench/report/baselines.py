@@ -7,7 +7,7 @@ from seqbench.core.names import choose, fold
 from seqbench.records.shipped import shipped_entries
 from seqbench.report.reading import joined, of_entry
 from seqbench.report.stats import Noise, usual_noise
-from seqbench.report.table import Column, Score, grouped
+from seqbench.report.table import Column, Score, fullest, grouped
 from seqbench.runner.suites import full_suite, is_frontier, suite_names
 
 HEADLINE = {"attention": "attention", "dlr": "DLR", "gla": "GLA"}
@@ -36,11 +36,12 @@ def _quick_rates(own: Iterable[Score], suite: str) -> dict[str, float]:
     return {s.task.key: s.lr for s in own if s.task.suite != suite and full_suite(s.task.suite or "") == suite}
 
 
-def rivals_of(own: Sequence[Score]) -> dict[str, list[Score]]:
-    """By name, the baselines' scores on the tasks of one verdict."""
+def rivals_of(own: Sequence[Score], at_hand: Sequence[Score] = ()) -> dict[str, list[Score]]:
+    """By name, the baselines' scores on the tasks of one verdict, with any further seeds that are at hand."""
     suite, keys = full_suite(str(own[0].task.suite)), [score.task.key for score in own]
     found = baselines(suite, _quick_rates(own, suite))
-    scores = with_usual_noise(theirs[key] for theirs in found.values() if theirs.keys() >= set(keys) for key in keys)
+    whole = (theirs for theirs in found.values() if theirs.keys() >= set(keys))
+    scores = with_usual_noise(fullest(theirs[key], at_hand) for theirs in whole for key in keys)
     return grouped(scores, lambda score: score.model.name)
 
 
@@ -48,16 +49,16 @@ def beside(own: list[Score], names: str | None, at_all_sizes: bool = False) -> l
     """`own`, and on its tasks the baselines that --against names. `at_all_sizes` adds a frontier's other widths."""
     if names is None or not own:
         return own
-    fullest = {score.task.column: score for score in sorted(own, key=lambda score: len(score.seeds))}
-    fingerprints = {fingerprint for fingerprint, _ in fullest}
+    wanted = {score.task.column: score for score in sorted(own, key=lambda score: len(score.seeds))}
+    fingerprints = {fingerprint for fingerprint, _ in wanted}
     used = {full_suite(score.task.suite) for score in own if score.task.suite}
     found: dict[str, dict[Column, Score]] = {}
     for suite in sorted(suite_names(), key=lambda name: name not in used):
-        rates = _quick_rates(fullest.values(), suite)
+        rates = _quick_rates(wanted.values(), suite)
         for name, entry in shipped_entries(suite).items():
             columns = found.setdefault(name, {})
             for score in of_entry(entry, rates, fingerprints).values():
-                if score.task.column in fullest or (at_all_sizes and is_frontier(suite)):
+                if score.task.column in wanted or (at_all_sizes and is_frontier(suite)):
                     columns.setdefault(score.task.column, score)
     for columns in found.values() if at_all_sizes else ():
         for fingerprint in [fingerprint for fingerprint, variant in columns if variant]:

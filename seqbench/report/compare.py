@@ -11,7 +11,7 @@ from seqbench.records.flat import columns
 from seqbench.records.spec import told_lengths
 from seqbench.records.verdict import Size, mean
 from seqbench.report.baselines import with_usual_noise
-from seqbench.report.deciding import command, new_runs
+from seqbench.report.deciding import for_comparison, new_runs
 from seqbench.report.results import seed_columns
 from seqbench.report.stats import TIE, Interval
 from seqbench.report.summary import metric_name
@@ -29,6 +29,10 @@ _APART = (
 )
 
 
+def _in_group(score: Score, group: str | None) -> Score:
+    return score._replace(task=score.task._replace(group=group))
+
+
 def by_ability(scores: Sequence[Score]) -> list[Score]:
     """As the board scores them, for the models that have all of an ability's tasks."""
     tasks = {score.task.column: score.task for score in scores if score.task.suite}
@@ -39,7 +43,7 @@ def by_ability(scores: Sequence[Score]) -> list[Score]:
         for row in grouped(scores, lambda score: score.model.label).values():
             held = {score.task.column: score for score in row}
             lacking = {task.group for task in members if task.column not in held}
-            whole = [held[task.column]._replace(task=task) for task in members if task.group not in lacking]
+            whole = [_in_group(held[task.column], task.group) for task in members if task.group not in lacking]
             cells = list(abilities(whole).values())
             for cell in [overall(whole), *cells] if len(cells) > 1 and not lacking else cells:
                 name = f"{suite}: {cell.task.name}" if len(suites) > 1 else cell.task.name
@@ -115,7 +119,8 @@ class Comparison:
             )
         if not latex and (pairs := [self._pair(cell) for cell in self.cells if self.outcome(cell) == "undecided"]):
             _, cell = pair = min(pairs, key=new_runs)
-            yield f"The cheapest to decide is {cell.model.label} on {self.names[cell.task.column]}: {command(pair)}"
+            what = f"{cell.model.label} on {self.names[cell.task.column]}"
+            yield f"The cheapest to decide is {what}: {for_comparison(pair)}"
         if fixed := [label for label, row in self.rows.items() if any(score.one_rate for score in row)]:
             yield f"With no choice of rate: {', '.join(fixed)}."
         if failed := [f"{s.model.label} on {s.task.name} ({s.failure})" for s in self.scores if s.failure]:
@@ -178,7 +183,10 @@ class Comparison:
         found |= {"metric": task.metric, "score": cell.mean, "spread": cell.spread, "floor": task.floor}
         found |= {"outcome": outcome, "best": self.is_best(cell)}
         found |= dict(zip(("difference", "low", "high"), (self.gap(cell) or Interval()).known(), strict=True))
-        found |= {"to_decide": command(self._pair(cell)) if outcome == "undecided" else None, "failed": cell.failure}
+        found |= {
+            "to_decide": for_comparison(self._pair(cell)) if outcome == "undecided" else None,
+            "failed": cell.failure,
+        }
         if not cell.parts:
             found |= {"lr": cell.lr, **cell.size.model_dump(), "ess": cell.measured("ess"), "tss": cell.measured("tss")}
         return found

@@ -15,21 +15,18 @@ _COUNTS = (3, 4, 5, 6, 8, 10, 12, 16, 24, 32, 48, 64)
 _OTHER_RATES = 2  # The runs that a suite spends on choosing a rate.
 
 
-def _is_entry(side: Score) -> bool:
-    return bool(side.task.suite) and not side.model.folder
-
-
 def _new_runs(side: Score, count: int) -> int:
     """On each task. An entry's runs are not at hand, so any more seeds mean running it from the start."""
     if count == len(side.seeds):
         return 0
-    return count + _OTHER_RATES if _is_entry(side) else count - len(side.seeds)
+    return count + _OTHER_RATES if side.model.entry else count - len(side.seeds)
 
 
 def seeds_needed(sides: Sequence[Score], bar: float = 0.0, tie: float = TIE) -> tuple[int, ...]:
     """For each side, the seeds that decide it in the fewest new runs, if the means and spreads stay as they are.
 
-    The figure is the first side's score, less the second's if there is one. Failing that, it is the most seeds.
+    The figure is the first side's score, less the second's if there is one. If no count will do, it is the highest.
+    One seed shows no spread to go by, so it is followed by a suite's usual three.
     """
     if any(len(side.seeds) == 1 for side in sides):
         return tuple(max(len(side.seeds), _COUNTS[0]) for side in sides)
@@ -55,27 +52,39 @@ def _eval(side: Score, count: int, out: str) -> str:
     return shlex.join(["seqbench", "eval", *side.model.arguments, "--suite", name, *only, *seeds, "--out", out])
 
 
-def _report(folders: Sequence[str], entries: Sequence[Score], by_ability: bool) -> str:
-    """Of those folders, beside the entries that are not run again."""
-    words = ["seqbench", "report", *dict.fromkeys(folders)]
-    for entry in entries:
-        suite, name = str(entry.task.suite), entry.model.name.partition(" ")[0]
-        words += ["--against", name] if name in shipped_entries(suite) else [f"leaderboard/submissions/{suite}/{name}"]
-    return shlex.join([*words, "--groups" if by_ability else "--compare"])
-
-
-def command(sides: Sequence[Score], bar: float = 0.0, tie: float = TIE) -> str:
-    """It is in words where the command that made the runs is not known."""
-    counts = list(zip(sides, seeds_needed(sides, bar, tie), strict=True))
+def _rerun(sides: Sequence[Score], bar: float, tie: float) -> list[tuple[Score, int]]:
+    counts = zip(sides, seeds_needed(sides, bar, tie), strict=True)
     more = [(side, count) for side, count in counts if count > len(side.seeds)]
     # An entry has one seed at a rate that it did not choose. The full suite meets its three at the chosen one.
-    more = [(side, count) for side, count in more if not (_is_entry(side) and len(side.seeds) == 1)] or more
+    return [(side, count) for side, count in more if not (side.model.entry and len(side.seeds) == 1)] or more
+
+
+def command(sides: Sequence[Score], out: str, then: Sequence[str] = (), bar: float = 0.0, tie: float = TIE) -> str:
+    """Train the further seeds, an entry's in `out`, and `then` read them. In words if the runs' command is unknown."""
+    more = _rerun(sides, bar, tie)
     if not all(side.model.arguments for side, _ in more):
         return "repeat " + " and ".join(f"{side.model.label} with {count} seeds in all" for side, count in more)
-    folders = [side.model.folder.as_posix() for side in sides if side.model.folder] or ["runs/more"]
-    steps = [_eval(s, count, s.model.folder.as_posix() if s.model.folder else folders[0]) for s, count in more]
-    if any(side is not sides[0] or _is_entry(side) for side, _ in more):  # Otherwise the new verdict has the answer.
-        kept = [side for side, count in counts if _is_entry(side) and count == len(side.seeds)]
-        steps.append(_report(folders, kept, bool(sides[0].parts)))
-    too_close = all(count == _COUNTS[-1] for _, count in counts)
-    return " && ".join(dict.fromkeys(steps)) + ("  # Even this may be too few." if too_close else "")
+    steps = [_eval(side, count, side.model.folder or out) for side, count in more]
+    steps += [shlex.join(["seqbench", *then])] if then else []
+    too_close = [count for _, count in more] == [_COUNTS[-1]] * len(sides)
+    return " && ".join(steps) + ("  # Even this may be too few." if too_close else "")
+
+
+def for_verdict(pair: Sequence[Score]) -> str:
+    """The layer's new verdict has the answer. If the baseline runs too, the report of their folder has it."""
+    out = str(pair[0].model.folder)
+    return command(pair, out, ["report", out] if any(side is pair[1] for side, _ in _rerun(pair, 0, TIE)) else [])
+
+
+def for_comparison(pair: Sequence[Score]) -> str:
+    """It ends with a comparison that has both of them."""
+    rerun, at_hand = [side for side, _ in _rerun(pair, 0, TIE)], [side.model for side in pair if side.model.folder]
+    names = (side.model.name.partition(" ")[0] for side in pair)
+    folders = list(dict.fromkeys(str(model.folder) for model in at_hand)) or [f"runs/{'-and-'.join(names)}"]
+    report = ["report", *folders]
+    for side in pair:
+        if (entry := side.model.entry) and all(side is not each for each in rerun):
+            is_shipped = any(entry == each.folder for each in shipped_entries(str(side.task.suite)).values())
+            report += ["--against", entry.name] if is_shipped else [entry.as_posix()]
+    report += ["--reference", at_hand[0].label] if at_hand else []
+    return command(pair, folders[0], [*report, "--groups" if pair[0].parts else "--compare"])

@@ -1,7 +1,7 @@
 """What `seqbench report` prints, in each of its formats."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from typing import Any
 
@@ -11,6 +11,7 @@ from seqbench.report.collect import NO_VERDICT, Found, is_unfinished, model_labe
 from seqbench.report.compare import Comparison
 from seqbench.report.reading import of_verdict
 from seqbench.report.results import run_table, seed_columns, several_places
+from seqbench.report.table import Score
 from seqbench.report.tables import Section, Table
 
 
@@ -23,10 +24,11 @@ def unfinished_notes(found: Found) -> Iterator[str]:
         yield f"Unfinished for lack of memory, and left out until you repeat the command: {'; '.join(runs)}."
 
 
-def _sections(found: Found) -> Iterator[Section]:
+def _sections(found: Found, scores: Sequence[Score]) -> Iterator[Section]:
     places = several_places(found.shown())
+    more = [score for score in scores if score.model.folder and len(score.seeds) > 1]
     for suite in found.suites:
-        yield from verdict.sections(suite, model_label(suite.verdict, found.verdicts), places)
+        yield from verdict.sections(suite, model_label(suite.verdict, found.verdicts), places, more)
     if found.void:
         rows = [[model_label(void, found.void), void.suite, NO_VERDICT] for void in found.void]
         yield Section("No verdict", Table(["model", "suite", "why"], rows))
@@ -69,6 +71,6 @@ def render(found: Found, comparison: Comparison, form: str, only_compare: bool, 
     if form == "html":
         from seqbench.report.page import render_page
 
-        return render_page(found, [*compared, *_sections(found)])
-    parts = compared if only_compare else [*_sections(found), *compared]
+        return render_page(found, [*compared, *_sections(found, comparison.scores)])
+    parts = compared if only_compare else [*_sections(found, comparison.scores), *compared]
     return "\n\n".join(part.markdown() if form == "markdown" else part.text() for part in parts)

@@ -107,8 +107,9 @@ def _against(score: Score, panel: str, figure: str, x_name: str) -> Iterator[Poi
     if values := list(filter(None, (getattr(memory, figure) for memory in memories))):
         yield point(score, panel, x_name, statistics.fmean(values))
     else:
-        reasons = (memory.reason for memory in memories if memory.reason)
-        yield absent(score, panel, next(reasons, "it is 0 or undefined, and the axis is logarithmic"))
+        is_zero = any(getattr(memory, figure) == 0 for memory in memories)
+        usual = "it is 0, which a logarithmic axis lacks" if is_zero else "the task states no demand"
+        yield absent(score, panel, next((memory.reason for memory in memories if memory.reason), usual))
 
 
 def _each(points: Callable[..., Iterable[Point]], *more: str) -> Callable[[Sequence[Score]], Iterator[Point]]:
@@ -157,7 +158,9 @@ def _speeds(scores: Sequence[Score]) -> Iterator[Point]:
     """Only speeds that were timed with no other work running. Where machines differ, each has its own panels."""
     names = task_names(scores)
     timed = [(score, run.throughput) for score in scores for run in score.runs if run.throughput]
-    timed = [(score, speed) for score, speed in timed if speed.alone and speed.by_length]
+    timed = [(score, speed) for score, speed in timed if speed.by_length]
+    yield from (absent(s, names[s.task.column], "it was timed beside other work") for s, t in timed if not t.alone)
+    timed = [(score, speed) for score, speed in timed if speed.alone]
     several = len({speed.place for _, speed in timed}) > 1
     for figure, work in (("train_tokens_per_s", "training"), ("decode_tokens_per_s", "decoding")):
         for same in grouped(timed, lambda pair: (id(pair[0]), pair[1].place)).values():

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from seqbench.core.errors import BadInput
-from seqbench.records.entry import SOURCE, SUBMISSIONS, Entry
+from seqbench.records.entry import SOURCE, Entry
 from seqbench.records.folder import read_spec
 from seqbench.records.result import Result
 from seqbench.records.spec import MEASUREMENTS, LadderSpec, TaskSpec, TrainConfig
@@ -91,20 +91,20 @@ def of_runs(runs: Iterable[Result]) -> Iterator[Score]:
                 yield score._replace(model=model, chosen=rate == chosen, one_rate=len(by_rate) == 1)
 
 
-def _arguments(model: str, options: Mapping[str, Any]) -> list[str]:
+def _arguments(model: str, options: Mapping[str, Any], backend: object) -> list[str]:
     settings = [word for key, value in options.items() for word in ("--set", f"model.{key}={json.dumps(value)}")]
-    return ["--model", model, *settings]
+    return ["--model", model, *settings, *([] if backend == "auto" else ["--set", f"train.backend={backend}"])]
 
 
 def _verdict_arguments(finished: Finished) -> list[str]:
     """Empty if the runs are gone, or if the model came from a notebook or a script."""
     verdict, _, path = finished
     with suppress(BadInput, ValueError):  # On Windows, no relative path leads to another drive.
-        parts = read_spec(path.parent / "runs" / verdict.tasks[0].runs[0]).model.parts
-        names = [part.location or part.name for part in parts]
+        spec = read_spec(path.parent / "runs" / verdict.tasks[0].runs[0])
+        names = [part.location or part.name for part in spec.model.parts]
         if not any(name.startswith("__main__:") for name in names):
             names = [os.path.relpath(name) if os.path.isabs(name) else name for name in names]
-            return _arguments(",".join(names), verdict.options)
+            return _arguments(",".join(names), verdict.options, spec.train.backend)
     return []
 
 
@@ -129,15 +129,17 @@ def _of_task(task: TaskVerdict, results: Mapping[str, Result], model: Model, sui
 def of_verdict(finished: Finished, name: str) -> list[Score]:
     """Each task at its chosen rate."""
     verdict, results, path = finished
-    model = Model(name, arguments=_verdict_arguments(finished), folder=path.parent)
+    model = Model(name, arguments=_verdict_arguments(finished), folder=path.parent.as_posix())
     return [_of_task(task, results, model, verdict.suite) for task in verdict.tasks]
 
 
 def of_found(found: Found) -> list[Score]:
     """Every score, at every rate of the runs outside suites. A suite's gives way to one with more seeds of the same."""
-    judged = [score for each in found.suites for score in of_verdict(each, model_label(each.verdict, found.verdicts))]
+    suites = sorted(found.suites, key=lambda suite: -len(suite.verdict.tasks))
+    judged = [score for each in suites for score in of_verdict(each, model_label(each.verdict, found.verdicts))]
+    order = list(dict.fromkeys(score.task.column for score in judged))
     kept: list[Score] = []
-    for score in sorted(judged, key=lambda score: -len(score.seeds)):
+    for score in sorted(judged, key=lambda score: (order.index(score.task.column), -len(score.seeds))):
         same = [s for s in kept if (s.model.name, s.task.column) == (score.model.name, score.task.column)]
         if not any(_covers(other, score) for other in same):
             kept.append(score.named(f"{score.model.name} ({score.task.suite})") if same else score)
@@ -169,11 +171,10 @@ def suite_task(suite: str, entry: SuiteTask) -> Task:
     return _suite_tasks[key]
 
 
-def entry_arguments(entry: Entry) -> list[str]:
-    """What `seqbench eval` needs to run it, from the root of the repository."""
-    about = entry.submission
-    source = Path("leaderboard", SUBMISSIONS, about.suite, about.name, SOURCE)
-    return _arguments(entry.model_name(source), about.model.options)
+def entry_arguments(entry: Entry, folder: Path) -> list[str]:
+    """What `seqbench eval` needs to run it, if it is in that folder."""
+    backend = next(iter(entry.tasks.values())).train.get("backend", "auto")
+    return _arguments(entry.model_name(folder / SOURCE), entry.submission.model.options, backend)
 
 
 def of_entry(entry: Entry, rates: Mapping[str, float] = {}, only: Container[str] | None = None) -> dict[str, Score]:
@@ -181,7 +182,8 @@ def of_entry(entry: Entry, rates: Mapping[str, float] = {}, only: Container[str]
 
     A task with a run that ran out of memory has no score.
     """
-    submission, found, arguments = entry.submission, {}, entry_arguments(entry)
+    submission, found = entry.submission, {}
+    model = Model(submission.name, arguments=entry_arguments(entry, entry.folder), entry=entry.folder)
     for listed in load_suite(submission.suite).tasks:
         record, rate = entry.tasks.get(listed.key), rates.get(listed.key)
         if not record or (only is not None and record.fingerprint not in only):
@@ -190,7 +192,7 @@ def of_entry(entry: Entry, rates: Mapping[str, float] = {}, only: Container[str]
             continue
         runs = entry.chosen(listed.key, rate)
         found[listed.key] = Score(
-            Model(submission.name, {}, _budget(_USUAL_BACKBONE | record.backbone, record.train), arguments),
+            model._replace(budget=_budget(_USUAL_BACKBONE | record.backbone, record.train)),
             suite_task(submission.suite, listed)._replace(fingerprint=record.fingerprint),
             [Seed(run.score, run.rungs, run.score_at_length, run.ess, run.tss, run.total_tss) for run in runs],
             runs[0].lr,

@@ -32,8 +32,10 @@ class Model(NamedTuple):
     """The backbone and the training, which a fair comparison holds equal."""
     arguments: Sequence[str] = ()
     """What `seqbench eval` needs to run it, if that is known."""
-    folder: Path | None = None
+    folder: str | None = None
     """The --out of its suite, if its runs are at hand."""
+    entry: Path | None = None
+    """Its folder on a board, if it is an entry."""
 
     @property
     def label(self) -> str:
@@ -218,8 +220,11 @@ def task_names(scores: Sequence[Score]) -> dict[Column, str]:
 
 def average(name: str, parts: Sequence[Score]) -> Score:
     """One model's mean over some tasks, seed by seed, with each task scaled from its floor at 0 to 1."""
-    scaled = ([normalized(score, part.task.floor) for score in part.counted] for part in parts)
-    seeds = [Seed(statistics.fmean(scores)) for scores in zip(*scaled, strict=False)]
+    scaled = [[normalized(score, part.task.floor) for score in part.counted] for part in parts]
+    shared = [statistics.fmean(scores) for scores in zip(*scaled, strict=False)]
+    # Where some tasks have more seeds, all count in the mean, and the spread is that of the seeds that they share.
+    rest = statistics.fmean(statistics.fmean(own) - statistics.fmean(own[: len(shared)]) for own in scaled)
+    seeds = [Seed(score + rest) for score in shared]
     noises = [part.usual_noise.scaled(1 / (1 - part.task.floor)) for part in parts if part.usual_noise]
     usual = total(noises).scaled(1 / len(parts)) if len(noises) == len(parts) else None
     return Score(parts[0].model, Task(name, name, suite=parts[0].task.suite), seeds, usual_noise=usual, parts=parts)
@@ -233,6 +238,19 @@ def abilities(scores: Iterable[Score]) -> dict[str, Score]:
 def overall(scores: Iterable[Score]) -> Score:
     """One model's score on a suite, in which every ability has the same weight."""
     return average(OVERALL, list(abilities(scores).values()))
+
+
+def fullest(score: Score, at_hand: Iterable[Score]) -> Score:
+    """The score, with the further seeds of any of these that is the same model on the same task of its suite."""
+
+    def is_same(other: Score) -> bool:
+        alike = (other.task.suite, other.task.column) == (score.task.suite, score.task.column)
+        named_alike = not score.one_rate if score.model.entry else other.model.name == score.model.name
+        return alike and named_alike and other.model.arguments == score.model.arguments
+
+    fuller = (other for other in at_hand if len(other.seeds) > len(score.seeds) and is_same(other))
+    most = max(fuller, key=lambda each: len(each.seeds), default=score)
+    return score._replace(model=most.model._replace(name=score.model.name), seeds=most.seeds)
 
 
 def are_unlike(first: Score, second: Score) -> bool:

@@ -10,7 +10,7 @@ from seqbench.report.baselines import CONTROL, HEADLINE, rivals_of, with_usual_n
 from seqbench.report.collect import model_label
 from seqbench.report.reading import of_verdict
 from seqbench.report.results import length_notes, speed_table, state_cells, state_notes, with_notes
-from seqbench.report.table import Score, grouped, overall
+from seqbench.report.table import Score, fullest, grouped, overall
 from seqbench.report.tables import Cell, Section, Table, at_least, listed, number
 from seqbench.runner.suites import full_suite, is_frontier, load_suite, suite_names
 from seqbench_baselines.config import BackboneConfig
@@ -51,7 +51,7 @@ def task_table(verdict: Verdict, scores: Sequence[Score]) -> Table:
     rows: list[list[Cell]] = []
     for judged, score in zip(verdict.tasks, scores, strict=True):
         finished = [run for run in score.runs if run.status == "ok"][: 1 if score.rungs else None]
-        notes = ["the best rate is at the grid's edge" if judged.at_edge else None, score.failure, *length_notes(score)]
+        notes = ["edge of grid" if judged.at_edge else None, score.failure, *length_notes(score)]
         notes += state_notes(finished) if score.runs else ["its runs were not found"]
         figures = [score.mean, score.spread, score.task.floor, score.measured("ess"), score.measured("tss")]
         note = ", ".join(filter(None, notes))
@@ -68,12 +68,18 @@ def _ladder_table(verdict: Verdict, scores: Sequence[Score], places: bool) -> Ta
     for judged, score in zip(verdict.tasks, scores, strict=True):
         speed = next((run.throughput for run in score.runs if run.throughput and run.throughput.alone), None)
         result: list[Cell] = [score.task.name, score.task.group, score.mean, score.spread]
-        memory = [score.measured("ess"), score.measured("tss"), at_least(score.size.state, score.size.lower_bound)]
+        used = next((run.memory.state.used for run in score.runs if run.memory.state), None)
+        memory = [
+            score.measured("ess"),
+            score.measured("tss"),
+            used,
+            at_least(score.size.state, score.size.lower_bound),
+        ]
         cost = [score.size.parameters, speed.train_tokens_per_s if speed else None, f"{score.lr:g}"]
         rows.append([*result, score.reach.text(score.task.unit), *memory, *cost])
         said = ["the best rate is at the grid's edge" if judged.at_edge else None, score.failure]
         notes.append(", ".join(filter(None, [*said, f"timed on {speed.place}" if speed and places else None])))
-    header = ["ladder", "ability", "score", "spread", "reach", "ESS", "TSS", "state", "parameters", "tokens/s"]
+    header = ["ladder", "ability", "score", "spread", "reach", "ESS", "TSS", "used", "state", "parameters", "tokens/s"]
     return with_notes([*header, "learning rate"], rows, notes)
 
 
@@ -99,13 +105,15 @@ def _published_table(scores: Sequence[Score], metric: str) -> Table:
     return with_notes(header, [*rows, ["mean", len(scores), mean(means)]], [*notes, ""])
 
 
-def sections(finished: Finished, label: str, places: bool = False) -> Iterator[Section]:
-    verdict, scores = finished.verdict, with_usual_noise(of_verdict(finished, label))
-    unlike, seeds = _other_depth(verdict.suite, scores), len(scores[0].seeds)
-    rivals = {} if unlike else rivals_of(scores)
+def sections(finished: Finished, label: str, places: bool = False, more: Sequence[Score] = ()) -> Iterator[Section]:
+    """`more` has further seeds, of the layer or of baselines."""
+    verdict, scores = finished.verdict, with_usual_noise(fullest(score, more) for score in of_verdict(finished, label))
+    unlike, seeds = _other_depth(verdict.suite, scores), min(len(score.seeds) for score in scores)
+    rivals = {} if unlike else rivals_of(scores, more)
+    or_more = " or more" if any(len(score.seeds) > seeds for score in scores) else ""
     found, ranked = words.judged(scores, rivals), verdict.ranked and not unlike
     yield Section(
-        number(f"{label} on {verdict.suite}, from {counted(seeds, 'seed')}{'' if ranked else ' (unranked)'}"),
+        number(f"{label} on {verdict.suite}, from {counted(seeds, 'seed')}{or_more}{'' if ranked else ' (unranked)'}"),
         _ladder_table(verdict, scores, places) if scores[0].rungs else task_table(verdict, scores),
         words.closing(found),
         words.opening(label, found, list(_caveats(verdict, scores, list(rivals)))),
@@ -113,7 +121,7 @@ def sections(finished: Finished, label: str, places: bool = False) -> Iterator[S
     if rivals and not scores[0].rungs:
         yield Section(f"Beside the baselines of {full_suite(verdict.suite)}, by task", _beside_table(scores, rivals))
     metric = load_suite(verdict.suite).published if verdict.suite in suite_names() else None
-    if metric and all(len(score.runs) == seeds for score in scores):
+    if metric and all(len(score.runs) == len(score.seeds) for score in scores):
         yield Section("As its paper scores it", _published_table(scores, metric))
 
 

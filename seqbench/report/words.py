@@ -7,7 +7,7 @@ from typing import NamedTuple
 from seqbench.records.ladder import SOLVED
 from seqbench.records.verdict import mean
 from seqbench.report.baselines import CONTROL, HEADLINE
-from seqbench.report.deciding import command, new_runs
+from seqbench.report.deciding import for_verdict, new_runs
 from seqbench.report.stats import TIE, Interval, Outcome
 from seqbench.report.table import OVERALL, Score, abilities, gap, grouped, overall
 from seqbench.report.tables import Table, listed, number
@@ -147,7 +147,8 @@ def _match_row(own: Score, match: Match) -> list[str]:
 def _commands(found: Sequence[Ability]) -> Iterator[str]:
     """Headings, each with the command for those undecided comparisons, the cheapest first."""
     undecided = [(a.own, match.rival) for a in found for match in a.matches if match.gap.outcome() == "undecided"]
-    for text, pairs in grouped(sorted(undecided, key=new_runs), command).items():
+    undecided = [(own, rival) for own, rival in undecided if own.model.arguments != rival.model.arguments]
+    for text, pairs in grouped(sorted(undecided, key=new_runs), for_verdict).items():
         names = listed(dict.fromkeys(own.task.name for own, _ in pairs))
         yield f"  {names} against {listed(dict.fromkeys(rival.model.name for _, rival in pairs))}:"
         yield "    " + number(text).replace(" && ", " &&\n    ")
@@ -188,7 +189,8 @@ def closing(found: Sequence[Ability]) -> str:
             "A ladder is one task at several difficulties, and its score is the mean over them, from 0 for guessing "
             f"to 1. Reach is the difficulty up to which the accuracy or R² stays above {SOLVED}, interpolated; "
             '"under" means that it misses that even on the easiest. State is all the numbers that the whole model '
-            "carries from step to step. Tokens/s is for training, and is blank if the machine was busy."
+            "carries from step to step, and used is how many of its layers' numbers carry a signal. Tokens/s is for "
+            "training, and is blank if the machine was busy."
         )
     if any(score.measured("ess") is not None for score in scores):
         key.append(

@@ -39,3 +39,11 @@ def test_each_undecided_comparison_of_scores_has_its_command():
     )
     assert all((each.outcome == "undecided") == each.to_decide.startswith("seqbench eval") for each in found.values())
     assert "--model gla-block --suite ladder-v1 --only recall --seeds" in found["attention − gla-block"].to_decide
+
+
+def test_further_seeds_decide_a_prediction():
+    found = boards([shipped_entries("ladder-v1")[name] for name in ("attention", "gla-block")])
+    stalling = next(row for row in found[0].rows if row.name == "gla-block").scores["recall"]
+    more = stalling.with_scores(stalling.scores * 4)._replace(model=stalling.model._replace(entry=None, folder="more"))
+    outcomes = [{c.text: c.outcome for c in judge(found, runs)[0].comparisons} for runs in ([], [more])]
+    assert [each["attention − gla-block"] for each in outcomes] == ["undecided", "ahead"]

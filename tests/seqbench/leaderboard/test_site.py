@@ -53,6 +53,8 @@ def test_the_csv_keeps_its_released_columns_in_their_places(site):
     released = "rank,entry,score,spread,fixed-kernel,recall and memory,parameters,ESS,TSS,tokens/s,status,hardware,"
     header, *rows = (site / "tiny-v1.csv").read_text(encoding="utf-8").splitlines()
     assert header == released + "author,description,cumsum,selective-copy,total TSS,failed,worst rank"
+    empty = (site / "paper-v1.csv").read_text(encoding="utf-8")
+    assert (empty.count("\n"), ",parameters,ESS,TSS," in empty, ",mqar," in empty) == (1, True, True)
     gla = next(row for row in csv.DictReader([header, *rows]) if row["entry"] == "gla")
     assert [gla[key] for key in ("TSS", "total TSS", "status")] == ["4.0", "32", "self-reported"]
 

@@ -117,4 +117,4 @@ def test_a_suite_ends_with_where_the_layer_stands(board, cli, monkeypatch):
     ship(monkeypatch)
     out = cli("eval", "--model", "gla", "--suite", "tiny-v1", "--out", "runs/gla").out
     theirs = next(line for line in out.partition("\noverall")[2].splitlines() if "against gla" in line).split()
-    assert theirs[3:5] == [f"{row('gla').overall.mean:.2f}", "+0.00"]
+    assert theirs[4:6] == [f"{row('gla').overall.mean:.2f}", "+0.00"]

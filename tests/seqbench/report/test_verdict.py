@@ -9,8 +9,8 @@ import pytest
 
 from seqbench.records.verdict import Size
 from seqbench.report import words
-from seqbench.report.baselines import CONTROL, HEADLINE, baselines
-from seqbench.report.deciding import command, seeds_needed
+from seqbench.report.baselines import CONTROL, HEADLINE, baselines, rivals_of
+from seqbench.report.deciding import for_comparison, for_verdict, seeds_needed
 from seqbench.report.stats import usual_noise
 from seqbench.report.table import Model, Score, Seed, Task, abilities, gap, overall
 
@@ -20,7 +20,7 @@ GROUPS = {"recall": "recall", "parity": "state tracking", "swaps": "state tracki
 
 def ladder(name, key, areas, size=USUAL, trained=(True, True)):
     task = Task(key, key, levels=[4, 16], trained=trained, unit="steps", suite="ladder-v1", group=GROUPS[key])
-    model = Model(name, arguments=["--model", name], folder=Path("out") if name == "Mine" else None)
+    model = Model(name, arguments=["--model", name], **{"folder": "out"} if name == "Mine" else {"entry": Path(name)})
     return Score(model, task, [Seed(area, () if area is None else [1.0, area]) for area in areas], size=size)
 
 
@@ -113,11 +113,24 @@ def test_more_seeds_go_where_the_noise_is_and_are_just_enough():
     steady, noisy = [0.6, 0.601, 0.602], [0.6, 0.7, 0.8]
     pair = [ladder("Mine", "recall", noisy), ladder("gla", "recall", steady)]
     assert seeds_needed(pair) == (8, 3)  # With 6, the margin is 2.57 × 0.1 / √6 = 0.105, and the gap is 0.099.
-    assert command(pair) == "seqbench eval --model Mine --suite ladder-v1 --only recall --seeds 8 --out out"
-    steps = command([ladder("Mine", "recall", steady), ladder("gla", "recall", noisy)]).split(" && ")
-    assert steps == [command(pair).replace("Mine", "gla"), "seqbench report out --compare"]
-    entries = [ladder("dlr", "recall", steady), ladder("gla", "recall", noisy)]
-    assert command(entries).endswith("--seeds 8 --out runs/more && seqbench report runs/more --against dlr --compare")
+    assert for_verdict(pair) == "seqbench eval --model Mine --suite ladder-v1 --only recall --seeds 8 --out out"
+    steps = for_verdict([ladder("Mine", "recall", steady), ladder("gla", "recall", noisy)]).split(" && ")
+    assert steps == [for_verdict(pair).replace("Mine", "gla"), "seqbench report out"]
+    assert for_comparison(pair).endswith("--out out && seqbench report out gla --reference Mine --compare")
+    entries = [baselines("ladder-v1")[name]["recall"] for name in ("attention", "gla-block")]
+    assert for_comparison(entries).endswith("report runs/attention-and-gla-block --against attention --compare")
+
+
+def test_further_seeds_of_some_tasks_count_in_the_mean():
+    scores = [ladder("gla", "parity", [0.2, 0.5, 0.8]), ladder("gla", "swaps", [0.4])]
+    assert overall(scores).mean == pytest.approx(0.45)
+
+
+def test_a_verdict_takes_a_baseline_s_further_seeds_and_no_other_model_s():
+    shipped = baselines("ladder-v1")["gla"]["recall"]
+    rerun = shipped.with_scores([0.5] * 8)._replace(model=Model("gla", arguments=["--model", "gla"], folder="out"))
+    other = rerun._replace(model=rerun.model._replace(arguments=["--model", "gla", "--set", "model.state=4"]))
+    assert [len(rivals_of([shipped], [each])["gla"][0].seeds) for each in (rerun, other)] == [8, 3]
 
 
 def test_a_quick_look_is_decided_by_the_full_suite_on_that_ability_alone():
@@ -126,7 +139,7 @@ def test_a_quick_look_is_decided_by_the_full_suite_on_that_ability_alone():
         return overall(score._replace(task=score.task._replace(suite="ladder-quick")) for score in scores)
 
     wanted = "seqbench eval --model Mine --suite ladder-v1 --only parity --only swaps --out out"
-    assert command([look("Mine"), look("gla")]) == wanted
+    assert for_verdict([look("Mine"), look("gla")]) == wanted
 
 
 def test_the_printed_command_runs_and_its_seeds_are_then_compared(cli, tiny_suite, inline, layer_file):
@@ -135,11 +148,12 @@ def test_the_printed_command_runs_and_its_seeds_are_then_compared(cli, tiny_suit
     file = tiny_suite / "tiny-v1.toml"
     file.write_text(file.read_text().replace("1e-3, 1e-2, 3e-2", "1e-2").replace("0, 1, 2", "0"))
     model = layer_file("def forward(self, x): return x * self.k", "self.k = k", "my layer.py", "width, k=1")
-    for name, more in ((model, ["--set", "model.k=2"]), ("none", [])):
+    for name, more in ((model, ["--set", "model.k=2", "--set", "train.backend=chunked"]), ("none", [])):
         assert cli("eval", "--model", name, *more, "--suite", "tiny-v1", "--only", "cumsum", "--out", "s 1").code == 0
     for step in cells(cli, "s 1")["none", "cumsum/mini"]["to_decide"].split(" && "):
         assert cli(*shlex.split(step)[1:]).code == 0
     assert {model: len(cell["seeds"]) for (model, _), cell in cells(cli, "s 1").items()} == {"Mine k=2": 3, "none": 3}
+    assert "from 1 seed" not in cli("report", "s 1").out
 
 
 def test_one_seed_of_a_layer_on_the_board_foretells_its_other_two():
