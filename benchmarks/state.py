@@ -14,7 +14,7 @@ MINI = [
     ("gla", "pathfinder"),
     *((name, "sort") for name in ("gla", "attention", "dlr", "s6", "gru", "mamba2")),
 ]
-PAPER = [("gla", "mqar"), ("s6", "selective-copy"), ("dlr", "shift"), ("attention", "reverse"), ("gru", "mqar")]
+PAPER = [("gla", "mqar"), ("s6", "selective-copy"), ("dlr", "shift"), ("attention", "reverse"), ("gru", "listops")]
 CONTEXTS = (64, 1024, 16_384)
 UNTRAINED = {"train.steps": 0, "train.batch_size": 1, "train.validation_rows": 8, "train.test_rows": 1}
 

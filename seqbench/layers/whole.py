@@ -16,6 +16,8 @@ from seqbench.layers.weights import differing_values, held_values, note_as_built
 from seqbench_baselines.outputs import output_of
 
 _MOST_NAMES = 4
+_WALKED_STEPS = 256
+"""torch frees a graph that Python has walked by recursion, so that of a long loop would overflow the stack."""
 
 
 def require_trained_and_saved(subject: Subject) -> None:
@@ -51,8 +53,10 @@ def _take_steps(subject: Subject, layer: nn.Module) -> None:
     with torch.no_grad():
         layer.eval()(subject.draw(2))
     subject.jolt(layer.train())
-    inputs = subject.draw(2), subject.draw(2)
-    outputs = [output_of(layer(x.requires_grad_(x.is_floating_point()).clone())) for x in inputs]
+    try:
+        outputs = _outputs(subject, layer, min(subject.task.length, _WALKED_STEPS))
+    except Exception:  # It may take only its task's length. Any other fault is raised again.
+        outputs = _outputs(subject, layer, subject.task.length)
     first, second = map(_graph, outputs)
     with suppress(RuntimeError):  # A reentrant checkpoint hides its weights from the graph.
         outputs[-1].sum().backward()
@@ -61,6 +65,11 @@ def _take_steps(subject: Subject, layer: nn.Module) -> None:
     kept = {tensor for tensor in held_values(layer, Tensor).values() if tensor.grad_fn in first & second}
     kept -= {tensor for tensor in kept for weight in known if _share_memory(tensor, weight)}
     require_all_trained(layer, known, leaves | kept)
+
+
+def _outputs(subject: Subject, layer: nn.Module, length: int) -> list[Tensor]:
+    inputs = subject.draw(2, length), subject.draw(2, length)
+    return [output_of(layer(x.requires_grad_(x.is_floating_point()).clone())) for x in inputs]
 
 
 def _share_memory(a: Tensor, b: Tensor) -> bool:

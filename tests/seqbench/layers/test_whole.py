@@ -10,6 +10,8 @@ from safetensors.torch import load_file
 import seqbench
 from seqbench.core.settings import gather
 from seqbench.layers.resolve import resolve
+from seqbench.layers.subject import subjects_of
+from seqbench.layers.whole import require_trained_and_saved
 from seqbench.records.spec import TrainConfig
 from seqbench.train.course import Stage
 from seqbench.train.learner import Learner
@@ -284,3 +286,16 @@ def test_a_deeper_hybrid_is_told_before_it_trains_that_it_is_unranked(cli, tiny_
     monkeypatch.setattr("seqbench.train.run.train", lambda *_, **__: sys.exit())
     cli("eval", "--model", "gla,gla,gla,attention", "--suite", "ladder-quick", "--only", "parity")
     assert "has 4 layers, and the baselines of ladder-quick have 2, so it cannot be ranked" in caplog.text
+
+
+def test_a_long_loop_is_checked_without_overflowing_the_stack(layer_file):
+    """A crash would end the tests' own process too, and so be noticed."""
+    model = layer_file(
+        "def forward(self, x):\n    return self.gru(x)[0]", "self.gru = torch.nn.GRU(width, width, batch_first=True)"
+    )
+    spec = resolve(model, seqbench.get_task("cumsum", seq_len=8192), {"model.width": 4}, 0, torch.device("cpu"))
+    (subject,) = subjects_of(spec, spec.task.load(), torch.device("cpu"))
+    lengths = []
+    with torch.nn.modules.module.register_module_forward_hook(lambda _, x, y: lengths.append(x[0].shape[1])):
+        require_trained_and_saved(subject)
+    assert (min(lengths), max(lengths)) == (256, 8192)
