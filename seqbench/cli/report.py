@@ -31,7 +31,7 @@ def report(
     overwrite: Overwrite = False,
 ) -> None:
     """Tabulate and compare results, draw figures for a paper, or make one HTML page."""
-    from seqbench.leaderboard.board import entries_under, holds_entries
+    from seqbench.records.entry import holds_entries
     from seqbench.report import baselines, reading
     from seqbench.report.collect import Found, collect
     from seqbench.report.compare import Comparison
@@ -46,8 +46,11 @@ def report(
     if untested := sum(run.status == "ok" and not run.tested_for_leaks for run in found.results.values()):
         warnings.warn(f"{untested} of the runs were never tested for leaks: repeat `eval` to do so", stacklevel=1)
     own = [score for score in reading.of_found(found) if score.chosen]
-    for entry in entries_under(boards):
-        own = reading.joined(own, list(reading.of_entry(entry).values()), entry.submission.suite)
+    if boards:
+        from seqbench.leaderboard.board import entries_under  # It loads torch, which takes longer than the rest.
+
+        for entry in entries_under(boards):
+            own = reading.joined(own, list(reading.of_entry(entry).values()), entry.submission.suite)
     if not own and not found.results:
         raise BadInput(f"{folders[0]} holds no entries")
     comparison = Comparison(baselines.beside(own, against), reference, groups, list(unfinished_notes(found)))

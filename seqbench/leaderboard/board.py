@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from seqbench.leaderboard.validate import Reader
-from seqbench.records.entry import SUBMISSION_NAME, SUBMISSIONS, Entry, Reproduction
+from seqbench.records.entry import Entry, Reproduction
 from seqbench.records.verdict import mean
 from seqbench.report.reading import of_entry, suite_task
 from seqbench.report.table import Score, Task, abilities, grouped, overall
@@ -178,12 +178,6 @@ def read_boards(folder: Path, must_exist: bool = True) -> list[Board]:
     entries += reader.shipped(folder).values()
     reader.require_sound()
     return boards(entries)
-
-
-def holds_entries(path: Path) -> bool:
-    """Whether `path` is an entry, a suite's folder of entries, or a whole board."""
-    marks = (SUBMISSION_NAME, SUBMISSIONS)
-    return path.name in marks or path.resolve().parent.name in marks or any((path / name).exists() for name in marks)
 
 
 def entries_under(paths: Sequence[Path]) -> list[Entry]:

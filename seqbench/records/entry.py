@@ -186,3 +186,9 @@ class Entry(NamedTuple):
         """What --model takes, with the entry's files in `source`."""
         mixers = self.submission.model.mixers
         return ",".join(f"{(source / m.file).as_posix()}:{m.name}" if m.file else m.name for m in mixers)
+
+
+def holds_entries(path: Path) -> bool:
+    """Whether `path` is an entry, a suite's folder of entries, or a whole board."""
+    marks = (SUBMISSION_NAME, SUBMISSIONS)
+    return path.name in marks or path.resolve().parent.name in marks or any((path / name).exists() for name in marks)
