@@ -46,10 +46,12 @@ def _series(axes: Axes, points: list[Point], style: Style, form: str) -> None:
             axes.plot(*zip(*places, strict=True), **style | changes)
 
     plot(undominated(points) if form == "frontier" else points, marker="")
+    plot((each for each in points if each.failed), **_CROSS)
+    if style is _FAINT:
+        return
     plot((each for each in points if not each.note), linestyle="")
     plot((each for each in points if each.note), linestyle="", markerfacecolor="white")
-    plot((each for each in points if each.failed), **_CROSS)
-    if style is not _FAINT and (ranges := [(*each.at, each.low, each.high) for each in points if each.low < each.high]):
+    if ranges := [(*each.at, each.low, each.high) for each in points if each.low < each.high]:
         xs, _, lows, highs = zip(*ranges, strict=True)
         axes.vlines(xs, lows, highs, color=style["color"], linewidth=0.5, zorder=style["zorder"])
 

@@ -33,10 +33,14 @@ def literal(text: str) -> str:
     return text.replace("$", r"\$")
 
 
-def data_url(figure: Figure) -> str:
+def png(figure: Figure) -> bytes:
     picture = io.BytesIO()
     figure.savefig(picture, format="png", metadata={"Software": None})
-    return "data:image/png;base64," + base64.b64encode(picture.getvalue()).decode()
+    return picture.getvalue()
+
+
+def data_url(png: bytes) -> str:
+    return "data:image/png;base64," + base64.b64encode(png).decode()
 
 
 def check_picture_path(path: Path, overwrite: bool) -> None:

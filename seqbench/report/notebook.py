@@ -77,7 +77,8 @@ class ShownVerdict(LikeJson, Verdict):
         if figure := picture(finished, model_label(verdict)):
             path = finished.path.with_name(finished.path.name.removesuffix(".verdict.json") + ".png")
             save_figure(figure, path)
-            verdict._html += f'<img src="{data_url(figure)}" alt="The score on each rung" style="max-width: 100%">'
+            source = data_url(path.read_bytes())
+            verdict._html += f'<img src="{source}" alt="The score on each rung" style="max-width: 100%">'
             places = f"drawn in {path}\n{places}"
         if is_kept:
             verdict._text += f"\n\n{places}"

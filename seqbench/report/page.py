@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from seqbench.records.verdict import mean
 from seqbench.report.collect import Found, model_label
 from seqbench.report.drawing import draw
-from seqbench.report.figures import data_url
+from seqbench.report.figures import data_url, png
 from seqbench.report.points import PAGE, absent, gaps
 from seqbench.report.reading import of_found
 from seqbench.report.results import speed_table, with_notes
@@ -75,5 +75,5 @@ def render_page(found: Found, sections: Sequence[Section]) -> str:
         charts=[*figures, *charts(scores)],
         details=[section for section in details if section.table.rows],
         count=len(found.results),
-        data_url=data_url,
+        data_url=lambda figure: data_url(png(figure)),
     )
