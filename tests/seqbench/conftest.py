@@ -1,3 +1,5 @@
+import contextlib
+import itertools
 import json
 import os
 import socket
@@ -101,6 +103,22 @@ def on_two_ranks(out, *arguments):
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=200)
     assert (done.returncode, done.stdout.count("saved in")) == (0, 1), done.stderr
     return json.loads(Path(out, "result.json").read_text())
+
+
+@contextlib.contextmanager
+def stopped_at_write(stop):
+    """The run in the block is interrupted as it puts that file in place, counting from 0."""
+    writes, real = itertools.count(), os.replace
+
+    def replace(*paths):
+        if next(writes) == stop:
+            raise KeyboardInterrupt
+        real(*paths)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "replace", replace)
+        with pytest.raises(AssertionError):
+            yield
 
 
 def repeatable(result):

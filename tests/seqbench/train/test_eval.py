@@ -1,5 +1,4 @@
 import json
-import os
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +7,6 @@ import torch
 from safetensors.torch import load_file
 
 import seqbench
-from seqbench.core import files
 from seqbench.layers.resolve import resolve
 from seqbench.records.spec import TrainConfig
 from seqbench.train.batches import make_batches, prefetched, training_rows
@@ -17,7 +15,7 @@ from seqbench.train.optimizer import learning_rate, make_optimizer, take_step
 from seqbench_baselines.registry import MIXERS
 from seqbench_generators.registry import TASKS
 from tests.generators.pinned import pin_of
-from tests.seqbench.conftest import ONCE, TINY, repeatable, sets
+from tests.seqbench.conftest import ONCE, TINY, repeatable, sets, stopped_at_write
 
 CPU = torch.device("cpu")
 ONE_OF_EACH_RECIPE = {
@@ -195,23 +193,14 @@ def test_it_can_stop_at_a_validation_score(tiny_eval):
     assert ([point["step"] for point in result["curves"]], result["checkpoint"]["stopped_early"]) == ([0, 2], True)
 
 
-def test_a_stop_at_any_write_resumes_to_the_same_result(tiny_eval, layer_file, monkeypatch):
+def test_a_stop_at_any_write_resumes_to_the_same_result(tiny_eval, layer_file):
     methods = "def forward(self, x): return self.drop(self.norm(x.cumsum(1)))"
     model = layer_file(methods, "self.drop, self.norm = torch.nn.Dropout(0.3), torch.nn.LayerNorm(width)")
     settings = ["task.seq_len=8", "model.layers=1", "train.rows=9", "train.evaluations=2"]
-    wanted, real = repeatable(tiny_eval(model, "cumsum", *settings, out="whole")), os.replace
+    wanted = repeatable(tiny_eval(model, "cumsum", *settings, out="whole"))
     for stop in range(7):  # run.json, two checkpoints of two files each, the weights and the result
-        writes = iter(range(99))
-
-        def replace(*paths, stop=stop, writes=writes):
-            if next(writes) == stop:
-                raise KeyboardInterrupt
-            real(*paths)
-
-        with monkeypatch.context() as patch:
-            patch.setattr(files.os, "replace", replace)
-            with pytest.raises(AssertionError):
-                tiny_eval(model, "cumsum", *settings, out=f"cut{stop}")
+        with stopped_at_write(stop):
+            tiny_eval(model, "cumsum", *settings, out=f"cut{stop}")
         assert repeatable(tiny_eval(model, "cumsum", *settings, out=f"cut{stop}")) == wanted
         assert {path.name for path in Path(f"cut{stop}").glob("[!.]*")} == {
             "run.json",

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 import seqbench
-from seqbench.core import files
 from seqbench.layers.resolve import resolve
 from seqbench.records.ladder import area, reach
 from seqbench.records.probe import same_model
@@ -18,7 +17,7 @@ from seqbench.records.spec import TrainConfig
 from seqbench.tasks.ladders import load_ladder
 from seqbench.train.course import Course
 from seqbench.train.optimizer import learning_rate
-from tests.seqbench.conftest import ONCE, TINY, on_two_ranks, repeatable, sets
+from tests.seqbench.conftest import ONCE, TINY, on_two_ranks, repeatable, sets, stopped_at_write
 
 CPU = torch.device("cpu")
 LADDER = 'task = "cumsum"\nlevel = "seq_len"\nunit = "steps"\nrungs = [4, 8, 16]\nuntrained = [32]\n'
@@ -107,20 +106,11 @@ def test_the_state_can_be_measured_afterwards(climb):
     assert first["metrics"] == again["metrics"]
 
 
-def test_a_stop_at_any_checkpoint_resumes_to_the_same_result(climb, monkeypatch):
-    wanted, real = repeatable(climb(out="whole")), os.replace
+def test_a_stop_at_any_checkpoint_resumes_to_the_same_result(climb):
+    wanted = repeatable(climb(out="whole"))
     for stop in (3, 5):  # After steps 2 and 4, in the middle of a turn.
-        writes = iter(range(99))
-
-        def replace(*paths, stop=stop, writes=writes):
-            if next(writes) == stop:
-                raise KeyboardInterrupt
-            real(*paths)
-
-        with monkeypatch.context() as patch:
-            patch.setattr(files.os, "replace", replace)
-            with pytest.raises(AssertionError):
-                climb(out=f"cut{stop}")
+        with stopped_at_write(stop):
+            climb(out=f"cut{stop}")
         assert Path(f"cut{stop}/checkpoint.json").exists()
         assert repeatable(climb(out=f"cut{stop}")) == wanted
 
