@@ -177,6 +177,8 @@ def test_one_seed_of_a_layer_on_the_board_foretells_its_other_two():
                     apart, later = gap(own[ability], firsts[rival][ability]), rest[ability].mean
                     found.append((*apart, apart.outcome() in ("ahead", "behind"), later - means[rival][ability].mean))
     value, low, high, claimed, later = np.array(found).T
-    assert np.mean((value * later <= 0)[claimed > 0]) <= 0.01
+    contradicted, wide_gaps_found = np.mean((value * later <= 0)[claimed > 0]), np.mean(claimed[abs(later) > 0.2])
+    print(f"{contradicted:.1%} contradicted, {wide_gaps_found:.0%} of the gaps over 0.2 found")  # docs/verdict.md
+    assert contradicted <= 0.01
     assert np.mean((later < low) | (later > high)) <= 0.05
-    assert np.mean(claimed[abs(later) > 0.2]) >= 2 / 3
+    assert wide_gaps_found >= 2 / 3
