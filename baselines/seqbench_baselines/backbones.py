@@ -1,5 +1,6 @@
 """The surroundings in which mixers are compared: an encoder, a stack of blocks and a head."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,6 +17,8 @@ from seqbench_baselines.mixers.attention import SoftmaxAttention
 from seqbench_baselines.mixers.bidirectional import Bidirectional
 from seqbench_baselines.outputs import output_of
 from seqbench_baselines.stepping import Step
+
+_ATTENTION_MATRICES, _SMALLEST_MLP = 4, 0.5
 
 Mix = Callable[[Tensor], Tensor]
 """What takes the mixer's place during a step."""
@@ -52,12 +55,19 @@ class LayerNorm(nn.LayerNorm):
 class ShortConv(nn.Module):
     """A causal depthwise convolution of a few taps. Its state, taps - 1 numbers a channel, is not part of TSS."""
 
-    def __init__(self, width: int, taps: int) -> None:
+    present: Tensor | None
+
+    def __init__(self, width: int, taps: int, skip: bool = False) -> None:
         super().__init__()
         self.taps = nn.Parameter(torch.empty(taps, width).uniform_(-(taps**-0.5), taps**-0.5))
+        self.register_buffer("present", torch.eye(taps)[:, -1:] if skip else None, persistent=False)
+
+    def kernel(self) -> Tensor:
+        """x + conv(x) is a convolution whose tap for the present is 1 more."""
+        return self.taps if self.present is None else self.taps + self.present
 
     def forward(self, x: Tensor) -> Tensor:
-        return causal_convolution(x, self.taps)
+        return causal_convolution(x, self.kernel())
 
 
 class Block(nn.Module):
@@ -66,8 +76,9 @@ class Block(nn.Module):
     def __init__(self, mixer: nn.Module, config: BackboneConfig) -> None:
         super().__init__()
         self.norm = LayerNorm(config.width)
-        self.short_conv = ShortConv(config.width, config.short_conv) if config.short_conv else nn.Identity()
-        self.mixer, self.looks_back = mixer, max(0, config.short_conv - 1)
+        taps = config.short_conv
+        self.short_conv = ShortConv(config.width, taps, config.conv_skip) if taps else nn.Identity()
+        self.mixer, self.looks_back = mixer, max(0, taps - 1)
 
     def step(self, x: Tensor, earlier: Tensor, mixer_step: Step, state: Any) -> tuple[Tensor, Tensor, Any]:
         """One position: its output, the inputs that the short convolution will still need, and the mixer's state."""
@@ -86,9 +97,9 @@ class Block(nn.Module):
 class StandardBlock(Block):
     """x ← x + mixer(conv(norm(x))), then x ← x + MLP(norm(x))."""
 
-    def __init__(self, mixer: nn.Module, config: BackboneConfig) -> None:
+    def __init__(self, mixer: nn.Module, config: BackboneConfig, hidden: int) -> None:
         super().__init__(mixer, config)
-        width, hidden = config.width, config.mlp_ratio * config.width
+        width = config.width
         self.mlp = nn.Sequential(LayerNorm(width), _mlp(width, hidden, width)) if hidden else None
 
     def forward(self, x: Tensor, scored: Tensor | None = None, mix: Mix | None = None) -> Tensor:
@@ -100,7 +111,7 @@ class StandardBlock(Block):
 def _before_mixer(x: Tensor, norm: Any, conv: Any) -> Any:
     """conv(norm(x)), in one operation if it can be."""
     if is_stock(norm, LayerNorm) and is_stock(conv, ShortConv):
-        return _normed_convolution(x, norm.weight, norm.bias, conv.taps, eps=norm.eps)
+        return _normed_convolution(x, norm.weight, norm.bias, conv.kernel(), eps=norm.eps)
     return conv(norm(x))
 
 
@@ -152,7 +163,11 @@ class Backbone(nn.Module):
         self.encoder = (
             nn.Embedding(interface.tokens, width) if interface.tokens else nn.Linear(interface.channels, width)
         )
-        self.blocks = nn.ModuleList((StandardBlock if standard else DLRBlock)(mixer, config) for mixer in mixers)
+        hidden, self.excess = _mlp_size(mixers, config)
+        """With `equal_parameters`, how many more parameters it has than a model with mixers of attention's size."""
+        self.blocks = nn.ModuleList(
+            StandardBlock(mixer, config, hidden) if standard else DLRBlock(mixer, config) for mixer in mixers
+        )
         self.norm = LayerNorm(width) if standard or config.prenorm else nn.Identity()
         self.head: nn.Module | None = None  # None: the embedding serves as the head.
         if interface.bottleneck:
@@ -191,6 +206,27 @@ class WholeModel(nn.Module):
         if self.interface.pooled and (lengths := self.interface.lengths(inputs)) is not None:
             y = y.take_along_dim(lengths[:, None, None] - 1, 1).expand_as(y)  # A row's answer is at its last real step.
         return at(y, scored)
+
+
+def parameter_count(module: nn.Module) -> int:
+    """In real numbers."""
+    return sum(parameter.numel() * (1 + parameter.is_complex()) for parameter in module.parameters())
+
+
+def parameter_budget(model: nn.Module) -> int | None:
+    """What `equal_parameters` aims at, which is the same whatever the mixers."""
+    return parameter_count(model) - model.excess if isinstance(model, Backbone) and model.excess is not None else None
+
+
+def _mlp_size(mixers: Sequence[nn.Module], config: BackboneConfig) -> tuple[int, int | None]:
+    """The hidden size of every block's MLP, and the parameters that this leaves over the budget."""
+    width, hidden = config.width, config.mlp_ratio * config.width
+    if not (config.equal_parameters and mixers):
+        return hidden, None
+    usual = _ATTENTION_MATRICES * width**2 * (1 + config.bidirectional) * len(mixers)
+    extra, unit = parameter_count(nn.ModuleList(mixers)) - usual, (2 * width + 1) * len(mixers)
+    fitting = max(hidden - round(extra / unit), math.ceil(_SMALLEST_MLP * width))
+    return fitting, extra - (hidden - fitting) * unit
 
 
 def _with_lengths(mixer: Any, lengths: Tensor | None) -> Mix | None:

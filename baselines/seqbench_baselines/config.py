@@ -14,8 +14,12 @@ class BackboneConfig(BaseModel):
     bidirectional: bool = False
     short_conv: int = Field(default=0, ge=0, le=64)
     """Taps of the causal depthwise convolution before each mixer; 0 for none."""
+    conv_skip: bool = False
+    """Whether the mixer gets x + conv(x). A new run has it unless it says otherwise; a stored one may not."""
     mlp_ratio: int = Field(default=4, ge=0, le=64)
     """Standard backbone: the MLP's hidden size over the width; 0 for no MLP."""
+    equal_parameters: bool = False
+    """Standard backbone: `mlp_ratio` is for a mixer of attention's size, and the MLPs make up for any other."""
     tie_embeddings: bool = True
     """Whether the head shares the embedding's weights, where inputs and targets share a vocabulary."""
     glu: bool = False

@@ -131,14 +131,20 @@ def _model_spec(
 def _backbone(task: Task, mixers: int, recipe: Settings, given: Settings) -> BackboneConfig:
     usual = {key: value for key, value in recipe.items() if key in _BACKBONE_KEYS}
     given = {choose(key, _BACKBONE_KEYS, "model key"): value for key, value in given.items() if _is_backbone_key(key)}
-    backbone = validate(BackboneConfig, {"bidirectional": not task.causal} | usual | given, "model")
+    backbone = validate(BackboneConfig, {"bidirectional": not task.causal, "conv_skip": True} | usual | given, "model")
     if backbone.bidirectional and task.causal:
         raise Forbidden(f"model.bidirectional=true would let the model see the future, and {task.name} is causal")
-    for key in given.keys() & (("mlp_ratio",) if backbone.backbone == "dlr" else ("glu", "prenorm")):
+    is_dlr = backbone.backbone == "dlr"
+    for key in given.keys() & (("mlp_ratio", "equal_parameters") if is_dlr else ("glu", "prenorm")):
         warnings.warn(f"model.{key} changes nothing in the backbone {backbone.backbone!r}", stacklevel=2)
     if backbone.layers % mixers and "layers" in given:
         raise Forbidden(f"model.layers={backbone.layers} must be a multiple of the {mixers} mixers: change one of them")
-    return backbone.model_copy(update={"layers": mixers}) if backbone.layers % mixers else backbone
+    found = {
+        "layers": mixers if backbone.layers % mixers else backbone.layers,
+        "conv_skip": backbone.conv_skip and backbone.short_conv > 0,
+        "equal_parameters": backbone.equal_parameters and backbone.mlp_ratio > 0 and not is_dlr,
+    }
+    return backbone.model_copy(update=found)
 
 
 def told_options(ladder: Ladder, train: TrainConfig, backbone: BackboneConfig | None, is_baseline: bool) -> Settings:

@@ -33,6 +33,8 @@ QUICK: Settings = {
 FULL: Settings = {
     "model.width": 64,
     "model.short_conv": 0,
+    "model.mlp_ratio": 2,
+    "model.equal_parameters": False,
     "model.tie_embeddings": False,
     "train.steps": 1000,
     "train.lr": 3e-3,

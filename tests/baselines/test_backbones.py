@@ -3,9 +3,12 @@ import shutil
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
 
 from seqbench import get_mixer
-from seqbench_baselines.backbones import Backbone, DLRBlock, Interface, ShortConv
+from seqbench.records.verdict import Size
+from seqbench_baselines.backbones import Backbone, DLRBlock, Interface, ShortConv, parameter_budget, parameter_count
 from seqbench_baselines.config import BackboneConfig
 from tests.baselines.references import assert_near, randn
 
@@ -31,6 +34,45 @@ def build(mixer="gla", bottleneck=False, layers=2, **config):
 def test_the_head_at_scored_positions_equals_the_head_everywhere(config, bottleneck):
     model, scored = build(bottleneck=bottleneck, **config), torch.tensor([0, 9, 10, 17, 29])
     assert_near(model(TOKENS, scored), model(TOKENS).flatten(0, 1)[scored])
+
+
+@pytest.mark.parametrize("backbone", ["standard", "dlr"])
+def test_the_mixer_gets_its_input_plus_the_convolution_of_it(backbone):
+    model, seen = build(backbone=backbone, short_conv=3, conv_skip=True), []
+    block, x = model.blocks[0], randn(2, 5, 8).float()
+    block.mixer.register_forward_pre_hook(lambda _, given: seen.append(given[0]))
+    block(x)
+    u = F.layer_norm(x, (8,)) if backbone == "standard" else x
+    convolved = F.conv1d(F.pad(u.mT, (2, 0)), block.short_conv.taps.T[:, None], groups=8).mT
+    torch.testing.assert_close(seen[0], u + convolved)
+    assert model.state_dict().keys() == build(backbone=backbone, short_conv=3).state_dict().keys()
+
+
+class Sized(torch.nn.Module):
+    def __init__(self, numbers, dtype=torch.float32):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(numbers, dtype=dtype))
+
+
+def held_to_the_budget(mixers, width=32):
+    config = BackboneConfig(width=width, mlp_ratio=3, equal_parameters=True)
+    model = Backbone(mixers, Interface(None, 3, 1), config)
+    return Size(parameters=parameter_count(model), budget=parameter_budget(model))
+
+
+@given(st.sampled_from([16, 32, 64]), st.lists(st.floats(0, 8.5), min_size=1, max_size=4))
+def test_the_mlps_make_up_for_the_mixers_to_within_two_percent(width, sizes):
+    found = held_to_the_budget([Sized(int(size * width**2)) for size in sizes], width)
+    attention = [get_mixer("attention", width) for _ in sizes]
+    usual = parameter_count(Backbone(attention, Interface(None, 3, 1), BackboneConfig(width=width, mlp_ratio=3)))
+    assert (found.budget, found.parameters, found.is_over_budget) == (usual, pytest.approx(usual, rel=0.02), False)
+
+
+def test_a_complex_weight_counts_twice_a_shared_one_once_and_too_many_are_over_the_budget():
+    shared = Sized(4000)
+    assert held_to_the_budget([Sized(2000, torch.complex64)]) == held_to_the_budget([shared])
+    assert held_to_the_budget([shared, shared]) == held_to_the_budget([shared, Sized(0)])
+    assert [held_to_the_budget([Sized(size * 1024)]).is_over_budget for size in (9, 10)] == [False, True]
 
 
 def test_the_bottleneck_passes_only_the_last_position():

@@ -19,6 +19,7 @@ TOLERANCE = 1e-3  # Without vector instructions, or with other ones, the curves 
 
 SHORT = {
     "model.width": 16,
+    "model.conv_skip": False,
     "train.steps": 12,
     "train.evaluations": 6,
     "train.batch_size": 4,
@@ -35,6 +36,8 @@ CASES = {name: (name, "shift", {}) for name in MIXERS} | {
     "lara": ("lara", "pathfinder", {"train.batch_size": 1}),
     "rfa": ("rfa", "shift", {"task.seq_len": 8, "train.lr": 0.003}),  # Its small denominators amplify rounding.
     "negative eigenvalues": ("deltanet", "shift", {"model.negative": True}),
+    "a skip": ("gla", "shift", {"model.conv_skip": True}),
+    "equal parameters": ("gla-block", "shift", {"model.equal_parameters": True}),
     "tied embeddings": ("gla", "selective-copy", {}),
     "own head, no MLP": ("gla", "selective-copy", {"model.tie_embeddings": False, "model.mlp_ratio": 0}),
     "bottleneck": ("gla", "compression", {}),
@@ -68,7 +71,8 @@ def test_a_score_on_the_board_comes_out_again():
     """800 steps amplify rounding. The entry's three seeds lie within 0.003 of each other, and DLR is 0.05 lower."""
     record = json.loads((BOARD / "attention/tasks/sort.json").read_text())
     run = record["runs"][1]
-    settings = {"model": record["backbone"], "train": record["train"] | {"lr": run["lr"], "ess_budget": 0}}
+    train = record["train"] | {"lr": run["lr"], "ess_budget": 0}
+    settings = {"model": record["backbone"] | {"conv_skip": False}, "train": train}
     result = seqbench.evaluate("attention", record["task"], settings, seed=run["seed"], device="cpu")
     assert (result.model.parameter_count, result.task.fingerprint) == (record["parameters"], record["fingerprint"])
     assert result.score == pytest.approx(run["score"], abs=0.005)

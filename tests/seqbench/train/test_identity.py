@@ -51,7 +51,8 @@ def forbid_training(monkeypatch):
 
 def test_an_id_never_changes():
     """If it did, every stored run would be trained again, and no submission would validate."""
-    assert spec_of().id == "cf0383e25c50c297"
+    before = resolve("gla", seqbench.get_task("mqar"), {"model.conv_skip": False}, 0, torch.device("cpu"))
+    assert (before.id, spec_of().id) == ("cf0383e25c50c297", "c7ba298d0aa6c6b7")
 
 
 def test_the_id_has_the_declared_versions_and_the_device_but_no_measurement(monkeypatch):
