@@ -35,6 +35,7 @@ _CLASSES = (
     "modular_arithmetic:ModularArithmetic",
     "hops:Hops",
     "pathfinder_grid:PathfinderGrid",
+    "variables:Variables",
 )
 
 VERSIONS: tuple[type[Task], ...] = tuple(resolve_name(f"seqbench_generators.tasks.{path}") for path in _CLASSES)

@@ -123,7 +123,8 @@ def permutations(task, x):
 @solves("overwrite")
 def overwrite(task, x):
     writes, asked = x[: -task.keys].reshape(-1, 2).tolist(), x[-task.keys :].tolist()
-    assert sorted(asked) == list(range(task.keys))
+    assert sorted(asked) == sorted(dict(writes))
+    assert max(asked) < (task.names or task.keys) <= min(value for _, value in writes)
     return [-100] * 2 * task.writes + [dict(writes)[key] for key in asked]
 
 
@@ -154,6 +155,19 @@ def hops(task, x):
         targets += [-100, node]
     walk = itertools.accumulate(range(task.nodes - 1), lambda node, _: following[node], initial=edges[0][0])
     assert len(set(walk)) == task.nodes
+    return targets
+
+
+@solves("variables")
+def variables(task, x):
+    """It also checks that a source is from the level before, and that no two chains meet."""
+    values, levels, targets = {}, {}, []
+    for place, (name, source, end) in enumerate(x.reshape(-1, 3).tolist()):
+        assert (name in values, task.constants <= name < end == task.tokens - 1) == (False, True)
+        values[name], levels[name] = values.get(source, source), levels.pop(source, 0) + 1
+        assert (levels[name], values[name] < task.constants) == (place // task.chains + 1, True)
+        targets += [-100, values[name] if task.scored == "all" or levels[name] == task.depth else -100, -100]
+    assert len(set(values.values())) == task.chains
     return targets
 
 

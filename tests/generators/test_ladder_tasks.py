@@ -10,6 +10,7 @@ from seqbench import get_task
 from seqbench.core.errors import BadInput
 from seqbench.data import pins
 from seqbench.tasks.ladders import ladder_names, load_ladder
+from seqbench_generators.floors import accuracy_floor
 from tests.generators.solvers import assert_solved
 
 
@@ -21,6 +22,9 @@ def solved(name, version=None, **params):
 @given(size=st.integers(1, 40), spare=st.integers(0, 300), scored=st.sampled_from(["all", "later-half"]))
 def test_at_any_size(size, spare, scored):
     solved("overwrite", keys=size, writes=size + spare, values=2 + spare)
+    solved("overwrite", keys=size, writes=size + spare, names=size + spare, retire=bool(spare % 2))
+    solved("variables", depth=size, chains=1 + spare % 16, names=16 * size + spare, scored="deepest")
+    solved("mqar", kv_pairs=size, seq_len=4 * size, pool=size + spare)
     solved("copy", letters=size)
     solved("modular-arithmetic", digits=size, modulus=2 + spare % 99, scored=scored)
     solved("hops", nodes=size + 1, hops=min(size, 1 + spare % 32), vocab_size=size + 1 + spare)
@@ -48,6 +52,7 @@ def test_the_longest_paths_find_room_in_the_smallest_grid_that_allows_them():
         ("parity", {"scored": "later-half"}),
         ("modular-arithmetic", {"scored": "later-half"}),
         ("listops", {"scored": "root"}),
+        ("variables", {"scored": "deepest"}),
         ("pathfinder-grid", {"scored": "ends"}),
     ],
 )
@@ -73,10 +78,29 @@ def test_every_order_of_writes_is_as_likely():
     assert all(abs(count - 1000) < 120 for count in orders.values())
 
 
+def test_keys_retire_one_by_one_in_a_random_order():
+    keys = get_task("overwrite", keys=4, writes=404, retire=True).batch("train", 0, 200)[0][:, 8:808:2]
+    assert {tuple(len(set(part)) for part in row.reshape(4, 100)) for row in keys} == {(4, 3, 2, 1)}
+    assert set(keys[:, -1]) == {0, 1, 2, 3}
+
+
 def test_swaps_are_the_identity_and_the_ten_transpositions():
     elements, drawn = sorted(itertools.permutations(range(5))), get_task("permutations/swaps").batch("train", 0, 50)[0]
     assert sorted(sum(a != b for a, b in enumerate(elements[token])) for token in set(drawn.flat)) == [0] + [2] * 10
     assert get_task("permutations/swaps", seq_len=1).floor() == pytest.approx(1 / 11, abs=0.01)
+
+
+def test_a_pool_narrows_the_keys_and_values_and_raises_the_floor():
+    task = get_task("mqar", pool=8)
+    assert (set(task.batch("test", 0, 50)[0].flat), task.floor()) == ({*range(9), *range(128, 136)}, 1 / 8)
+
+
+@pytest.mark.parametrize("depth", [1, 3])
+def test_no_place_in_a_row_of_variables_gives_its_constant_away(depth):
+    task = get_task("variables", depth=depth, chains=4)
+    assert accuracy_floor(task) == pytest.approx(task.floor(), abs=0.005)
+    targets = task.batch("test", 0, 4000)[1][:, 1::3]
+    assert depth == 1 or (targets[:, -4:] == targets[:, -8:-4]).mean() == pytest.approx(1 / 4, abs=0.02)
 
 
 def test_a_gap_holds_only_noise():
@@ -105,6 +129,10 @@ def test_a_released_name_keeps_its_version():
     ("name", "params", "message"),
     [
         ("overwrite", {"writes": 3}, "use writes=4"),
+        ("overwrite", {"names": 3}, "use names=4"),
+        ("mqar", {"pool": 7}, "do not fit in pool=7"),
+        ("variables", {"depth": 11}, "use names=33"),
+        ("variables", {"chains": 5, "constants": 4}, "use constants=5"),
         ("hops", {"hops": 8}, "use nodes=9"),
         ("hops", {"nodes": 40}, "use vocab_size=40"),
         ("permutations/a5", {"swaps": True}, "A5 has none"),
@@ -118,17 +146,17 @@ def test_what_cannot_be_made_is_refused_with_a_way_on(name, params, message):
         get_task(name, **params)
 
 
-@pytest.mark.parametrize("name", ladder_names())
+@pytest.mark.parametrize("name", ladder_names(earlier=True))
 def test_every_rung_is_solved_and_the_lowest_has_its_pinned_rows(name):
     ladder = load_ladder(name)
-    for rung in ladder.rungs:
+    for rung in (rungs := (*ladder.rungs, *ladder.primers)):
         assert_solved(rung.task, *rung.task.batch("test", 0, 2))
-    pinned = [pins.pinned_hash(rung.task, 0, rung.official_rows) for rung in ladder.rungs]
+    pinned = [pins.pinned_hash(rung.task, 0, rung.official_rows) for rung in rungs]
     assert None not in pinned, "pin a new ladder with: python -m seqbench.data.pins"
     assert pinned[0] == pins.content_hash(ladder.rungs[0].task, ladder.rungs[0].official_rows)
 
 
-@pytest.mark.parametrize("name", ["overwrite", "copy", "modular-arithmetic", "hops", "listops"])
+@pytest.mark.parametrize("name", ["overwrite", "copy", "modular-arithmetic", "hops", "listops", "variables"])
 def test_a_task_whose_length_follows_from_its_parameters_has_a_longer_form(name):
     task = get_task(name, **{"hops": {"vocab_size": 16}}.get(name, {}))
     longer = task.at_length(2 * task.length)

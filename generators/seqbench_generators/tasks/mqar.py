@@ -45,6 +45,8 @@ class MQAR(TokenTask):
     """`random` is drawn from the keys and values, and `noise` from as many tokens again that are neither."""
     gap: int = Field(default=0, ge=0, multiple_of=2)
     """Steps of filler between the last pair and the first place for a query."""
+    pool: int | None = Field(default=None, ge=1)
+    """Rows use at most the first so many keys, and as many values, which makes recall quicker to learn."""
 
     @model_validator(mode="after")
     def _fits(self) -> Self:
@@ -62,6 +64,8 @@ class MQAR(TokenTask):
                 f"kv_pairs={self.kv_pairs} distinct keys do not fit in half of vocab_size={self.vocab_size}: "
                 f"use kv_pairs={self.vocab_size // 2 - 1} or vocab_size={2 * self.kv_pairs + 2}"
             )
+        if self.kv_pairs > self._keys:
+            raise ValueError(f"kv_pairs={self.kv_pairs} distinct keys do not fit in pool={self.pool}: raise it")
         return self
 
     @property
@@ -69,8 +73,12 @@ class MQAR(TokenTask):
         return (self.seq_len - self.gap) // 2 - self.kv_pairs
 
     @property
+    def _keys(self) -> int:
+        return min(self.pool or MAX_VOCAB, self.vocab_size // 2 - 1)
+
+    @property
     def _values(self) -> int:
-        return self.vocab_size - self.vocab_size // 2
+        return min(self.pool or MAX_VOCAB, self.vocab_size - self.vocab_size // 2)
 
     @property
     def tokens(self) -> int:
@@ -82,7 +90,7 @@ class MQAR(TokenTask):
 
     @property
     def log_distinct_rows(self) -> float:
-        pools = (self.vocab_size // 2 - 1, self._values, self._slots)
+        pools = (self._keys, self._values, self._slots)
         fillers = self.seq_len - 3 * self.kv_pairs if self.filler != "zero" else 0
         draws = sum(math.lgamma(n + 1) - math.lgamma(n - self.kv_pairs + 1) for n in pools)
         return draws + fillers * math.log(self.vocab_size - self.kv_pairs)
@@ -96,7 +104,8 @@ class MQAR(TokenTask):
     def fill(self, rngs: Array, inputs: Array, targets: Array) -> None:
         targets.fill(IGNORE)
         tree = _cached_slot_tree(self._slots, self.power)
-        _fill(rngs, inputs, targets, self.vocab_size, self.kv_pairs, self.gap, tree, _FILLERS[self.filler])
+        sizes = self.vocab_size, self._keys, self._values, self.kv_pairs, self.gap
+        _fill(rngs, inputs, targets, sizes, tree, _FILLERS[self.filler])
 
 
 @kernel
@@ -140,15 +149,14 @@ def _take_slot(rng: Array, tree: Array) -> int:
 
 
 @kernel
-def _fill(
-    rngs: Array, inputs: Array, targets: Array, vocab: int, pairs: int, gap: int, tree: Array, block: int
-) -> None:
+def _fill(rngs: Array, inputs: Array, targets: Array, sizes: tuple[int, ...], tree: Array, block: int) -> None:
+    vocab, key_pool, value_pool, pairs, gap = sizes
     taken, free = np.zeros(vocab, np.bool_), np.empty_like(tree)
     keys, values = np.empty(pairs, np.int64), np.empty(pairs, np.int64)
     for b in range(len(rngs)):
         rng, x, y = rngs[b], inputs[b], targets[b]
-        distinct(rng, 1, vocab // 2, taken, keys)
-        distinct(rng, vocab // 2, vocab, taken, values)
+        distinct(rng, 1, 1 + key_pool, taken, keys)
+        distinct(rng, vocab // 2, vocab // 2 + value_pool, taken, values)
         for node in range(len(tree)):
             free[node] = tree[node]
         for i in range(pairs):

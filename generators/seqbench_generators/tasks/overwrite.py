@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from seqbench_generators.jit import kernel
-from seqbench_generators.rng import Array, below, shuffle
+from seqbench_generators.rng import Array, below, distinct, shuffle
 from seqbench_generators.scoring import IGNORE
 from seqbench_generators.task import MAX_LENGTH, Column, Preset, Presets, Rows, Task, integers
 
@@ -24,12 +24,22 @@ class Overwrite(Task):
     writes: int = Field(ge=1, le=MAX_LENGTH // 3)
     keys: int = Field(ge=1, le=2**20)
     values: int = Field(ge=2, le=2**20)
+    names: int | None = Field(default=None, ge=1, le=2**20)
+    """With this, each row draws its keys from so many, so one model serves any number of them."""
+    retire: bool = False
+    """Whether the keys stop being written one by one, so that forgetting whatever is old loses some of them."""
 
     @model_validator(mode="after")
     def _fits(self) -> Self:
         if self.writes < self.keys:
             raise ValueError(f"writes={self.writes} cannot write each of keys={self.keys}: use writes={self.keys}")
+        if self._names < self.keys:
+            raise ValueError(f"keys={self.keys} need as many names: use names={self.keys}")
         return self
+
+    @property
+    def _names(self) -> int:
+        return self.names or self.keys
 
     @property
     def input_column(self) -> Column:
@@ -41,7 +51,7 @@ class Overwrite(Task):
 
     @property
     def tokens(self) -> int:
-        return self.keys + self.values
+        return self._names + self.values
 
     @property
     def outputs(self) -> int:
@@ -57,7 +67,7 @@ class Overwrite(Task):
         return self.writes * math.log(self.values) + 2 * math.lgamma(self.keys + 1)
 
     def word(self, token: int) -> str:
-        return f"k{token}" if token < self.keys else str(token)
+        return f"k{token}" if token < self._names else str(token)
 
     def floor(self) -> float:
         return 1 / self.values
@@ -67,23 +77,26 @@ class Overwrite(Task):
 
     def fill(self, rngs: Array, inputs: Array, targets: Array) -> None:
         targets.fill(IGNORE)
-        _fill(rngs, inputs, targets, self.keys, self.values)
+        _fill(rngs, inputs, targets, self.keys, self._names, self.values, self.retire)
 
 
 @kernel
-def _fill(rngs: Array, inputs: Array, targets: Array, keys: int, values: int) -> None:
+def _fill(rngs: Array, inputs: Array, targets: Array, keys: int, names: int, values: int, retire: bool) -> None:
     writes = (inputs.shape[1] - keys) // 2
     written, asked, latest = np.empty(writes, np.int64), np.empty(keys, np.int64), np.empty(keys, np.int64)
+    named = np.arange(keys)
     for b in range(len(rngs)):
         rng = rngs[b]
+        if names > keys or retire:
+            distinct(rng, 0, names, np.zeros(names, np.bool_), named)
         for i in range(writes):
-            written[i] = i if i < keys else below(rng, keys)
-        shuffle(rng, written)
+            written[i] = i if i < keys else below(rng, keys - retire * (i - keys) * keys // (writes - keys))
+        shuffle(rng, written[:keys] if retire else written)
         for i, key in enumerate(written):
-            latest[key] = keys + below(rng, values)
-            inputs[b, 2 * i], inputs[b, 2 * i + 1] = key, latest[key]
+            latest[key] = names + below(rng, values)
+            inputs[b, 2 * i], inputs[b, 2 * i + 1] = named[key], latest[key]
         for key in range(keys):
             asked[key] = key
         shuffle(rng, asked)
         for i, key in enumerate(asked):
-            inputs[b, 2 * writes + i], targets[b, 2 * writes + i] = key, latest[key]
+            inputs[b, 2 * writes + i], targets[b, 2 * writes + i] = named[key], latest[key]
