@@ -38,6 +38,7 @@ def _ladders() -> list[dict[str, Any]]:
             "name": ladder.name,
             "task": ladder.top.name,
             "unit": ladder.unit,
+            "primers": [primer.level for primer in ladder.primers],
             "trained": [rung.level for rung in ladder.rungs if rung.trained],
             "untrained": [rung.level for rung in ladder.rungs if not rung.trained],
             "summary": ladder.summary,

@@ -141,9 +141,9 @@ class Manifest(_Record):
 
 
 class Index(BaseModel):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
     name: str
-    rungs: list[Annotated[str, Field(pattern=r"^rung-[\w.+-]+$")]] = Field(min_length=1)
+    rungs: list[Annotated[str, Field(pattern=r"^(rung|primer)-[\w.+-]+$")]] = Field(min_length=1)
 
 
 def _shard_path(split: str, index: int, count: int) -> str:

@@ -22,7 +22,8 @@ def rungs_by_folder(ladder: Ladder) -> dict[str, Rung]:
     """Each rung gets a folder inside the one that the user named. A plain task gets that folder itself."""
     if ladder.single:
         return {"": ladder.rungs[0]}
-    return {f"rung-{rung.level}{'' if rung.tested else '-untested'}": rung for rung in ladder.rungs}
+    rungs = {f"rung-{rung.level}{'' if rung.tested else '-untested'}": rung for rung in ladder.rungs}
+    return rungs | {f"primer-{place}": primer for place, primer in enumerate(ladder.primers, 1)}
 
 
 def prepare(out: Path, ladder: Ladder, sizes: Mapping[str, int], overwrite: bool) -> None:

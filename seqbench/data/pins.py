@@ -52,9 +52,10 @@ def _official(names: Sequence[str]) -> Iterator[tuple[str, Task, Rows]]:
             tasks += [get_task(f"{kind.name}/{preset}", kind.version) for preset in kind.presets]
     for task in tasks:
         yield f"{task.label} v{task.version}", task, task.rows
-    for ladder in map(load_ladder, ladder_names()):
-        for place, rung in enumerate(ladder.rungs):
-            yield f"{ladder.name} ladder, rung {place}", rung.task, rung.official_rows
+    for name in ladder_names(earlier=True):
+        ladder = load_ladder(name)
+        for use, rungs in (("rung", ladder.rungs), ("primer", ladder.primers)):
+            yield from ((f"{name} ladder, {use} {n}", rung.task, rung.official_rows) for n, rung in enumerate(rungs))
 
 
 def add_missing(names: Sequence[str]) -> None:

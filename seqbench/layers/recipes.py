@@ -13,14 +13,14 @@ _LADDER_TOKENS = 1024
 
 
 def recipe_settings(ladder: Ladder, mixer: str | None) -> Settings:
-    """A ladder of `mini` rungs has a recipe of its own. Any other, and a plain task, has that of its preset."""
+    """A ladder may name a recipe, and one of `mini` rungs has its own. Any other, and a task, has its preset's."""
     task = ladder.top
-    if ladder.single or not task.preset.endswith("mini"):
+    if not ladder.recipe and (ladder.single or not task.preset.endswith("mini")):
         preset = task.presets[task.preset]
         return _settings(preset.recipe, mixer) | dict(preset.settings)
     rows = max(2, round(_LADDER_TOKENS / task.length))
     counts = {"train.batch_size": rows, "train.validation_rows": 8 * rows, "train.test_rows": 32 * rows}
-    return _settings("ladder", mixer) | counts
+    return _settings(ladder.recipe or "ladder", mixer) | counts
 
 
 def recipe_epochs(task: Task) -> int | None:

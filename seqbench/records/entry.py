@@ -57,6 +57,8 @@ class RunRecord(Strict):
     """On the test split. Of a ladder, its area."""
     rungs: list[Score | None] = Field(default=[], max_length=64)
     """A ladder's score on each tested rung; null where the model cannot take it."""
+    primed: bool = True
+    """False if it never solved one of the ladder's primers."""
     score_at_length: dict[Annotated[str, Field(pattern=r"^\d{1,7}$")], Score | None] = {}
     best_step: int | None = Field(ge=0)
     ess: Size | None
@@ -84,7 +86,7 @@ class State(Strict):
 class TaskRuns(Strict):
     """tasks/NAME.json: what was fixed for one task, and every run on it."""
 
-    format: Literal[1]
+    format: Literal[1, 2]
     task: Text
     fingerprint: Text
     backbone: dict[str, JsonValue]
@@ -93,6 +95,8 @@ class TaskRuns(Strict):
     options: list[Options]
     """All the options of each of the model's mixers."""
     parameters: int | None = Field(ge=0, le=10**15)
+    parameter_budget: int | None = Field(default=None, ge=0, le=10**15)
+    """What the suite holds every model to."""
     state: State | None = None
     """On a ladder's longest trained rung."""
     speed: Speed | None

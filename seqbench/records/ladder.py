@@ -8,6 +8,8 @@ from typing import NamedTuple
 from seqbench_generators.scoring import normalized
 
 SOLVED = 0.9
+LONGER = "longer"
+"""The variant of a ladder that has the same runs, and is scored on the rungs that measure length generalization."""
 
 
 def area(scores: Sequence[float | None], floors: Sequence[float]) -> float:

@@ -172,6 +172,8 @@ class Point(Record):
 class RungResult(Record):
     level: int | float
     trained: bool
+    longer: bool = False
+    """Whether it is scored apart from the others, as length generalization."""
     score: float | None = None
     """On the test split, in the task's own metric."""
     floor: float
@@ -186,10 +188,21 @@ class RungResult(Record):
     state: StateSize | None = None
 
 
+class PrimerResult(Record):
+    level: int | float
+    step: int
+    """The steps on primers until training left it. They come on top of `train.steps`."""
+    score: float
+    """On validation rows at that step, from 0 at its floor to 1."""
+    solved: bool
+
+
 class ModelRecord(Record):
     name: str
     params: dict[str, Any]
     parameter_count: int | None
+    parameter_budget: int | None = None
+    """What `model.equal_parameters` aims at."""
     source_hash: str
     versions: dict[str, str] = {}
     probe: Probe = {}
@@ -202,7 +215,7 @@ class ModelRecord(Record):
 
 
 class Result(Record, OnLadder):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
     id: str
     status: Status
     reason: str | None = None
@@ -219,6 +232,8 @@ class Result(Record, OnLadder):
     """On the test split. The main metric is None unless the status is ok."""
     rungs: list[RungResult] = []
     """A ladder's tested rungs, by level."""
+    primers: list[PrimerResult] = []
+    """Those that training reached, in their order."""
     validation: float | None = None
     best_step: int | None = None
     tested_for_leaks: bool = False
@@ -303,6 +318,21 @@ class Result(Record, OnLadder):
         return [RungResult.model_validate({"level": length, "length": length, "trained": True} | scores | sizes)]
 
     @property
+    def has_longer(self) -> bool:
+        return bool(self.ladder and any(rung.longer for rung in self.ladder.rungs))
+
+    def part(self, longer: bool) -> Self:
+        """The run as if it had been tested only on its `longer` rungs, or only on the others."""
+        if not (self.ladder and self.has_longer):
+            return self
+        rungs = [rung for rung in self.rungs if rung.longer == longer]
+        return self.model_copy(update={"rungs": rungs, "metrics": _ladder_metrics(rungs)})
+
+    @property
+    def primed(self) -> bool:
+        return all(primer.solved for primer in self.primers)
+
+    @property
     def failure(self) -> str | None:
         """How the layer itself failed, if it did. Running out of memory says nothing of the layer."""
         if self.status != "ok":
@@ -331,6 +361,12 @@ def _metrics(spec: RunSpec, rungs: Sequence[RungResult]) -> dict[str, Any]:
     """A plain task's one rung is stored as the run's metrics."""
     if not spec.ladder:
         return (rungs[0].metrics if rungs else {spec.metric: None}) | {"floor": spec.task.load().floor()}
+    longer = [rung for rung in rungs if rung.longer]
+    apart = {f"longer_{key}": _ladder_metrics(longer)[key] for key in ("area", "reach") if longer}
+    return _ladder_metrics([rung for rung in rungs if not rung.longer]) | apart
+
+
+def _ladder_metrics(rungs: Sequence[RungResult]) -> dict[str, Any]:
     if not rungs:
         return {"area": None, "reach": None, "floor": 0.0}
     levels, scores, floors = ([getattr(rung, key) for rung in rungs] for key in ("level", "score", "floor"))

@@ -1,5 +1,6 @@
 """The baselines' entries, which ship in the package so that a user can compare and rerun without the repository."""
 
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -30,8 +31,11 @@ def _baselines_in(home: Path) -> dict[str, Entry]:
 
 
 def _is_baseline(submission: Submission) -> bool:
-    """A whole entry under a baseline's own name, followed by any switches that it turns on: deltanet-negative."""
     model = submission.model
-    switched = all(value is True for value in model.options.values())
-    named = [submission.name] == ["-".join([mixer.name, *model.options]) for mixer in model.mixers]
-    return named and switched and not model.files and submission.score is not None
+    named = submission.name == baseline_name([mixer.name for mixer in model.mixers], model.options)
+    return named and not model.files and submission.score is not None
+
+
+def baseline_name(mixers: Iterable[str], options: Mapping[str, object]) -> str | None:
+    """The mixers, and any switches that are turned on: deltanet-negative, or gla+attention. None for other options."""
+    return "-".join(["+".join(mixers), *options]) if all(value is True for value in options.values()) else None

@@ -59,6 +59,8 @@ class TrainConfig(Frozen):
     clip: float = Field(default=0.0, ge=0)
     decay_penalty: float = Field(default=0.0, ge=0)
     decay_penalty_layers: Annotated[tuple[NonNegativeInt, ...], _ONE_OR_MORE] = ()
+    primer_score: float = Field(default=0.8, gt=0, le=1)
+    primer_share: float = Field(default=1.0, ge=0, le=100)
 
     evaluations: int = Field(default=10, ge=1, le=10_000)
     stop_at: float | None = None
@@ -127,12 +129,14 @@ class RungSpec(Frozen):
     trained: bool
     tested: bool
     rows: int | None
+    longer: bool = False
 
 
 class LadderSpec(Frozen):
     name: str
     unit: str
     rungs: tuple[RungSpec, ...] = Field(min_length=1)
+    primers: tuple[RungSpec, ...] = ()
 
     @property
     def label(self) -> str:
@@ -144,7 +148,7 @@ class LadderSpec(Frozen):
 
     @cached_property
     def fingerprint(self) -> str:
-        return rungs_hash(self.rungs)
+        return rungs_hash(self.rungs, self.primers)
 
 
 def ladder_fields(ladder: Ladder) -> dict[str, Any]:
@@ -239,7 +243,7 @@ class DataSpec(Frozen):
 
 
 class RunSpec(Frozen, OnLadder):
-    format: Literal[1, 2, 3] = 3
+    format: Literal[1, 2, 3, 4] = 4
     task: TaskSpec
     """Of a ladder, its longest trained rung."""
     ladder: LadderSpec | None = None
@@ -267,7 +271,8 @@ class RunSpec(Frozen, OnLadder):
     @property
     def settings_hash(self) -> str:
         """Of what is trained, without the user's code and how it behaves, and without the device."""
-        rungs = self.ladder and [(rung.task.without_code, rung.model_dump(exclude={"task"})) for rung in self.rungs]
+        every = (*self.rungs, *self.primers) if self.ladder else ()
+        rungs = [(rung.task.without_code, rung.model_dump(exclude={"task"})) for rung in every]
         parts = [part.model_dump(mode="json", exclude={"location", "libraries"}) for part in self.model.parts]
         model = parts, self.model.backbone and self.model.backbone.model_dump(), self.train.trained_with()
         data = self.label, self.task.without_code, rungs, self.data and self.data.content_hash
@@ -279,6 +284,10 @@ class RunSpec(Frozen, OnLadder):
         if self.ladder:
             return self.ladder.rungs
         return (RungSpec(level=self.task.load().length, task=self.task, trained=True, tested=True, rows=None),)
+
+    @property
+    def primers(self) -> tuple[RungSpec, ...]:
+        return self.ladder.primers if self.ladder else ()
 
     @property
     def has_probe(self) -> bool:

@@ -14,7 +14,7 @@ from seqbench.core.sources import text_hash
 from seqbench.records.entry import Submission
 from seqbench.records.ladder import reach
 from seqbench.records.result import Result
-from seqbench.records.spec import RunSpec
+from seqbench.records.spec import RunSpec, TrainConfig
 from seqbench_generators.task import Task
 
 Stored = TypeVar("Stored", bound=BaseModel)
@@ -86,6 +86,13 @@ def _no_credit_for_a_missing_rung(result: Json, _: Path) -> None:
     if any(rung["reason"] == reason for rung in rungs):
         result.update(status="out-of-memory", reason=reason, validation=None)
         result["metrics"].update(area=None, reach=None)
+
+
+@migration(Result, format=1)
+def _later_settings_at_their_defaults(result: Json, _: Path) -> None:
+    result["train"] = TrainConfig().model_dump(include={"primer_score", "primer_share"}) | result["train"]
+    if {"backbone", "short_conv"} <= (params := result["model"]["params"]).keys():
+        result["model"]["params"] = {"conv_skip": False, "equal_parameters": False} | params
 
 
 # An entry of the board cannot be migrated, as its hashes are what is checked. These say how old ones were made.

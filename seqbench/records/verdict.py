@@ -12,6 +12,7 @@ from seqbench.records.result import Record, Result
 from seqbench.records.spec import LadderSpec
 
 VERDICT_PATTERN = "*.verdict.json"
+_LEEWAY = 0.02
 
 
 class Size(Record):
@@ -21,13 +22,21 @@ class Size(Record):
     state: int | None = None
     """The numbers that it carries at the end of a row."""
     lower_bound: bool = False
+    budget: int | None = None
+    """The parameters that it was held to."""
+
+    @property
+    def is_over_budget(self) -> bool:
+        return bool(self.budget and self.parameters and self.parameters > (1 + _LEEWAY) * self.budget)
 
     @classmethod
     def of(cls, runs: Sequence[Result]) -> "Size":
         states = (run.memory.model_state for run in runs)
         state = next((state for state in states if state and state.numbers is not None), None)
         parameters = next(filter(None, (run.model.parameter_count for run in runs)), None)
-        return cls(parameters=parameters, state=state and state.numbers, lower_bound=bool(state and state.lower_bound))
+        budget = next(filter(None, (run.model.parameter_budget for run in runs)), None)
+        is_bound = bool(state and state.lower_bound)
+        return cls(parameters=parameters, state=state and state.numbers, lower_bound=is_bound, budget=budget)
 
 
 class LadderVerdict(Record):
@@ -37,15 +46,22 @@ class LadderVerdict(Record):
     scores: list[list[float | None] | None]
     """Each seed's test score on each rung. None is for a failed run, or for a rung that the model cannot take."""
     size: Size
+    longer: bool = False
+    """Whether these are the rungs that measure length generalization."""
+    unprimed: list[int] = []
+    """The places of the seeds that never solved a primer."""
 
     @classmethod
-    def of(cls, ladder: LadderSpec, seeds: Sequence[Result]) -> "LadderVerdict":
+    def of(cls, ladder: LadderSpec, seeds: Sequence[Result], longer: bool) -> "LadderVerdict":
+        rungs = [rung for rung in ladder.tested if rung.longer == longer]
         return cls(
             unit=ladder.unit,
-            levels=[rung.level for rung in ladder.tested],
-            trained=[rung.trained for rung in ladder.tested],
+            levels=[rung.level for rung in rungs],
+            trained=[rung.trained for rung in rungs],
             scores=[[rung.score for rung in run.rungs] or None for run in seeds],
             size=Size.of(seeds),
+            longer=longer,
+            unprimed=[place for place, run in enumerate(seeds) if not run.primed],
         )
 
 
@@ -82,11 +98,14 @@ class Verdict(Record):
     tasks: list[TaskVerdict] = Field(min_length=1)
     left_out: dict[str, str] = {}
     """The suite's tasks that the model may not run, and why."""
+    alone: list["Verdict | str"] = []
+    """Of a hybrid, each recurrence by itself: its verdict, or the name of its entry among the baselines."""
 
     def stored(self) -> dict[str, Any]:
         """The file's content. Unused fields are left out, so that a released suite's file stays as it was."""
         unused: dict[str, Any] = {"tasks": {i: {"ladder"} for i, task in enumerate(self.tasks) if not task.ladder}}
-        return self.model_dump(mode="json", exclude=unused | ({} if self.left_out else {"left_out": True}))
+        unused |= {key: True for key in ("left_out", "alone") if not getattr(self, key)}
+        return self.model_dump(mode="json", exclude=unused)
 
 
 class Finished(NamedTuple):
@@ -122,9 +141,15 @@ def mean(values: Iterable[float | None]) -> float | None:
 
 
 def judge(
-    label: str, group: str, validation: Mapping[float, float | None], seeds: Sequence[Result], folders: list[str]
+    label: str,
+    group: str,
+    validation: Mapping[float, float | None],
+    seeds: Sequence[Result],
+    folders: list[str],
+    longer: bool = False,
 ) -> TaskVerdict:
     """`validation` is the first seed's by rate, and `seeds` are the runs at the rate that was chosen."""
+    seeds = [run.part(longer) for run in seeds]
     rates, rate, floor = sorted(validation), seeds[0].train["lr"], seeds[0].metrics["floor"]
     centre, spread = mean_and_spread([result.score for result in seeds], floor)
     return TaskVerdict(
@@ -140,5 +165,5 @@ def judge(
         spread=spread,
         chosen=[result.id for result in seeds],
         runs=folders,
-        ladder=seeds[0].ladder and LadderVerdict.of(seeds[0].ladder, seeds),
+        ladder=seeds[0].ladder and LadderVerdict.of(seeds[0].ladder, seeds, longer),
     )

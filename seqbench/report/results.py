@@ -7,7 +7,7 @@ from types import NoneType
 
 from seqbench.records.flat import columns, flat
 from seqbench.records.result import NEVER_MEASURED, NO_OPERATOR, Result
-from seqbench.records.verdict import Verdict, mean
+from seqbench.records.verdict import Size, Verdict, mean
 from seqbench.report.collect import is_unfinished, settings_of
 from seqbench.report.summary import reach_text
 from seqbench.report.table import Score
@@ -66,6 +66,8 @@ def _run_notes(run: Result, places: bool) -> Iterator[str]:
         yield "unfinished: repeat its command"
     elif run.rungs:
         yield f"reach {reach_text(run)}"
+        yield "" if run.primed else "never solved its primer"
+        yield "over the budget of parameters" if Size.of([run]).is_over_budget else ""
     if not (speed := run.throughput):
         yield "not timed" if run.status == "ok" else ""
     elif places and speed.alone:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from seqbench.core.limits import require_memory
-from seqbench.report.tables import Table, number
+from seqbench.report.tables import Table, number, setting_text
 from seqbench.tasks.ladders import Ladder, Rung
 from seqbench_generators.atomic import AtomicTask
 from seqbench_generators.rng import Array
@@ -32,14 +32,15 @@ def _title(ladder: Ladder) -> str:
 
 
 def _require_fit(ladder: Ladder) -> None:
-    for rung in ladder.rungs:
+    for rung in (*ladder.primers, *ladder.rungs):
         require_memory(4 * rung.task.row_bytes, f"a row of {rung.task.label}", "lower task.seq_len")
 
 
 def describe(ladder: Ladder, row: int, seed: int) -> str:
     """A task's training row. Of a ladder, its rungs and a test row of the lowest two, as that shows what is scored."""
     _require_fit(ladder)
-    tasks = [rung.task for rung in ladder.rungs]
+    uses = [(primer, "primer") for primer in ladder.primers] + [(rung, _use(rung)) for rung in ladder.rungs]
+    tasks = [rung.task for rung, _ in uses]
     varied = [key for key, value in tasks[0].settable.items() if any(t.settable[key] != value for t in tasks)]
     shared = "  ".join(f"{key}={value}" for key, value in tasks[0].settable.items() if key not in varied)
     if ladder.single:
@@ -47,8 +48,8 @@ def describe(ladder: Ladder, row: int, seed: int) -> str:
         return f"{_title(ladder)}\n{heading}\n\n{_body(*_row(ladder.top, 'train', row, seed))}"
 
     rows = [
-        [rung.level, _use(rung), rung.task.length, rung.task.floor(), *(str(rung.task.settable[key]) for key in varied)]
-        for rung in ladder.rungs
+        [rung.level, use, rung.task.length, rung.task.floor(), *(setting_text(rung.task.settable[k]) for k in varied)]
+        for rung, use in uses
     ]
     heading = textwrap.fill(f"{ladder.top.name}  {shared}", _COLUMNS)
     parts = [f"{_title(ladder)}\n{heading}", Table([ladder.unit, "use", "length", "floor", *varied], rows).text()]
@@ -59,6 +60,8 @@ def describe(ladder: Ladder, row: int, seed: int) -> str:
 
 
 def _use(rung: Rung) -> str:
+    if rung.longer:
+        return "longer, scored apart"
     return "untrained" if not rung.trained else "trained" if rung.tested else "trained, not tested"
 
 

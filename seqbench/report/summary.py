@@ -8,6 +8,7 @@ from seqbench.core.limits import size_text
 from seqbench.records.folder import RESULT_NAME
 from seqbench.records.ladder import reach
 from seqbench.records.result import Memory, Result, Speed, Throughput
+from seqbench.records.verdict import Size
 from seqbench.report.tables import Cell, Table, at_least, number
 
 if TYPE_CHECKING:
@@ -53,22 +54,36 @@ def decoding_text(speed: Speed) -> str:
 def rung_table(result: Result) -> Table:
     rows: list[list[Cell]] = []
     for rung in result.rungs:
-        note, state = f"failed: {rung.reason}" if rung.reason else "" if rung.trained else "untrained", rung.state
+        use = "longer, scored apart" if rung.longer else "" if rung.trained else "untrained"
+        note, state = f"failed: {rung.reason}" if rung.reason else use, rung.state
         sizes = [at_least(state.size, state.lower_bound), state.used] if state else [None, None]
         rows.append([rung.level, rung.length, rung.score, rung.floor, rung.ess, rung.tss, *sizes, note])
     header = [result.unit, "length", metric_name(result.task_metric), "floor", "ESS", "TSS", "state", "used", ""]
     return Table(header, rows)
 
 
-def reach_text(result: Result) -> str:
+def reach_text(result: Result, longer: bool = False) -> str:
+    result = result.part(longer)
     levels, scores = [rung.level for rung in result.rungs], [rung.score for rung in result.rungs]
     text, failure = reach(levels, scores).text(result.unit), result.failure
     return f"{text}, failed with {failure}" if failure else text
 
 
 def run_title(result: Result) -> str:
-    model = result.model
-    return number(f"{model.name} on {result.label}, seed {result.seed}, {number(model.parameter_count)} parameters")
+    size = Size.of([result])
+    parameters = f"{number(size.parameters)} parameters"
+    parameters += f", over the budget of {size.budget:,}" if size.is_over_budget else ""
+    return number(f"{result.model.name} on {result.label}, seed {result.seed}, {parameters}")
+
+
+def _ladder_rows(result: Result) -> list[tuple[str, str]]:
+    rows = [*metric_rows({"area": result.score}), ("reach", reach_text(result))]
+    if result.has_longer:
+        rows += [*metric_rows({"longer area": result.part(True).score}), ("longer reach", reach_text(result, True))]
+    for place, primer in enumerate(result.primers, 1):
+        outcome = "solved by" if primer.solved else f"never solved: it scored {primer.score:.2f} at"
+        rows.append((f"primer {place}", f"{outcome} step {primer.step:,}"))
+    return rows
 
 
 def _speed_rows(speed: Throughput) -> list[tuple[str, str]]:
@@ -87,7 +102,7 @@ def run_tables(result: Result, folder: Path | None = None) -> list[Table]:
     if result.status != "ok":
         rows = [("status", str(result.status))]
     elif result.rungs:
-        rows = [*metric_rows({"area": result.score}), ("reach", reach_text(result))]
+        rows = _ladder_rows(result)
     else:
         rows = metric_rows(result.metrics)
     for length, score in result.score_at_length.items():

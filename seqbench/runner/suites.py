@@ -12,6 +12,7 @@ from pydantic import PositiveFloat
 from seqbench.core.errors import BadInput
 from seqbench.core.names import choose
 from seqbench.core.settings import Settings, flatten, read_toml
+from seqbench.records.ladder import LONGER
 from seqbench.records.spec import Frozen
 from seqbench.records.verdict import best_rate
 from seqbench.tasks.ladders import Ladder, load_ladder
@@ -58,6 +59,7 @@ class SuiteTask(Frozen):
     """name/preset, or in a suite of ladders a ladder's name."""
     ladder: bool = False
     version: int = 1
+    """Of the task, or of the ladder's protocol."""
     variant: str | None = None
     """What tells it from the suite's other entries of the same name."""
     group: str
@@ -80,8 +82,14 @@ class SuiteTask(Frozen):
     def label(self) -> str:
         return self.key if self.variant else self.name
 
+    @property
+    def longer(self) -> bool:
+        return self.variant == LONGER
+
     def load(self) -> Task | Ladder:
-        return load_ladder(self.name, self.task) if self.ladder else get_task(self.name, self.version, **self.task)
+        if not self.ladder:
+            return get_task(self.name, self.version, **self.task)
+        return load_ladder(f"v1/{self.name}" if self.version == 1 else self.name, self.task)
 
 
 class Suite(Frozen):
@@ -157,5 +165,6 @@ def load_suite(name: str) -> Suite:
         changes = {"name": name, "ranked": False, "widen": False, "seeds": full.seeds[:1], "tasks": tuple(tasks)}
         return full.model_copy(update=table | changes)
     if "ladders" in table:
-        table["tasks"] = [entry | {"ladder": True} for entry in table.pop("ladders")]
+        shared = {"ladder": True, "version": int(name.rpartition("-v")[2])}
+        table["tasks"] = [entry | shared for entry in table.pop("ladders")]
     return Suite.model_validate(table | {"name": name})

@@ -165,5 +165,6 @@ def estimate_seconds(specs: list[RunSpec], out: Path | None, machines: Machines)
             per_row[shape] = _seconds_a_row(spec, device)
         train = spec.train
         scored = (train.evaluations + 1) * (train.validation_rows or 0) + (train.test_rows or 0)
-        seconds[spec.id] = per_row[shape] * (train.steps * train.batch_size + scored * len(spec.rungs) / 3)
+        steps = train.steps * (1 + train.primer_share / 4 * bool(spec.primers))
+        seconds[spec.id] = per_row[shape] * (steps * train.batch_size + scored * len(spec.rungs) / 3)
     return seconds

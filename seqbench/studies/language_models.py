@@ -58,8 +58,9 @@ def board_layers() -> dict[str, tuple[Settings, Row]]:
         for name, tasks in baselines(suite).items():
             entry = shipped_entries(suite)[name]
             model = entry.model_name(Path())
-            recipe = {k: v for k, v in recipe_settings(load_ladder("recall"), model).items() if not k.endswith("_rows")}
-            options = recipe | flatten({"model": entry.submission.model.options})
+            recipe = recipe_settings(load_ladder("v1/recall"), model)
+            options = {key: value for key, value in recipe.items() if not key.endswith("_rows")}
+            options |= flatten({"model": entry.submission.model.options})
             scores = found.setdefault(name, ({"models": model} | options, {}))[1]
             scores[suite] = overall(tasks.values()).mean
             if suite == LADDERS:

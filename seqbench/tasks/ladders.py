@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, StrictFloat, StrictInt
 
@@ -28,6 +28,8 @@ class Rung(NamedTuple):
     tested: bool = True
     rows: int | None = None
     """How many training rows it has, in a ladder that fixes a set of rows for each rung."""
+    longer: bool = False
+    """Whether it is scored apart from the others, as length generalization."""
 
     @property
     def official_rows(self) -> Rows:
@@ -45,6 +47,9 @@ class Ladder(NamedTuple):
     """The longest trained rung, and the highest of equals. Row counts in `train.*` are for this one."""
     settings: Settings
     """Its `model.*` and `train.*` keys."""
+    primers: tuple[Rung, ...] = ()
+    """Easy rungs that come before the others. Each trains alone until it is solved."""
+    recipe: str | None = None
     single: bool = False
     """Whether it stands for a plain task, which keeps its own label, fingerprint and metric."""
 
@@ -61,7 +66,7 @@ class Ladder(NamedTuple):
 
     @property
     def fingerprint(self) -> str:
-        return self.top.fingerprint if self.single else rungs_hash(self.rungs)
+        return self.top.fingerprint if self.single else rungs_hash(self.rungs, self.primers)
 
     @property
     def metric(self) -> str:
@@ -76,9 +81,10 @@ class Ladder(NamedTuple):
         return sorted((rung for rung in self.rungs if rung.tested), key=lambda rung: rung.level)
 
 
-def rungs_hash(rungs: Iterable[Any]) -> str:
+def rungs_hash(rungs: Iterable[Any], primers: Iterable[Any]) -> str:
     """The same for rungs and for their stored form."""
-    return json_hash([[r.level, r.task.fingerprint, r.trained, r.tested, r.rows] for r in rungs])[:16]
+    fields = [[r.level, r.task.fingerprint, r.trained, r.tested, r.rows] + ["longer"] * r.longer for r in rungs]
+    return json_hash([*fields, *(primer.task.fingerprint for primer in primers)])[:16]
 
 
 class _File(BaseModel):
@@ -89,18 +95,23 @@ class _File(BaseModel):
     task: str
     level: str
     rungs: _Rungs = Field(min_length=1)
+    primers: _Rungs = []
+    longer: _Rungs = []
     untrained: _Rungs = []
     tested: _Rungs = []
     rows: list[Annotated[int, Field(ge=1, le=2**60)]] = []
     params: dict[str, Any] = {}
     summary: str = ""
     unit: str = Field(default="", max_length=40)
+    recipe: Literal["ladder", "ladder-v1"] | None = None
     model: dict[str, Any] = {}
     train: dict[str, Any] = {}
 
 
-def ladder_names() -> list[str]:
-    return sorted(path.stem for path in _FOLDER.glob("*.toml"))
+def ladder_names(earlier: bool = False) -> list[str]:
+    """With `earlier`, also those that frozen suites keep, such as v1/recall."""
+    paths = _FOLDER.glob("**/*.toml" if earlier else "*.toml")
+    return sorted(path.relative_to(_FOLDER).with_suffix("").as_posix() for path in paths)
 
 
 def is_ladder_file(name: str) -> bool:
@@ -110,7 +121,8 @@ def is_ladder_file(name: str) -> bool:
 def load_ladder(name: str | Path, changes: Mapping[str, Any] | None = None) -> Ladder:
     """A built-in ladder, or a TOML file. `changes` are task parameters for every rung."""
     name = str(name).strip()
-    path = Path(name) if is_ladder_file(name) else _FOLDER / f"{choose(name, ladder_names(), 'ladder')}.toml"
+    known = ladder_names(earlier="/" in name)
+    path = Path(name) if is_ladder_file(name) else _FOLDER / f"{choose(name, known, 'ladder')}.toml"
     table = read_toml(path)
     try:
         if any(fold(key) == "task" and isinstance(value, dict) for key, value in table.items()):
@@ -123,6 +135,8 @@ def load_ladder(name: str | Path, changes: Mapping[str, Any] | None = None) -> L
 def _ladder(path: Path, file: _File, changes: Mapping[str, Any]) -> Ladder:
     if file.tested and file.untrained:
         raise BadInput("`tested` lists every rung to test, so move those of `untrained` into it")
+    if file.rows and file.primers:
+        raise BadInput("`rows` fixes the order of training, so it cannot go with `primers`")
     if file.rows and len(file.rows) != len(file.rungs):
         raise BadInput(f"`rows` has {len(file.rows)} counts for {len(file.rungs)} trained rungs")
     source = str(path.parent / file.task) if names_code(file.task) and ".py" in file.task.lower() else file.task
@@ -132,26 +146,34 @@ def _ladder(path: Path, file: _File, changes: Mapping[str, Any]) -> Ladder:
     def named(params: Mapping[str, Any]) -> dict[str, Any]:
         return {choose(key, keys, "task parameter"): value for key, value in params.items()}
 
-    def rung(given: dict[str, Any] | Level) -> Rung:
-        own = named(given) if isinstance(given, dict) else {level: given}
-        if varied := [key for key in own if key in named(changes)]:
+    def rung(given: dict[str, Any] | Level, is_primer: bool = False) -> Rung:
+        own, what = named(given) if isinstance(given, dict) else {level: given}, "primer" if is_primer else "rung"
+        if not is_primer and (varied := [key for key in own if key in named(changes)]):
             raise Forbidden(f"task.{varied[0]} cannot be set, as the rungs set it")
-        if type(value := own.get(level)) not in (int, float) or not value or value < 0:
-            raise BadInput(f"the rung {given} needs {level} as its level, a number above 0")
+        value: Any = own.get(level)
+        if type(value) not in (int, float) or (value <= 0 and not is_primer):
+            raise BadInput(f"the {what} {given} needs {level} as its level, a number above 0")
         try:
             return Rung(value, get_task(source, **named(file.params) | named(changes) | own))
         except BadInput as fault:
-            raise type(fault)(f"the rung with {level}={value} is refused: {fault}") from None
+            raise type(fault)(f"the {what} with {level}={value} is refused: {fault}") from None
 
     trained = [rung(given)._replace(rows=rows) for given, rows in itertools.zip_longest(file.rungs, file.rows)]
     tested = [*map(rung, file.tested)] or [*trained, *map(rung, file.untrained)]
-    for rungs in (trained, tested):
+    tested += [rung(given)._replace(longer=True) for given in file.longer]
+    primers = tuple(rung(given, is_primer=True)._replace(tested=False) for given in file.primers)
+    for rungs in (trained, tested, *([primer] for primer in primers)):
         _require_alike(rungs, trained[0], level)
     rungs = [each._replace(tested=each.task in [other.task for other in tested]) for each in trained]
     rungs += [each._replace(trained=False) for each in tested if each.task not in [other.task for other in trained]]
     top = max(trained, key=lambda each: (each.task.length, each.level)).task
     settings = flatten({"model": file.model, "train": file.train})
-    return Ladder(path.stem, file.summary or rungs[0].task.summary(), file.unit or level, tuple(rungs), top, settings)
+    if short := [each.level for each in tested if each.longer and each.task.length <= top.length]:
+        raise BadInput(f"{level}={short[0]} is in `longer`, and no longer than a trained rung: put it in `untrained`")
+    if long := [each.level for each in primers if each.task.length > top.length]:
+        raise BadInput(f"the primer with {level}={long[0]} is longer than every trained rung: make it shorter")
+    summary, unit = file.summary or rungs[0].task.summary(), file.unit or level
+    return Ladder(path.stem, summary, unit, tuple(rungs), top, settings, primers, file.recipe)
 
 
 def _require_alike(rungs: list[Rung], first: Rung, level: str) -> None:

@@ -19,7 +19,7 @@ from seqbench.layers.probing import Model
 from seqbench.layers.weights import Weights, restore, snapshot
 from seqbench.records.folder import CHECKPOINT_NAME, WEIGHTS_NAME, checkpoint_tensors, final_result
 from seqbench.records.probe import Probe
-from seqbench.records.result import Point
+from seqbench.records.result import Point, PrimerResult
 from seqbench.records.spec import RunSpec
 from seqbench.records.stored import read_stored
 from seqbench.train.learner import Learner
@@ -31,17 +31,25 @@ _MOMENTS = {"exp_avg": "mean", "exp_avg_sq": "square", "step": "count"}
 class Progress(BaseModel):
     """How far training has come."""
 
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
     step: int = 0
     best_step: int = 0
     best_score: float | None = None
     diverged: bool = False
     captured: bool = False
     curves: list[Point] = []
+    primers: list[PrimerResult] = []
+    """Those that training has left."""
+    primer_step: int = 0
+    """The steps on primers, which come before `step` counts."""
     train_seconds: float = 0.0
     first_step_seconds: float = 0.0
     probe: Probe = {}
     """Of the latest weights."""
+
+    @property
+    def file_name(self) -> str:
+        return f"checkpoint-{self.primer_step + self.step}.safetensors"
 
 
 class Training(NamedTuple):
@@ -90,7 +98,7 @@ def save_checkpoint(folder: Path, learner: Learner, progress: Progress, best: We
     states = {name: state for name, p in learner.model.named_parameters() if (state := learner.optimizer.state.get(p))}
     for key, stored in _MOMENTS.items():
         groups[f"optimizer.{stored}"] = {name: state[key] for name, state in states.items()}
-    path = folder / f"checkpoint-{progress.step}.safetensors"
+    path = folder / progress.file_name
     save_weights(path, {f"{group}.{name}": t for group, tensors in groups.items() for name, t in tensors.items()})
     write_json(folder / CHECKPOINT_NAME, progress.model_dump(mode="json"))
     for older in checkpoint_tensors(folder) - {path}:
@@ -99,7 +107,7 @@ def save_checkpoint(folder: Path, learner: Learner, progress: Progress, best: We
 
 def read_checkpoint(folder: Path) -> tuple[Progress, Weights]:
     progress = read_stored(Progress, folder / CHECKPOINT_NAME)
-    return progress, load_weights(folder / f"checkpoint-{progress.step}.safetensors")
+    return progress, load_weights(folder / progress.file_name)
 
 
 def restore_checkpoint(folder: Path | None, learner: Learner) -> tuple[Progress, Weights]:
@@ -130,4 +138,5 @@ def stored_training(folder: Path) -> Training:
         progress, tensors = read_checkpoint(folder)
     except BadInput as fault:
         raise Damaged(str(fault)) from None
-    return Training(progress.curves, section(tensors, "model"), progress.curves[-1].validation, progress.probe)
+    validation = progress.curves[-1].validation if progress.curves else None
+    return Training(progress.curves, section(tensors, "model"), validation, progress.probe)

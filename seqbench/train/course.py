@@ -23,10 +23,11 @@ from seqbench.train.batches import Batch, Source, ess_inputs, model_inputs, open
 from seqbench.train.fitting import fit
 from seqbench.train.learner import Cut, Learner
 from seqbench_generators.rng import Array
-from seqbench_generators.scoring import Metrics
+from seqbench_generators.scoring import Metrics, normalized
 from seqbench_generators.task import Task
 
 _LONGEST_TRIAL = 2**13
+_PRIMER_BATCHES = 2
 
 log = logging.getLogger("seqbench")
 
@@ -59,17 +60,19 @@ class Stage:
 
 
 class Course:
-    """Steps take the trained rungs in turn, less any that the model cannot take."""
+    """Each primer trains alone, and then steps take the trained rungs in turn, less any that the model cannot take."""
 
     def __init__(self, spec: RunSpec, device: torch.device) -> None:
         self.spec, self.device = spec, device
         refusals = _refusals(spec, device)
         if not _can_train(spec, refusals):
             refusals = {}  # Training then fails with the model's own error.
-        self.stages = []
-        for index, rung in enumerate(spec.rungs):
+        every = []
+        for index, rung in enumerate((*spec.rungs, *spec.primers)):
             own, task = spec.at_rung(rung), rung.task.load()
-            self.stages.append(Stage(rung, own, task, open_source(own, task), refusals.get(index)))
+            every.append(Stage(rung, own, task, open_source(own, task), refusals.get(index)))
+        self.stages = every[: len(spec.rungs)]
+        self.primers = [stage for stage in every[len(spec.rungs) :] if not stage.refusal]
         self.trained = [stage for stage in self.stages if stage.rung.trained and not stage.refusal]
         self.tested = sorted((stage for stage in self.stages if stage.rung.tested), key=lambda stage: stage.rung.level)
         self.main = max(self.trained, key=lambda stage: (stage.task.length, stage.rung.level))
@@ -79,13 +82,16 @@ class Course:
 
     def cut(self, ranks: int = 1) -> Cut:
         """Fit both the longest rung and the shortest, whose many rows cost more if each has a large state."""
-        ends = dict.fromkeys([self.main, min(self.trained, key=lambda stage: stage.task.length)])
+        ends = dict.fromkeys([self.main, min(self.trained + self.primers, key=lambda stage: stage.task.length)])
         cuts = [fit(stage.spec, stage.task, stage.source, self.device, ranks) for stage in ends]
         return Cut(max(cut.pieces for cut in cuts), any(cut.recompute for cut in cuts))
 
-    def batches(self, step: int, pieces: int, ranks: int) -> list[Batch]:
-        """The step's batch, in `pieces` parts for each rank."""
-        stage, rows = self._in_order(step) if self.main.rung.rows else self._in_turn(step)
+    def batches(self, step: int, pieces: int, ranks: int, primer: Stage | None = None) -> list[Batch]:
+        """The step's batch, in `pieces` parts for each rank. A primer's rows come after any that a rung will get."""
+        if primer:
+            stage, rows = primer, training_rows(primer.spec, self.spec.train.steps + step)
+        else:
+            stage, rows = self._in_order(step) if self.main.rung.rows else self._in_turn(step)
         return training_batches(stage.task, *stage.source("train", rows), min(pieces, len(rows) // ranks) * ranks)
 
     def _in_turn(self, step: int) -> tuple[Stage, Array]:
@@ -100,9 +106,18 @@ class Course:
         first = (step % starts[-1] - starts[place]) * size
         return self.trained[place], np.arange(first, first + size) % counts[place]
 
+    def _rows_at_once(self, stage: Stage, learner: Learner) -> int:
+        """As many tokens as a batch of the main rung has."""
+        return max(1, learner.eval_rows * self.main.task.length // stage.task.length)
+
     def _score(self, stage: Stage, learner: Learner, split: str) -> Metrics | None:
-        """In batches of as many tokens as the main rung's."""
-        return stage.score(learner, split, max(1, learner.eval_rows * self.main.task.length // stage.task.length))
+        return stage.score(learner, split, self._rows_at_once(stage, learner))
+
+    def primer_score(self, primer: Stage, learner: Learner) -> float:
+        """On a few validation rows, from 0 at its floor to 1."""
+        task, rows = primer.task, _PRIMER_BATCHES * primer.spec.train.batch_size
+        metrics = learner.score(task, primer.source, "validation", rows, self._rows_at_once(primer, learner))
+        return normalized(metrics[task.metric], task.floor()) if metrics else 0.0
 
     def validate(self, learner: Learner) -> float | None:
         """The run's metric on the rungs that are meant for training. None if an output is not finite."""
@@ -127,7 +142,8 @@ class Course:
 
     def _test_rung(self, stage: Stage, learner: Learner) -> RungResult:
         task, trained = stage.task, stage in self.trained
-        rung = partial(RungResult, level=stage.rung.level, trained=trained, length=task.length, floor=task.floor())
+        about = stage.rung.model_dump(include={"level", "longer"})
+        rung = partial(RungResult, **about, trained=trained, length=task.length, floor=task.floor())
         if stage.refusal:
             return rung(reason=stage.refusal)
         try:
@@ -152,13 +168,13 @@ def why_no_rung(spec: RunSpec, device: torch.device) -> str | None:
 
 
 def _refusals(spec: RunSpec, device: torch.device) -> dict[int, str]:
-    """Why a user's model cannot take some of several rungs, by their index.
+    """Why a user's model cannot take some of several rungs and primers, by their index.
 
     The CPU is tried first, as an index out of range would leave a CUDA device unusable.
     """
     found: dict[int, str] = {}
-    if spec.model.is_users and len(spec.rungs) > 1:
-        tasks = [rung.task.load() for rung in spec.rungs]
+    if spec.model.is_users and len(rungs := (*spec.rungs, *spec.primers)) > 1:
+        tasks = [rung.task.load() for rung in rungs]
         for place in dict.fromkeys([torch.device("cpu"), device]):
             with suppress(Exception):  # The checks before a run say why it cannot be built.
                 model = build_model(spec.model, spec.task.load()).to(place)

@@ -33,6 +33,7 @@ from seqbench.train.loop import train
 from seqbench.train.measure import lacks, measure
 from seqbench.train.penalty import require_decays
 from seqbench.train.stored import require_saved, trained_model
+from seqbench_baselines.backbones import parameter_budget, parameter_count
 
 _LESS_MEMORY = "Repeating the command resumes it, in smaller pieces if you lower train.memory_gb"
 
@@ -163,8 +164,7 @@ def _train_and_score(
         learner = course.learner(learner.model, cut._replace(pieces=cut.pieces * ranks.size))
 
     def conclude() -> Result:
-        parameters = sum(parameter.numel() for parameter in learner.model.parameters())
-        result_of = partial(Result.of, spec, devices.describe_hardware(device), parameters)
+        result_of = partial(Result.of, spec, devices.describe_hardware(device), parameter_count(learner.model))
         try:
             if progress.diverged or not (rungs := course.test(learner)):
                 reason = f"the loss or the outputs were not finite by step {progress.step}: lower train.lr"
@@ -175,7 +175,8 @@ def _train_and_score(
                 save_weights(folder / files.WEIGHTS_NAME, snapshot(learner.model))
             result = result_of(rungs)
             result.validation, result.best_step = progress.best_score, progress.best_step
-            result.curves, result.tested_for_leaks = progress.curves, True
+            result.curves, result.primers, result.tested_for_leaks = progress.curves, progress.primers, True
+            result.model.parameter_budget = parameter_budget(learner.model)
             result.paths, result.pieces = _paths(course, learner, progress), cut.pieces
             result.seconds = {"train": progress.train_seconds, "first_step": fit_seconds + progress.first_step_seconds}
             result = measure(result, course, learner, alone)

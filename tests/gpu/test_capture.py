@@ -9,12 +9,19 @@ import torch
 from seqbench import evaluate, get_task
 from seqbench.layers.build import build_model
 from seqbench.layers.resolve import resolve
+from seqbench.tasks.ladders import load_ladder
 from seqbench.train import capture
 from seqbench.train.batches import training_batches
+from seqbench.train.checkpoint import new_model
+from seqbench.train.conditions import ALONE
+from seqbench.train.course import Course
 from seqbench.train.learner import Learner
+from seqbench.train.logs import Logs
+from seqbench.train.loop import train
 from seqbench_baselines.registry import MIXERS
 from tests.gpu.stand_ins import META, Recording, pretend_card
 
+CPU = torch.device("cpu")
 SMALL = {"model.width": 8, "model.layers": 1, "train.batch_size": 2}
 
 
@@ -64,6 +71,24 @@ def test_replays_follow_new_batches_and_rates(card, model):
 def test_each_shape_of_batch_gets_a_graph_of_its_own(card):
     assert_same_curve("dlr", "shift", [range(step, step + 1 + step % 2) for step in range(12)])
     assert len(card) == 2
+
+
+@pytest.mark.filterwarnings("ignore:.*to a meta parameter")
+def test_primers_are_replayed_and_judged_as_eager_steps_are(card, tmp_path):
+    """The second primer has the shape of the first rung, and fewer targets."""
+    primers = "primers = [{ kv_pairs = 1, seq_len = 4 }, { kv_pairs = 1, seq_len = 8 }]"
+    text = f'task = "mqar"\nlevel = "kv_pairs"\nparams = {{ seq_len = 8, vocab_size = 6 }}\n{primers}\nrungs = [2]'
+    (tmp_path / "primed.toml").write_text(text)
+    settings = SMALL | {"train.steps": 5, "train.primer_share": 12, "train.evaluations": 1, "train.ess_budget": 0}
+    settings |= {"train.validation_rows": 2, "train.primer_score": 0.4, "train.lr": 0.03}
+    found = []
+    for graph in (False, True):
+        spec = resolve("none", load_ladder(tmp_path / "primed.toml"), settings | {"train.graph": graph}, 0, CPU)
+        course = Course(spec, META)
+        found.append(train(course, course.learner(new_model(spec)), None, ALONE, Logs(spec, None), show=False))
+    eager, replayed = found
+    assert (replayed.primers, replayed.captured, len(card)) == (eager.primers, True, 3)
+    assert replayed.curves[-1].loss == pytest.approx(eager.curves[-1].loss, rel=1e-3)
 
 
 def test_fewer_scored_positions_are_padded_and_more_get_a_new_graph(card):

@@ -126,7 +126,7 @@ def test_the_result_has_what_scripts_rely_on(tiny_eval, thorough):
         "train.speed_lengths=32",
     )
     memory, speed = result["memory"], result["throughput"]
-    assert (result["format"], result["seed"], result["paths"]) == (1, 0, ["fused-scan", "sdpa"])
+    assert (result["format"], result["seed"], result["paths"]) == (2, 0, ["fused-scan", "sdpa"])
     assert set(result["task"]) == {"name", "preset", "version", "params", "fingerprint"}
     assert result["model"]["parameter_count"] == sum(t.numel() for t in load_file("run/model.safetensors").values())
     assert [layer["tss"] for layer in memory["layers"]] == [3, 32]

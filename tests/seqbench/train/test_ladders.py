@@ -68,10 +68,10 @@ def test_the_trapezoid():
 
 
 def test_steps_take_the_trained_rungs_in_turn_with_equal_tokens_and_fresh_rows():
-    course = course_of("parity")
+    course = course_of("v1/parity")
     batches = [course.batches(step, 1, 1)[0].inputs for step in range(8)]
     assert [tuple(inputs.shape) for inputs in batches] == [(256, 4), (128, 8), (64, 16), (32, 32)] * 2
-    assert batches[7].tolist() == load_ladder("parity").top.batch("train", 32, 32)[0].tolist()
+    assert batches[7].tolist() == load_ladder("v1/parity").top.batch("train", 32, 32)[0].tolist()
 
 
 def test_zoology_goes_through_its_five_sets_in_order_for_32_epochs():
@@ -98,6 +98,21 @@ def test_a_run_has_each_rung_s_score_ess_and_state(cli, climb):
     assert "sums ladder" in cli("report", "run").out
     assert "<h2>Ladders</h2>" in cli("report", "run", "--format", "html").out
     assert cli("ess", "run").code == 0
+
+
+def test_longer_rungs_are_scored_apart(cli, climb):
+    together = climb("gla", "train.steps=30", out="together")
+    Path("sums.toml").write_text(LADDER.replace("untrained = [32]", "longer = [20, 32]"))
+    apart = climb("gla", "train.steps=30")
+    scores = [max(0, rung["score"]) for rung in apart["rungs"]]
+    assert scores[:3] == [max(0, rung["score"]) for rung in together["rungs"][:3]]
+    assert [apart["metrics"][key] for key in ("area", "longer_area")] == pytest.approx(
+        [np.mean(scores[:3]), np.mean(scores[3:])]
+    )
+    cells = json.loads(cli("report", "run", "--format", "json").out)["comparison"]["cells"]
+    found = {cell["task"]: (cell["mean"], [rung["level"] for rung in cell["rungs"]]) for cell in cells}
+    metrics = apart["metrics"]
+    assert found == {"sums": (metrics["area"], [4, 8, 16]), "sums-longer": (metrics["longer_area"], [20, 32])}
 
 
 def test_the_state_can_be_measured_afterwards(climb):
@@ -208,6 +223,11 @@ def test_a_layer_is_told_the_longest_trained_rung_and_the_longest_of_all(climb, 
         (LADDER.replace("[4, 8, 16]", "[]"), "at least 1 item"),
         (LADDER.replace("[4, 8, 16]", str(list(range(4, 40)))), "at most 32 items"),
         (LADDER.replace("untrained", "untraind"), "Did you mean 'untrained'"),
+        (LADDER + "primers = [64]", "the primer with seq_len=64 is longer than every trained rung"),
+        (LADDER + "primers = [0]", "the primer with seq_len=0 is refused"),
+        (LADDER + "primers = [2]\nrows = [8, 8, 8]", "cannot go with `primers`"),
+        (LADDER + "longer = [12]", "put it in `untrained`"),
+        (LADDER + 'recipe = "mine"', "'ladder' or 'ladder-v1'"),
         (LADDER + "tested = [4]", "move those of `untrained`"),
         (LADDER + "rows = [10]", "1 counts for 3 trained rungs"),
         (LADDER + "[train]\nstep = 4", "Did you mean 'steps'"),
