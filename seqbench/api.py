@@ -153,13 +153,15 @@ def _accept(results: list[Result], specs: list[RunSpec], out: Path | None, verdi
 def _suite(
     model: ModelArgument, suite: Suite, options: Settings, machines: Machines, out: Path | None, within: Path | None
 ) -> ShownVerdict:
-    from seqbench.runner.protocol import plan_suite, run_suite
+    from seqbench.runner.hybrids import run_with_parts
+    from seqbench.runner.protocol import plan_suite
 
     trials = plan_suite(suite, model, options, machines)
     out = out or (within and within / trials[0].base.model.file_name)  # A quick look shares it with its full suite.
     with tempfile.TemporaryDirectory() as scratch:
-        finished = run_suite(suite, trials, options, out or Path(scratch), machines)
-        results = list(finished.results.values())
+        finished = run_with_parts(suite, trials, options, out or Path(scratch), machines)
+        require_none_leaked(list(finished.results.values()))
+        results = [run for run in finished.results.values() if run.model.name == finished.verdict.model]
         _accept(results, [trials[0].base] * len(results), out, finished.verdict)
         return ShownVerdict.showing(finished, is_kept=out is not None)
 

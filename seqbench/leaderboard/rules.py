@@ -8,6 +8,7 @@ from typing import Any, get_args
 import torch
 
 from seqbench.core.names import fold
+from seqbench.layers.build import build_model
 from seqbench.layers.resolve import resolve, told_options
 from seqbench.records.entry import MixerSource, ModelSource, RunRecord, Submission, TaskRuns, TaskSummary
 from seqbench.records.ladder import area
@@ -16,6 +17,7 @@ from seqbench.records.stored import entry_ids, may_have_lacked_memory
 from seqbench.report.table import Model, Score, Seed, Task
 from seqbench.runner.suites import Suite, SuiteTask
 from seqbench.tasks.ladders import Ladder
+from seqbench_baselines.backbones import parameter_budget
 from seqbench_baselines.backends import Backend
 from seqbench_baselines.registry import MIXERS
 
@@ -52,7 +54,14 @@ class TaskRules:
 
     @cached_property
     def _rung_floors(self) -> list[float]:
-        return [] if self.ladder.single else [rung.task.floor() for rung in self.ladder.tested]
+        rungs = [] if self.ladder.single else self.ladder.tested
+        return [rung.task.floor() for rung in rungs if rung.longer == self.task.longer]
+
+    @cached_property
+    def _budget(self) -> int | None:
+        model = self.spec(MixerSource(name="none", file=None)).model
+        is_held = model.backbone and model.backbone.equal_parameters
+        return parameter_budget(build_model(model, self.ladder.top)) if is_held else None
 
     def spec(self, mixer: MixerSource) -> RunSpec:
         """What `eval` would train for this mixer alone. Submitted code is never loaded: `none` stands in for it."""
@@ -84,6 +93,8 @@ class TaskRules:
             if key not in found or key not in wanted or found[key] != wanted[key]:
                 was, must = (f"{side[key]!r:.60}" if key in side else "the default" for side in (found, wanted))
                 yield key, f"is {was}, and {self.suite.name} fixes it at {must}"
+        if record.parameters and record.parameter_budget != self._budget:
+            yield "parameter_budget", f"is {record.parameter_budget}, and {self.suite.name} fixes it at {self._budget}"
         if len(record.options) != len(model.mixers):
             yield "options", f"has {len(record.options)} items for {len(model.mixers)} mixers"
 

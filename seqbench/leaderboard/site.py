@@ -52,6 +52,7 @@ def _task_table(board: Board, row: Row) -> Table:
         sizes = [score.size.parameters, at_least(state_of(score), score.size.lower_bound)]
         sizes += [score.measured("ess"), score.measured("tss"), speed.train_tokens_per_s if speed else None]
         notes = [f"{'failed' if None in rung.seeds else number(rung.mean)} at {rung.level:g}" for rung in score.rungs]
+        notes += score.remarks
         notes += length_notes(score) + ([f"timed on {speed.hardware}"] if speed and len(places) > 1 else [])
         rows.append([key, score.mean, score.spread, score.task.floor, seeds, f"{score.lr:g}", *sizes, ", ".join(notes)])
     measures = ["parameters", board.state_name, "ESS", "TSS", "tokens/s"]

@@ -107,7 +107,8 @@ def _find_verdict(path: Path, suites: list[str]) -> tuple[Verdict, Path]:
             f"{path} holds no finished run of {' or '.join(suites)}: name the --out folder of `seqbench eval --suite`, "
             "and repeat that command if it was cut short, or without --seeds if it had them"
         )
-    found = {file: verdict for file, verdict in found.items() if verdict.ranked} or found
+    parts = [part for verdict in found.values() for part in verdict.alone]
+    found = {file: verdict for file, verdict in found.items() if verdict.ranked and verdict not in parts} or found
     if len(found) > 1:
         lines = [f"{path} holds {len(found)} verdicts. Name one in its place:"]
         for file, each in found.items():
@@ -121,7 +122,7 @@ def _spec(folder: Path, model: str | None) -> RunSpec:
     """If `model` says where the run's code now is, that must be what it was trained with."""
     if not model:
         return read_spec(folder)
-    spec, device = relocated(read_spec(folder), model).model_copy(update={"format": 3}), pick_device("auto")
+    spec, device = relocated(read_spec(folder), model).model_copy(update={"format": 4}), pick_device("auto")
     if reason := difference(folder, probed(spec, device), device):
         raise BadInput(f"{folder} is not a run of {model}: {reason}")
     return spec
@@ -185,7 +186,7 @@ def _task_runs(
     specs: list[RunSpec], results: list[Result], model: schema.ModelSource, rules: TaskRules
 ) -> schema.TaskRuns:
     """One task's file. Measurements that the user added to the suite's are left out."""
-    fixed = rules.spec(model.mixers[0]).train
+    fixed, longer = rules.spec(model.mixers[0]).train, rules.task.longer
     ess = fixed.model_dump(mode="json", include=set(ESS_KEYS))
     if any(result.status == "ok" and not ess.items() <= result.train.items() for result in results):
         raise BadInput("a board has ESS as its suite measures it: repeat `eval` without your train.ess_* settings")
@@ -195,8 +196,9 @@ def _task_runs(
             **result.memory.model_dump(include={"ess", "tss", "total_tss"}),
             id=spec.with_model(source_hash=model.source_hash, behaviour="").id,
             lr=spec.train.lr,
-            score=result.score,
-            rungs=[rung.score for rung in result.rungs],
+            score=result.part(longer).score,
+            rungs=[rung.score for rung in result.part(longer).rungs],
+            primed=result.primed,
             score_at_length={n: score for n, score in result.score_at_length.items() if int(n) in fixed.eval_lengths},
         )
         for spec, result in zip(specs, results, strict=True)
@@ -205,11 +207,12 @@ def _task_runs(
     has_state = size.state is not None and not rules.ladder.single
     timings = [result.throughput for result in results if result.throughput and result.throughput.alone]
     return schema.TaskRuns(
-        format=1,
+        format=2,
         **recorded_settings(specs[0].with_train(**{key: getattr(fixed, key) for key in MEASUREMENTS})),
         options=[part.model_dump(mode="json")["options"] for part in specs[0].model.parts],
         parameters=size.parameters,
-        state=schema.State(**size.model_dump(exclude={"parameters"})) if has_state else None,
+        parameter_budget=size.budget,
+        state=schema.State(**size.model_dump(include={"state", "lower_bound"})) if has_state else None,
         speed=schema.Speed.of(timings[0]) if timings else None,
         runs=runs,
     )

@@ -61,7 +61,7 @@ def beside(own: list[Score], names: str | None, at_all_sizes: bool = False) -> l
                 if score.task.column in wanted or (at_all_sizes and is_frontier(suite)):
                     columns.setdefault(score.task.column, score)
     for columns in found.values() if at_all_sizes else ():
-        for fingerprint in [fingerprint for fingerprint, variant in columns if variant]:
+        for fingerprint in [s.task.fingerprint for s in columns.values() if s.task.variant and not s.task.longer]:
             columns.pop((fingerprint, ""), None)  # It is one of the sizes.
     able = [name for name, columns in found.items() if columns]
     asked = able if fold(names) == "all" else [choose(n, found, "baseline") for n in names.split(",") if n.strip()]

@@ -237,14 +237,14 @@ def _size_cell(row: Sequence[Score], what: str) -> Cell:
 
 def _without_task(score: Score) -> Score:
     """With the parameters of its blocks alone, and only a state that is the same at every length."""
-    from seqbench_baselines.backbones import Backbone, Interface
+    from seqbench_baselines.backbones import Backbone, Interface, parameter_count
 
     parameters, size = None, score.size
     if score.task.spec and size.parameters and "model.backbone" in score.model.budget:
         task = score.task.spec.load()
         config = BackboneConfig(**section(score.model.budget, "model"))
         ends = Backbone([], Interface(task.tokens, task.channels, task.outputs, task.bottleneck), config)
-        parameters = size.parameters - sum(weight.numel() for weight in ends.parameters())
+        parameters = size.parameters - parameter_count(ends)
     fixed = any(run.memory.state and run.memory.state.grows is False for run in score.runs)
     state = size.state if fixed else None
     return score._replace(size=Size(parameters=parameters, state=state, lower_bound=size.lower_bound))

@@ -140,6 +140,7 @@ def _states(scores: Sequence[Score], swept_only: bool = True) -> Iterator[Point]
     merged = [
         s._replace(task=s.task._replace(variant="", name=s.task.name.rpartition("-")[0])) if s.task.variant else s
         for s in scores
+        if not s.task.longer
     ]
     names, counts = task_names(merged), Counter((score.model.name, score.task.column) for score in merged)
     swept = {column for (_, column), count in counts.items() if count > 1 and swept_only} or set(names)

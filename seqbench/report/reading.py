@@ -12,6 +12,7 @@ from typing import Any
 from seqbench.core.errors import BadInput
 from seqbench.records.entry import SOURCE, Entry
 from seqbench.records.folder import read_spec
+from seqbench.records.ladder import LONGER
 from seqbench.records.result import Result
 from seqbench.records.spec import MEASUREMENTS, LadderSpec, TaskSpec, TrainConfig
 from seqbench.records.verdict import Finished, Size, TaskVerdict, best_rate
@@ -36,7 +37,7 @@ def _budget(backbone: Mapping[str, Any], train: Mapping[str, Any]) -> dict[str, 
 
 def _seed(run: Result) -> Seed:
     rungs, memory = [rung.score for rung in run.rungs], run.memory
-    return Seed(run.score, rungs, run.score_at_length, memory.ess, memory.tss, memory.total_tss, run)
+    return Seed(run.score, rungs, run.score_at_length, memory.ess, memory.tss, memory.total_tss, run, run.primed)
 
 
 def _fingerprint(run: Result) -> str:
@@ -44,16 +45,18 @@ def _fingerprint(run: Result) -> str:
 
 
 def _with_rungs(task: Task, ladder: Ladder | LadderSpec) -> Task:
-    levels, trained = [rung.level for rung in ladder.tested], [rung.trained for rung in ladder.tested]
+    rungs = [rung for rung in ladder.tested if rung.longer == task.longer]
+    levels, trained = [rung.level for rung in rungs], [rung.trained for rung in rungs]
     return task._replace(levels=levels, trained=trained, unit=ladder.unit)
 
 
-def _score_of(runs: Sequence[Result]) -> Score:
+def _score_of(runs: Sequence[Result], longer: bool = False) -> Score:
     """Of runs that differ only in their seeds."""
-    first = runs[0]
+    first, runs = runs[0], [run.part(longer) for run in runs]
     task = Task(first.label, _fingerprint(first), "", first.metric, first.floor, first.task)
     if first.ladder:
-        task = _with_rungs(task._replace(name=first.ladder.name), first.ladder)
+        variant = f"{first.ladder.name}-{LONGER}" if longer else ""
+        task = _with_rungs(task._replace(name=variant or first.ladder.name, variant=variant), first.ladder)
     model = Model(first.model.name, budget=_budget(first.model.params, first.train))
     return Score(model, task, [_seed(run) for run in runs], first.train["lr"], Size.of(runs))
 
@@ -86,9 +89,10 @@ def of_runs(runs: Iterable[Result]) -> Iterator[Score]:
             by_rate = grouped((run for run, _ in same), lambda run: float(run.train["lr"]))
             chosen = _chosen_rate(by_rate)
             for rate, seeds in by_rate.items():
-                score = _score_of(sorted(seeds, key=lambda run: run.seed))
-                model = score.model._replace(options=same[0][1])
-                yield score._replace(model=model, chosen=rate == chosen, one_rate=len(by_rate) == 1)
+                for longer in dict.fromkeys([False, seeds[0].has_longer]):
+                    score = _score_of(sorted(seeds, key=lambda run: run.seed), longer)
+                    model = score.model._replace(options=same[0][1])
+                    yield score._replace(model=model, chosen=rate == chosen, one_rate=len(by_rate) == 1)
 
 
 def _arguments(model: str, options: Mapping[str, Any], backend: object) -> list[str]:
@@ -114,7 +118,8 @@ def _of_task(task: TaskVerdict, results: Mapping[str, Result], model: Model, sui
     seeds = []
     for place, (score, run) in enumerate(zip(task.scores, runs, strict=True)):
         seed = _seed(run) if run else Seed(score)
-        seeds.append(seed._replace(score=score, rungs=(ladder and ladder.scores[place]) or ()))
+        rungs, primed = (ladder.scores[place] or (), place not in ladder.unprimed) if ladder else ((), True)
+        seeds.append(seed._replace(score=score, rungs=rungs, primed=primed))
     about, size = Task(task.task, task.task, "", task.metric, task.floor), Size()
     if found := [run for run in runs if run]:
         known = _score_of(found)
@@ -194,9 +199,9 @@ def of_entry(entry: Entry, rates: Mapping[str, float] = {}, only: Container[str]
         found[listed.key] = Score(
             model._replace(budget=_budget(_USUAL_BACKBONE | record.backbone, record.train)),
             suite_task(submission.suite, listed)._replace(fingerprint=record.fingerprint),
-            [Seed(run.score, run.rungs, run.score_at_length, run.ess, run.tss, run.total_tss) for run in runs],
+            [Seed(r.score, r.rungs, r.score_at_length, r.ess, r.tss, r.total_tss, primed=r.primed) for r in runs],
             runs[0].lr,
-            Size(parameters=record.parameters, **(record.state.model_dump() if record.state else {})),
+            Size(parameters=record.parameters, budget=record.parameter_budget, **dict(record.state or {})),
             one_rate=rate is not None,
         )
     return found

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from seqbench.records.ladder import Reach, reach
+from seqbench.records.ladder import LONGER, Reach, reach
 from seqbench.records.result import Result
 from seqbench.records.spec import TaskSpec
 from seqbench.records.verdict import Size, mean, mean_and_spread
@@ -69,6 +69,11 @@ class Task(NamedTuple):
         return self.name.partition("/")[0]
 
     @property
+    def longer(self) -> bool:
+        """Whether it is the part of a ladder that measures length generalization."""
+        return self.variant.endswith(f"-{LONGER}")
+
+    @property
     def column(self) -> Column:
         """Scores can be compared if this is the same."""
         return self.fingerprint, self.variant
@@ -84,6 +89,8 @@ class Seed(NamedTuple):
     tss: float | None = None
     total_tss: float | None = None
     run: Result | None = None
+    primed: bool = True
+    """False if it never solved one of the ladder's primers."""
 
 
 class Rung(NamedTuple):
@@ -179,6 +186,14 @@ class Score(NamedTuple):
         if levels := [f"{rung.level:g}" for rung in self.rungs if rung.seeds.count(None) > failed]:
             found.append(f"failed with no score at {', '.join(levels)} {self.task.unit}")
         return ", ".join(found) or None
+
+    @property
+    def remarks(self) -> list[str]:
+        """What is no failure, and yet bears on the score."""
+        count, size = sum(not seed.primed for seed in self.seeds), self.size
+        who = f" on {count} of {len(self.seeds)} seeds" if len(self.seeds) > 1 else ""
+        found = [f"never solved its primer{who}"] if count else []
+        return found + ([f"over the budget of {size.budget:,} parameters"] if size.is_over_budget else [])
 
     def measured(self, figure: str) -> float | None:
         """The mean of "ess", "tss" or "total_tss" over the runs that finished."""

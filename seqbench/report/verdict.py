@@ -39,6 +39,9 @@ def _caveats(verdict: Verdict, scores: Sequence[Score], rivals: Sequence[str]) -
         yield f"This suite has no results of {listed(missing)} to compare with."
     if failed := [f"{score.task.key} ({score.failure})" for score in scores if score.failure]:
         yield f"A failed run or rung counts as guessing, which lowers its score on {listed(failed)}."
+    if over := [score.size for score in scores if score.size.is_over_budget]:
+        most = max((size.parameters or 0) / (size.budget or 1) for size in over)
+        yield f"It is over the budget: even with the smallest MLPs, it has up to {most:.2f} times the parameters."
     for task, reason in verdict.left_out.items():
         yield f"{task} is left out, as {reason}."
     known = len(load_suite(verdict.suite).tasks) if verdict.suite in suite_names() else 0
@@ -77,7 +80,7 @@ def _ladder_table(verdict: Verdict, scores: Sequence[Score], places: bool) -> Ta
         ]
         cost = [score.size.parameters, speed.train_tokens_per_s if speed else None, f"{score.lr:g}"]
         rows.append([*result, score.reach.text(score.task.unit), *memory, *cost])
-        said = ["the best rate is at the grid's edge" if judged.at_edge else None, score.failure]
+        said = ["the best rate is at the grid's edge" if judged.at_edge else None, score.failure, *score.remarks]
         notes.append(", ".join(filter(None, [*said, f"timed on {speed.place}" if speed and places else None])))
     header = ["ladder", "ability", "score", "spread", "reach", "ESS", "TSS", "used", "state", "parameters", "tokens/s"]
     return with_notes([*header, "learning rate"], rows, notes)
@@ -105,13 +108,26 @@ def _published_table(scores: Sequence[Score], metric: str) -> Table:
     return with_notes(header, [*rows, ["mean", len(scores), mean(means)]], [*notes, ""])
 
 
+def _alone(finished: Finished, rivals: dict[str, list[Score]], more: Sequence[Score] = ()) -> dict[str, list[Score]]:
+    """By name, the scores of a hybrid's recurrences by themselves."""
+    found = {}
+    for part in finished.verdict.alone:
+        if isinstance(part, Verdict):
+            own = of_verdict(finished._replace(verdict=part), name := model_label(part))
+            found[name] = with_usual_noise(fullest(score, more) for score in own)
+        elif part in rivals:
+            found[part] = rivals[part]
+    return found
+
+
 def sections(finished: Finished, label: str, places: bool = False, more: Sequence[Score] = ()) -> Iterator[Section]:
     """`more` has further seeds, of the layer or of baselines."""
     verdict, scores = finished.verdict, with_usual_noise(fullest(score, more) for score in of_verdict(finished, label))
     unlike, seeds = _other_depth(verdict.suite, scores), min(len(score.seeds) for score in scores)
     rivals = {} if unlike else rivals_of(scores, more)
     or_more = " or more" if any(len(score.seeds) > seeds for score in scores) else ""
-    found, ranked = words.judged(scores, rivals), verdict.ranked and not unlike
+    alone = _alone(finished, rivals, more)
+    found, ranked = words.judged(scores, rivals, alone), verdict.ranked and not unlike
     yield Section(
         number(f"{label} on {verdict.suite}, from {counted(seeds, 'seed')}{or_more}{'' if ranked else ' (unranked)'}"),
         _ladder_table(verdict, scores, places) if scores[0].rungs else task_table(verdict, scores),
@@ -143,8 +159,9 @@ def picture(finished: Finished, label: str) -> "Figure | None":
     if not own[0].rungs:
         return None
     rivals = rivals_of(own)
+    rivals |= (alone := _alone(finished, rivals))
     others = sorted(rivals.keys() - {*HEADLINE, CONTROL}, key=lambda name: (-overall(rivals[name]).mean, name))
-    named = [name for name in (*HEADLINE, *others) if name in rivals][:_NAMED_LINES]
+    named = [name for name in dict.fromkeys([*HEADLINE, *alone, *others]) if name in rivals][:_NAMED_LINES]
     label = f"{label} (this run)" if label in rivals else label
     scores = []
     for name, theirs in {label: own, **rivals}.items():

@@ -12,6 +12,8 @@ from seqbench.report.stats import TIE, Interval, Outcome
 from seqbench.report.table import OVERALL, Score, abilities, gap, grouped, overall
 from seqbench.report.tables import Table, listed, number
 
+ByName = Mapping[str, Sequence[Score]]
+
 _COLUMNS = 110
 _LARGER = 1.05  # A size counts as larger from this ratio on.
 _LEAST_LEAD = 0.005
@@ -28,7 +30,8 @@ _MEANINGS = {
     "fixed kernels": "moving inputs by a fixed rule, such as a delay",
     "routing by content": "picking out inputs by what they hold",
     "state tracking": "following a state that each step changes, such as parity",
-    "composition": "chaining several steps, such as along a path",
+    "composition": "chaining several steps, such as from one variable to the next",
+    "length generalization": "doing the same on inputs longer than it trained on",
     OVERALL: "the mean of those above",
 }
 
@@ -39,12 +42,14 @@ class Match(NamedTuple):
     rival: Score
     gap: Interval
     is_best: bool
+    is_own: bool
+    """Whether it is the recurrence of the layer, which is a hybrid."""
 
 
 class Ability(NamedTuple):
     own: Score
     matches: list[Match]
-    """With attention, DLR and GLA, and with the best baseline."""
+    """With attention, DLR and GLA, with a hybrid's own recurrence, and with the best baseline."""
 
     @property
     def name(self) -> str:
@@ -79,15 +84,16 @@ def _with_overall(scores: Sequence[Score]) -> dict[str, Score]:
     return found | {OVERALL: overall(scores)} if len(found) > 1 else found
 
 
-def judged(own: Sequence[Score], rivals: Mapping[str, Sequence[Score]]) -> list[Ability]:
-    """Each ability, and then all of them together if there are several."""
-    theirs = {name: _with_overall(scores) for name, scores in rivals.items() if name != CONTROL}
+def judged(own: Sequence[Score], rivals: ByName, alone: ByName) -> list[Ability]:
+    """Each ability, and then all of them together if there are several. `alone` has a hybrid's recurrences."""
+    theirs = {name: _with_overall(scores) for name, scores in {**rivals, **alone}.items() if name != CONTROL}
     found = []
     for ability, score in _with_overall(own).items():
-        means = {name: scores[ability].mean for name, scores in theirs.items()}
+        means = {name: scores[ability].mean for name, scores in theirs.items() if name in rivals}
         best = max(means, key=means.__getitem__, default="")
-        shown = [theirs[name][ability] for name in dict.fromkeys([*HEADLINE, best]) if name in theirs]
-        found.append(Ability(score, [Match(rival, gap(score, rival), rival.model.name == best) for rival in shown]))
+        shown = {name: theirs[name][ability] for name in (*HEADLINE, *alone, best) if name in theirs}
+        matches = [Match(rival, gap(score, rival), name == best, name in alone) for name, rival in shown.items()]
+        found.append(Ability(score, matches))
     return found
 
 
@@ -114,9 +120,18 @@ def _sentences(name: str, found: Sequence[Ability]) -> list[str]:
     ]
 
 
+def _against_itself(found: Sequence[Ability]) -> Iterator[str]:
+    """For a hybrid, a sentence on each of its recurrences."""
+    own = [(ability.name, match) for ability in found[:-1] or found for match in ability.matches if match.is_own]
+    for name, pairs in grouped(own, lambda pair: pair[1].rival.model.name).items():
+        by_outcome = grouped(pairs, lambda pair: pair[1].gap.outcome())
+        parts = [f"{each} at {listed(a for a, _ in by_outcome[each])}" for each in _AGAINST if each in by_outcome]
+        yield f"Against {name} alone, it is {'; '.join(parts)}."
+
+
 def _on_trained(ability: Score) -> float:
     rungs = [[rung for rung in score.rungs if rung.trained] for score in ability.tasks]
-    return mean(mean(rung.mean or 0.0 for rung in trained) for trained in rungs) or 0.0
+    return mean(mean(rung.mean or 0.0 for rung in trained) for trained in rungs if trained) or 0.0
 
 
 def _larger(own: Score, rival: Score) -> Iterator[str]:
@@ -131,8 +146,9 @@ def _larger(own: Score, rival: Score) -> Iterator[str]:
 
 def _match_row(own: Score, match: Match) -> list[str]:
     rival, (value, low, high), outcome = match.rival, match.gap, match.gap.outcome()
-    notes = ["the best baseline at this"] if match.is_best else []
-    if outcome == "ahead" and own.tasks[0].rungs and _on_trained(own) - _on_trained(rival) < _LEAST_LEAD:
+    notes = ["its own recurrence"] * match.is_own + ["the best baseline at this"] * match.is_best
+    has_trained = any(rung.trained for score in own.tasks for rung in score.rungs)
+    if outcome == "ahead" and has_trained and _on_trained(own) - _on_trained(rival) < _LEAST_LEAD:
         notes.append("only on inputs longer than it trained on")
     if outcome == "ahead" and (sizes := list(_larger(own, rival))):
         notes.append(f"yours has {listed(sizes)}")
@@ -170,7 +186,8 @@ def _limits(whole: Ability) -> Iterator[str]:
 
 def opening(name: str, found: Sequence[Ability], caveats: Sequence[str]) -> str:
     """The three sentences, what limits them, and each ability's figures."""
-    parts = ["\n".join(map(paragraph, _sentences(name, found))), paragraph(" ".join([*caveats, *_limits(found[-1])]))]
+    sentences = [*_sentences(name, found), *_against_itself(found)]
+    parts = ["\n".join(map(paragraph, sentences)), paragraph(" ".join([*caveats, *_limits(found[-1])]))]
     rows = [_match_row(ability.own, match) for ability in found for match in ability.matches]
     lines = iter(Table(["", "yours", "theirs", "gap [95% interval]", ""], rows).text().splitlines())
     header, blocks = next(lines), []

@@ -127,7 +127,7 @@ def _run_trials(runner: Runner, suite: Suite, trials: list[Trial]) -> list[TaskV
         validation = {spec.train.lr: results[spec.id].validation for spec in grid}
         seeds = [results[spec.id] for spec in chosen]
         folders = [runner.folders.of(spec).folder.name for spec in (*grid, *chosen[1:])]
-        tasks.append(judge(trial.entry.label, trial.entry.group, validation, seeds, folders))
+        tasks.append(judge(trial.entry.label, trial.entry.group, validation, seeds, folders, trial.entry.longer))
     return tasks
 
 

@@ -4,10 +4,12 @@ import json
 import shutil
 from collections import Counter
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 import torch
 
+import seqbench
 from seqbench.layers.build import build_model
 from seqbench.records.shipped import shipped_entries
 from seqbench.report import baselines
@@ -18,6 +20,7 @@ from seqbench_baselines.registry import MIXERS
 from tests.seqbench.leaderboard.conftest import editing, ship
 
 CPU = Machines("cpu")
+OFF_IN_V1 = ("conv_skip", "equal_parameters")
 
 
 @pytest.mark.parametrize(
@@ -53,7 +56,8 @@ def test_a_suite_is_frozen_with_its_rungs_and_its_choice_of_rate(name, digest):
         for entry, spec, grid in plan_suite(suite, model, {}, CPU):
             rows = (spec.ladder or spec.task).fingerprint
             train = spec.train.model_dump(exclude_defaults=True)
-            settings.append([entry.key, entry.group, rows, spec.model.params, train, [*grid]])
+            params = {key: value for key, value in spec.model.params.items() if value or key not in OFF_IN_V1}
+            settings.append([entry.key, entry.group, rows, params, train, [*grid]])
     assert hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16] == digest
 
 
@@ -144,3 +148,65 @@ def test_a_ladder_on_which_a_layer_takes_no_rung_is_left_out(cli, tiny_suite, in
     assert "selective-copy is left out, as it takes no trained rung: it raised AssertionError" in " ".join(out.split())
     code, _, err = cli("eval", "--model", model, "--suite", "look", "--out", "s", "--only", "selective-copy")
     assert (code, "AssertionError: whole chunks" in err) == (1, True)
+
+
+@pytest.fixture
+def enter(cli, tiny_suite, inline, brief):
+    """Run rungs-v2, which has a primer and longer rungs, and submit it. Return what `eval` prints."""
+
+    def run(model, name, *flags):
+        code, out, err = cli("eval", "--model", model, "--suite", "rungs-v2", "--out", name, *flags)
+        assert code == 0, err
+        code, _, err = cli("leaderboard", "submit", name, "--name", name, "--author", "A")
+        assert code == 0, err
+        return " ".join(out.split())
+
+    return run
+
+
+def test_longer_rungs_are_an_ability_of_their_own_from_the_same_runs(cli, enter):
+    out = enter("dlr", "dlr")
+    runs = seqbench.load_results("dlr").to_pylist()
+    swaps = [run for run in runs if run["task"] == "swaps ladder"]
+    entry = json.loads(Path("leaderboard/submissions/rungs-v2/dlr/submission.json").read_text())
+    assert (len(runs), "length generalization (" in out, "never solved its primer on 2 of 2" in out) == (4, True, True)
+    for key, metric in (("swaps", "metrics.area"), ("swaps-longer", "metrics.longer_area")):
+        assert entry["tasks"][key]["mean"] == pytest.approx(fmean(run[metric] for run in swaps))
+    assert entry["score"] == pytest.approx(fmean(task["mean"] for task in entry["tasks"].values()))
+    assert cli("leaderboard", "build", "--out", "site").code == 0
+    assert any("never solved its primer" in page.read_text() for page in Path("site").rglob("*.html"))
+
+    shutil.copytree("leaderboard/submissions/rungs-v2/dlr", "draft")
+    with editing("draft/tasks/swaps.json") as record:
+        record["parameter_budget"] *= 2
+    assert "parameter_budget is" in cli("leaderboard", "validate", "draft").err
+
+
+def test_a_layer_over_the_budget_runs_and_is_marked(cli, enter, layer_file):
+    model = layer_file("def forward(self, x): return x * self.w.mean()", "self.w = torch.nn.Parameter(torch.ones(999))")
+    assert "It is over the budget" in enter(model, "large")
+    assert cli("leaderboard", "build", "--out", "site").code == 0
+    assert "large has more parameters than the suite" in Path("leaderboard/README.md").read_text()
+    assert "over the budget" not in enter("none", "none")
+
+
+def test_a_hybrid_is_ranked_and_compared_with_attention_and_its_own_recurrence(cli, enter, layer_file, monkeypatch):
+    for name in ("attention", "dlr"):
+        enter(name, name)
+    ship(monkeypatch)
+    out = enter("dlr,attention", "dlr+attention")
+    assert ("unranked" in out, "Against dlr alone" in out, out.count("its own recurrence")) == (False, True, 4)
+    assert set(seqbench.load_results("dlr+attention")["model"].to_pylist()) == {"dlr,attention"}
+
+    model = layer_file(
+        "def forward(self, x): return self.gain * x.cumsum(1)", "self.gain = gain", signature="width, gain=1.0"
+    )
+    out = enter(f"{model},attention", "mine", "--set", "model.gain=0.5", "--set", "model.heads=1")
+    assert ("Against Mine gain=0.5 alone" in out, " attention 0." in out) == (True, True)
+    assert "Against Mine gain=0.5 alone" in " ".join(cli("report", "mine").out.split())
+    alone = [run for run in seqbench.load_results("mine").to_pylist() if run["model"] == "Mine"]
+    assert [run["model.params.gain"] for run in alone] == [0.5] * 4
+    assert (
+        len(json.loads(Path("leaderboard/submissions/rungs-v2/mine/submission.json").read_text())["model"]["mixers"])
+        == 2
+    )
