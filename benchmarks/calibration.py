@@ -1,6 +1,7 @@
-"""The runs that admit a ladder to ladder-v1, and the figure for each rule. It reads validation scores only.
+"""The runs that admit ladder-v2, and the figure for each of its rules. It scores validation rows only.
 
-`python -m benchmarks.calibration OUT [STAGE...]` resumes its runs in OUT, and takes some hours on 2 cores.
+`python -m benchmarks.calibration OUT [STAGE...]` resumes its runs in OUT, and takes some hours on 2 cores. It takes
+the rates, and the orders that are decided, from the nine layers' entries on the board.
 """
 
 import argparse
@@ -8,29 +9,29 @@ import functools
 import itertools
 import math
 from pathlib import Path
-from statistics import fmean, median, stdev
-from typing import NamedTuple
+from statistics import fmean, stdev
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
 
 import seqbench
 from benchmarks.timing import show
-from seqbench_generators.scoring import normalized
+from seqbench.layers.resolve import resolve
+from seqbench.records.ladder import area
+from seqbench.report.baselines import baselines
+from seqbench.report.stats import spearman
+from seqbench.report.table import abilities, gap, overall
+from seqbench.runner.machines import Machines, running
+from seqbench.runner.suites import load_suite
+from seqbench.tasks.ladders import load_ladder
 
-LAYERS = {"attention": {}, "dlr": {}, "gla": {}, "deltanet": {"model.negative": True}, "none": {}}
-FOUR = list(LAYERS)[:4]
-LEFT_OUT = ["listops", "hops", "modular-arithmetic", "s3", "compression", "context-shift", "pathfinder"]
-SUITE, SEEDS = "ladder-v1", [0, 1, 2]
-AS_IN_THE_SUITE = {"train.precision": "fp32", "train.threads": 1}
+BLOCKS = ["mamba2-block", "gated-deltanet-block"]
+NINE = ["attention", "dlr", "gla", "deltanet-negative", "gla-block", "mlstm", *BLOCKS, "none"]
+SUITE, FRONTIER, MACHINES = load_suite("ladder-v2"), load_suite("frontier-v2"), Machines("cpu")
+LEFT_OUT = {"mips": "mips", "RegBench": Path(__file__).with_name("regbench.toml")}
 UNMEASURED = {"train.state_budget": 0, "train.ess_budget": 0}
-
-
-class Climbed(NamedTuple):
-    """One layer on one ladder of the suite, at the rate that the suite chose."""
-
-    ability: str
-    rate: float
-    at_edge: bool
-    steps: int
-    areas: list[float]
 
 
 def torch_start(width):
@@ -40,102 +41,153 @@ def torch_start(width):
     return layer
 
 
-def validation_area(result):
-    """Over every rung, as the test's is."""
-    scores = [0.0 if rung.validation is None else normalized(rung.validation, rung.floor) for rung in result.rungs]
-    return fmean(scores) if scores else 0.0
+class OneMatrix(nn.Module):
+    """The same, with q, k and v stored as one matrix."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.gla, self.qkv = torch_start(width), nn.Linear(width, 3 * width, bias=False)
+        for place, name in enumerate(["to_queries", "to_keys", "to_values"]):
+            delattr(self.gla, name)
+            setattr(self.gla, name, functools.partial(self.third, place))
+
+    def third(self, place, x):
+        return F.linear(x, self.qkv.weight.chunk(3)[place])
+
+    def forward(self, x):
+        return self.gla(x)
 
 
-@functools.cache
-def in_suite(out, name):
-    """By ladder."""
-    verdict = seqbench.evaluate(name, settings=LAYERS[name], suite=SUITE, out=out / name, device="cpu")
-    results, found = {result.id: result for result in verdict.results}, {}
-    for task in verdict.tasks:
-        seeds = [results[key] for key in task.chosen]
-        areas = [validation_area(result) for result in seeds]
-        found[task.task] = Climbed(task.group, task.lr, task.at_edge, seeds[0].train["steps"], areas)
-    return found
+def validation_area(run, longer):
+    rungs = run.part(longer).rungs
+    return area([rung.validation for rung in rungs], [rung.floor for rung in rungs]) if rungs else 0.0
 
 
-def mean_area(out, model, ladder, settings, seeds=(0,)):
-    """Of runs outside the suite."""
-    grid = {"ladders": [ladder], "seeds": list(seeds)}
-    settings = AS_IN_THE_SUITE | UNMEASURED | LAYERS.get(model, {}) | settings
-    return fmean(map(validation_area, seqbench.evaluate(model, settings=settings, sweep=grid, out=out, device="cpu")))
+def specs_of(name, ladder, settings, model=None, seeds=3):
+    mixer = name.removesuffix("-negative")
+    given = settings | UNMEASURED | ({"model.negative": True} if mixer != name else {})
+    return [resolve(model or mixer, ladder, given, seed, MACHINES.local_device()) for seed in range(seeds)]
 
 
-def overall(out, areas):
-    """From each ladder's area: the mean over abilities of the mean over their ladders."""
-    by_ability = {}
-    for ladder, climbed in in_suite(out, "gla").items():
-        by_ability.setdefault(climbed.ability, []).append(areas[ladder])
-    return fmean(map(fmean, by_ability.values()))
+def trained(out, specs):
+    """Their results and folders."""
+    with running(out, MACHINES, specs) as runner:
+        runner.train(specs)
+        return [(runner.results[spec.id], runner.folders.of(spec).folder) for spec in specs]
 
 
-def separation(means):
-    best = max(means[name] for name in FOUR)
-    return [best - min(means[name] for name in FOUR), best - means["none"]]
+def validated(out, name, model=None, settings={}, longer_by=1, seeds=3, suite=SUITE):  # noqa: B006
+    """The entry's scores with validation areas in place of the test's, or those of a changed model at its rates."""
+    scores, specs = baselines(suite.name)[name], []
+    for task in suite.tasks:
+        given = suite.settings(task) | {"train.lr": scores[task.key].lr} | settings
+        specs += specs_of(name, task.load(), given, model, seeds)
+    runs = iter(trained(out, [spec.with_train(steps=longer_by * spec.train.steps) for spec in specs]))
+    return [
+        score.with_scores([validation_area(next(runs)[0], score.task.longer) for _ in range(seeds)])
+        for score in scores.values()
+    ]
 
 
-def screen(out):
-    """The built-in ladders that the suite lacks, on one seed at the middle rate."""
+def over_noise(cells):
+    """The spread of the layers over the noise of a score. A cell is the areas of a layer's seeds."""
+    return stdev(map(fmean, cells)) / math.sqrt(fmean(stdev(cell) ** 2 / len(cell) for cell in cells))
+
+
+def rule_one_row(name, cells):
+    areas = [f"{fmean(cell):.2f} ± {stdev(cell):.2f}" for cell in cells]
+    return [name, *areas, f"{over_noise(cells):.1f}", f"{over_noise(cells[:-1]):.1f}"]
+
+
+def steady(out):
+    for suite in (SUITE, FRONTIER):
+        columns = list(zip(*(validated(out, name, suite=suite) for name in NINE), strict=True))
+        rows = [rule_one_row(cells[0].task.key, [cell.counted for cell in cells]) for cells in columns]
+        show(f"Rule 1 on {suite.name}", ["Ladder", *NINE, "Over noise", "Without none"], rows)
+        wide = [cell for cells in columns for cell in cells if max(cell.counted) - min(cell.counted) > 0.15]
+        rows = [[cell.model.name, cell.task.key, f"{cell.lr:g}", *cell.counted] for cell in wide]
+        title = f"Seeds differ by over 0.15 in {len(wide)} of {len(NINE) * len(columns)} cells"
+        show(title, ["Layer", "Ladder", "Rate", "Seed 0", "Seed 1", "Seed 2"], rows)
+
+
+@torch.no_grad()
+def accuracy(model, task):
+    inputs, targets = (torch.from_numpy(array.astype("int64")) for array in task.batch("validation", count=128))
+    return (model(inputs).argmax(-1) == targets)[targets >= 0].float().mean().item()
+
+
+def heads(out):
+    """What Gated DeltaNet's seeds learnt: the accuracy on a middle rung as each head's values are zeroed."""
+    rows, name = [], "gated-deltanet-block"
+    for task in SUITE.only(["recall", "copy"]).tasks:
+        settings = SUITE.settings(task) | {"train.lr": baselines(SUITE.name)[name][task.key].lr}
+        rung = task.load().rungs[3].task
+        for run, folder in trained(out, specs_of(name, task.load(), settings)):
+            model = seqbench.load_model(folder)
+            row = [task.key, run.seed, validation_area(run, False), accuracy(model, rung)]
+            for block, kept in itertools.product(model.blocks, torch.eye(2).flip(0).repeat_interleave(16, 1)):
+                with block.mixer.to_values.register_forward_hook(lambda _, __, values, kept=kept: values * kept):
+                    row.append(accuracy(model, rung))
+            rows.append(row)
+    without = [f"Without layer {layer}, head {head}" for layer in (0, 1) for head in (0, 1)]
+    show("Gated DeltaNet's heads", ["Ladder", "Seed", "Area", "Accuracy", *without], rows)
+
+
+def show_gains(title, changes):
+    figures = [(text, overall(before), overall(after)) for text, before, after in changes]
+    show(title, ["Change", "Before", "After", "Gain"], [[t, b.mean, a.mean, str(gap(a, b))] for t, b, a in figures])
+
+
+def convolution(out):
+    changes = [(name, validated(out, name), validated(out, name, settings={"model.short_conv": 0})) for name in BLOCKS]
+    show_gains("Rule 2: without the backbone's convolution", changes)
+
+
+def weights(out):
+    torchs, joined = (validated(out, "gla", f"{__file__}:{model}") for model in ("torch_start", "OneMatrix"))
+    changes = [("torch's start", validated(out, "gla"), torchs), ("that, with one matrix", torchs, joined)]
+    show_gains("Rule 2: GLA as a user might write it", changes)
+
+
+def ability_means(out):
+    found = [abilities(validated(out, name)) for name in NINE]
+    return {ability: np.array([own[ability].mean for own in found]) for ability in found[0]}
+
+
+def distinct(out):
+    means = ability_means(out)
+    rows = [
+        [name, *(f"{spearman(own, other):.2f}" for other in means.values()), int((own >= 0.97).sum())]
+        for name, own in means.items()
+    ]
+    show("Rule 3", ["Ability", *means, "Layers within 0.03 of 1"], rows)
+
+
+def left_out(out):
+    """Three seeds at the middle rate."""
+    rows, means = [], ability_means(out)
+    settings = SUITE.settings(SUITE.tasks[0]) | {"train.lr": SUITE.rates[1]}
+    for label, ladder in LEFT_OUT.items():
+        runs = trained(out, [spec for name in NINE for spec in specs_of(name, load_ladder(ladder), settings)])
+        cells = np.reshape([validation_area(run, False) for run, _ in runs], (len(NINE), -1))
+        alike = sorted(((spearman(cells.mean(1), own), name) for name, own in means.items()), reverse=True)
+        rows.append([*rule_one_row(label, cells.tolist()), ", ".join(f"{name} {rho:.2f}" for rho, name in alike[:2])])
+    show("Left out", ["Ladder", *NINE, "Over noise", "Without none", "Most alike"], rows)
+
+
+def settled(out):
+    usual = {name: abilities(baselines(SUITE.name)[name].values()) for name in NINE}
+    longer = {name: abilities(validated(out, name, longer_by=3, seeds=1)) for name in NINE}
     rows = []
-    for ladder in LEFT_OUT:
-        means = {name: mean_area(out / "screen", name, ladder, {"train.lr": 1e-2}) for name in LAYERS}
-        rows.append([ladder, *means.values(), *separation(means)])
-    show("Not in the suite", ["Ladder", *LAYERS, "Best - worst", "Best - none"], rows)
+    for key in usual["none"]:
+        pairs = itertools.permutations(NINE, 2)
+        decided = [(a, b) for a, b in pairs if gap(usual[a][key], usual[b][key]).outcome() == "ahead"]
+        passed = [f"{b} passes {a}" for a, b in decided if longer[b][key].mean >= longer[a][key].mean]
+        rows.append([key, *(f"{longer[name][key].mean:.2f}" for name in NINE), len(decided), ", ".join(passed)])
+    show("Rule 4", ["Ability", *NINE, "Orders decided", "Not kept"], rows)
 
 
-def rules(out):
-    rows = []
-    for ladder in in_suite(out, "gla"):
-        means = {name: fmean(in_suite(out, name)[ladder].areas) for name in LAYERS}
-        spreads = {name: stdev(in_suite(out, name)[ladder].areas) for name in LAYERS}
-        cells = [f"{means[name]:.2f} ± {spreads[name]:.2f}" for name in LAYERS]
-        rows.append([ladder, *cells, *separation(means), median(spreads[name] for name in FOUR)])
-    show("Rules 1 and 2", ["Ladder", *LAYERS, "Best - worst", "Best - none", "Median spread"], rows)
-
-    rows = []
-    for name in LAYERS:
-        own = in_suite(out, name)
-        seeds = [overall(out, {ladder: climbed.areas[seed] for ladder, climbed in own.items()}) for seed in SEEDS]
-        solved = sum(fmean(climbed.areas) >= 0.98 for climbed in own.values())
-        edges = sum(climbed.at_edge for climbed in own.values())
-        rows.append([name, fmean(seeds), f"{stdev(seeds):.4f}", solved, edges])
-    show("Rules 3 and 6", ["Layer", "Overall", "Spread", "Ladders within 0.02 of 1", "Rates at an edge"], rows)
-
-
-def clearly_ahead(first, second):
-    return fmean(first) - fmean(second) > max(0.02, 2 * math.hypot(stdev(first), stdev(second)))
-
-
-def longer(out):
-    found, rows = {name: {} for name in FOUR}, []
-    for name in FOUR:
-        for ladder, climbed in in_suite(out, name).items():
-            settings = {"train.lr": climbed.rate, "train.steps": 3 * climbed.steps}
-            found[name][ladder] = mean_area(out / "longer", name, ladder, settings)
-    for ladder in found["gla"]:
-        areas = {name: in_suite(out, name)[ladder].areas for name in FOUR}
-        apart = [(a, b) for a, b in itertools.permutations(FOUR, 2) if clearly_ahead(areas[a], areas[b])]
-        passed = [f"{b} passes {a}" for a, b in apart if found[b][ladder] > found[a][ladder] + 0.005]
-        rows.append([ladder, *(found[name][ladder] for name in FOUR), len(apart), ", ".join(passed)])
-    rows.append(["overall", *(overall(out, found[name]) for name in FOUR), None, ""])
-    show("Rule 4: three times the steps", ["Ladder", *FOUR, "Pairs that were apart", "Reversed"], rows)
-
-
-def start(out):
-    ours, torchs = {}, {}
-    for ladder, climbed in in_suite(out, "gla").items():
-        ours[ladder] = fmean(climbed.areas)
-        torchs[ladder] = mean_area(out / "start", f"{__file__}:torch_start", ladder, {"train.lr": climbed.rate}, SEEDS)
-    rows = [[ladder, ours[ladder], torchs[ladder]] for ladder in ours]
-    rows.append(["overall", overall(out, ours), overall(out, torchs)])
-    show("Rule 5: GLA's start", ["Ladder", "Built-in", "torch's"], rows)
-
-
-STAGES = {"screen": screen, "rules": rules, "longer": longer, "start": start}
+STAGES = {stage.__name__: stage for stage in (steady, heads, distinct, left_out, convolution, weights, settled)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -1,14 +1,17 @@
 """Whole commands: how soon they answer, how much of their time is training, and what slows them."""
 
 import json
+import os
+import resource
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.timing import command, in_turns, run_parts, show
+from benchmarks.timing import command, in_new_process, in_turns, run_parts, show
 
 MQAR = ["eval", "--task", "mqar"]
+RELEASE = "2f3c06b"
 
 
 def start_up():
@@ -48,7 +51,35 @@ def quick_suite():
 
 
 def ranked_suite():
-    show_runs("A ranked verdict", ["eval", "--model", "gla", "--suite", "ladder-v1"])
+    show_runs("A ranked verdict", ["eval", "--model", "gla", "--suite", "ladder-v2"])
+
+
+def seconds_and_gb(words, env):
+    """The memory is that of the command's largest process."""
+    return command(*words, env=env), resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e9
+
+
+def beside_release():
+    """Each ranked suite goes on from its quick look, so its seconds are those of both commands."""
+    model = ["--model", "gated-deltanet-block"]
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run(["git", "clone", "-q", "--shared", Path(__file__).parents[1], f"{folder}/code"], check=True)
+        subprocess.run(["git", "-C", f"{folder}/code", "checkout", "-q", RELEASE], check=True)
+        paths = os.pathsep.join(f"{folder}/code/{part}" for part in ("", "baselines", "generators"))
+        sides = {"ladder-v2": {}, "ladder-v1": {"PYTHONPATH": paths}}
+        for env in sides.values():
+            command(*MQAR, *model, "--set", "train.steps=2", env=env)  # This compiles the kernels.
+        rows, taken = [], dict.fromkeys(sides, 0.0)
+        for look, target in (("ladder-quick", 0.7), (None, 0.8)):
+            memory = []
+            for suite, env in sides.items():
+                words = ["eval", *model, "--suite", look or suite, "--out", f"{folder}/{suite}"]
+                seconds, gb = in_new_process(seconds_and_gb, words, env)
+                taken[suite] += seconds
+                memory.append(gb)
+            now, then = taken.values()
+            rows.append([look or "the ranked suite", now, then, now / then, target, *memory])
+    show(f"Beside {RELEASE}", ["Suite", "Now, s", "Then, s", "Ratio", "Target", "Now, GB", "Then, GB"], rows)
 
 
 def compiling():
@@ -79,4 +110,4 @@ def busy():
 
 
 if __name__ == "__main__":
-    run_parts(start_up, one_run, compiling, busy, quick_suite, ranked_suite)
+    run_parts(start_up, one_run, compiling, busy, quick_suite, ranked_suite, beside_release)

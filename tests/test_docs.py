@@ -111,14 +111,14 @@ def test_from_a_ladder_s_file_to_its_rungs(cli):
 @pytest.mark.usefixtures("inline", "brief")
 def test_from_a_layer_s_file_to_a_latex_table_and_a_frontier(cli, tiny_suite):  # noqa: F811
     """With one rate, two seeds and two steps."""
-    suite = tiny_suite / "frontier-v1.toml"
+    suite = tiny_suite / "frontier-v2.toml"
     short = "steps = 2, evaluations = 1, validation_rows = 2, test_rows = 2, ess_budget = 0, state_budget = 0.01,"
-    changes = {"[3e-3, 1e-2, 3e-2]": "[1e-2]", "true\nseeds = [0, 1, 2]": "false\nseeds = [0, 1]"}
+    changes = {"[5e-3, 1e-2, 2e-2]": "[1e-2]", "true\nseeds = [0, 1, 2]": "false\nseeds = [0, 1]"}
     for old, new in (changes | {"train = {": f"train = {{ {short}"}).items():
         suite.write_text(suite.read_text().replace(old, new))
     follow(cli, "reports", "decaying.py")
     run(cli, ["seqbench check --model decaying.py:Decaying --task cummax --set model.width=8 --set task.seq_len=8"])
-    models = ["Decaying", "attention", "dlr", "gla", "based"]
+    models = ["Decaying", "attention", "dlr", "gla", "mlstm"]
     assert re.findall(r"^(\w+) & .*\\pm", Path("table.tex").read_text(), re.MULTILINE) == models
     assert re.findall(r"^recall,(\w+),", Path("frontier.csv").read_text(), re.MULTILINE) == sorted(
         models * 3, key=models.index

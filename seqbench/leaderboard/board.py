@@ -16,7 +16,7 @@ from seqbench.report.tables import Cell, Table, at_least
 from seqbench.runner.suites import Suite, load_suite, suite_names
 from seqbench_baselines.registry import MIXERS
 
-_FIRST = ("ladder-v1", "frontier-v1")
+_FIRST = ("ladder-v2", "frontier-v2")
 _LONGEST = "at longest length"
 _EASILY_MISTAKEN = ("gla", "gla-s6", "s6", "mamba2", "deltanet", "gated-deltanet")
 
@@ -120,6 +120,8 @@ class Board(NamedTuple):
     @property
     def notes(self) -> list[str]:
         failed = [f"{row.name} had failures, which count as 0 ({row.failures})." for row in self.rows if row.failures]
+        over = [row.name for row in self.rows if any(score.size.is_over_budget for score in row.scores.values())]
+        failed += [f"{name} has more parameters than the suite's budget." for name in over]
         models = {mixer.name for row in self.rows for mixer in row.entry.submission.model.mixers if not mixer.file}
         return failed + [f"{name}: {MIXERS[name].summary}." for name in _EASILY_MISTAKEN if name in models]
 

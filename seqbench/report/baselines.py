@@ -7,7 +7,7 @@ from seqbench.core.names import choose, fold
 from seqbench.records.shipped import shipped_entries
 from seqbench.report.reading import joined, of_entry
 from seqbench.report.stats import Noise, usual_noise
-from seqbench.report.table import Column, Score, fullest, grouped
+from seqbench.report.table import Column, Score, differing, fullest, grouped
 from seqbench.runner.suites import full_suite, is_frontier, suite_names
 
 HEADLINE = {"attention": "attention", "dlr": "DLR", "gla": "GLA"}
@@ -45,6 +45,12 @@ def rivals_of(own: Sequence[Score], at_hand: Sequence[Score] = ()) -> dict[str, 
     return grouped(scores, lambda score: score.model.name)
 
 
+def _trained_most_like(own: Score, offered: list[Score]) -> list[Score]:
+    """Those of one suite. Two versions of a suite can share a ladder's rows, and train other backbones on them."""
+    nearest = min(offered, key=lambda score: len(differing([own.model.budget, score.model.budget])))
+    return [score for score in offered if score.task.suite == nearest.task.suite]
+
+
 def beside(own: list[Score], names: str | None, at_all_sizes: bool = False) -> list[Score]:
     """`own`, and on its tasks the baselines that --against names. `at_all_sizes` adds a frontier's other widths."""
     if names is None or not own:
@@ -52,14 +58,17 @@ def beside(own: list[Score], names: str | None, at_all_sizes: bool = False) -> l
     wanted = {score.task.column: score for score in sorted(own, key=lambda score: len(score.seeds))}
     fingerprints = {fingerprint for fingerprint, _ in wanted}
     used = {full_suite(score.task.suite) for score in own if score.task.suite}
+    offered: list[Score] = []
     found: dict[str, dict[Column, Score]] = {}
     for suite in sorted(suite_names(), key=lambda name: name not in used):
         rates = _quick_rates(wanted.values(), suite)
         for name, entry in shipped_entries(suite).items():
-            columns = found.setdefault(name, {})
-            for score in of_entry(entry, rates, fingerprints).values():
-                if score.task.column in wanted or (at_all_sizes and is_frontier(suite)):
-                    columns.setdefault(score.task.column, score)
+            found.setdefault(name, {})
+            scores = of_entry(entry, rates, fingerprints).values()
+            offered += [s for s in scores if s.task.column in wanted or (at_all_sizes and is_frontier(suite))]
+    for column, same in grouped(offered, lambda score: score.task.column).items():
+        for score in _trained_most_like(wanted.get(column, same[0]), same):
+            found[score.model.name][column] = score
     for columns in found.values() if at_all_sizes else ():
         for fingerprint in [s.task.fingerprint for s in columns.values() if s.task.variant and not s.task.longer]:
             columns.pop((fingerprint, ""), None)  # It is one of the sizes.

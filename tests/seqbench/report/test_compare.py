@@ -10,6 +10,7 @@ import pytest
 
 from seqbench.records.shipped import shipped_entries
 from seqbench.records.verdict import Size
+from seqbench.report.baselines import baselines, beside
 from seqbench.report.compare import Comparison
 from seqbench.report.drawing import draw
 from seqbench.report.points import KINDS, Point
@@ -200,12 +201,20 @@ def test_a_ladder_s_run_meets_the_baselines_and_is_told_that_it_trained_less(cli
         flags=["--ladder", "recall"],
     )
     code, out, _ = cli("report", "run", "--against", "gla,dlr", "--plot", "f.pdf", "--figure", "frontier")
-    assert (code, "train.steps is 2 for gla and 2000 for gla (board), dlr." in out) == (0, True)
+    assert (code, "train.steps is 2 for gla and 900 for gla (board), dlr." in out) == (0, True)
     assert [point["series"] for point in table(Path("f.csv").read_text())] == [
         "gla",
         *["gla (board)"] * 3,
         *["dlr"] * 3,
     ]
+
+
+@pytest.mark.parametrize("suite", ["ladder-v1", "ladder-v2"])
+def test_a_ladder_meets_only_the_baselines_of_its_own_protocol(suite):
+    own = baselines(suite)["gla"]["copy"]
+    alone = own._replace(model=own.model._replace(name="Mine"), task=own.task._replace(suite=None))
+    rivals = {score.model.name: score.task.suite for score in beside([alone], "all")[1:]}
+    assert rivals == dict.fromkeys(shipped_entries(suite), suite)
 
 
 def test_a_quick_look_meets_the_baselines_at_its_rate_and_gives_way_to_the_suite(cli, tiny_suite, inline, monkeypatch):
@@ -215,10 +224,10 @@ def test_a_quick_look_meets_the_baselines_at_its_rate_and_gives_way_to_the_suite
         .replace('"reverse"', '"select"')
         .replace("1e-3, 3e-3, 1e-2", "1e-3, 1e-2, 2e-2")
     )
-    (tiny_suite / "ladder-v1.toml").write_text(ladders)
-    gla = shipped_entries("ladder-v1")["gla"]
+    (tiny_suite / "ladder-v2.toml").write_text(ladders)
+    gla = shipped_entries("ladder-v2")["gla"]
     assert gla.submission.tasks["select"].lr != 0.01
-    for suite, rate, seeds in (("ladder-quick", 0.01, 1), ("ladder-v1", gla.submission.tasks["select"].lr, 3)):
+    for suite, rate, seeds in (("ladder-quick", 0.01, 1), ("ladder-v2", gla.submission.tasks["select"].lr, 3)):
         assert cli("eval", "--model", "none", "--suite", suite, "--only", "select", "--out", "s").code == 0
         found = cells(cli, "s", "--against", "gla")
         assert (len(found), found["gla", "select"]["lr"], len(found["none", "select"]["seeds"])) == (2, rate, seeds)

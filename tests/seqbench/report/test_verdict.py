@@ -138,7 +138,7 @@ def test_a_quick_look_is_decided_by_the_full_suite_on_that_ability_alone():
         scores = [ladder(name, key, [0.5]) for key in ("parity", "swaps")]
         return overall(score._replace(task=score.task._replace(suite="ladder-quick")) for score in scores)
 
-    wanted = "seqbench eval --model Mine --suite ladder-v1 --only parity --only swaps --out out"
+    wanted = "seqbench eval --model Mine --suite ladder-v2 --only parity --only swaps --out out"
     assert for_verdict([look("Mine"), look("gla")]) == wanted
 
 
@@ -156,9 +156,10 @@ def test_the_printed_command_runs_and_its_seeds_are_then_compared(cli, tiny_suit
     assert "from 1 seed" not in cli("report", "s 1").out
 
 
-def test_one_seed_of_a_layer_on_the_board_foretells_its_other_two():
+@pytest.mark.parametrize(("suite", "least_decided"), [("ladder-v1", 0), ("ladder-v2", 2 / 3)])
+def test_one_seed_of_a_layer_on_the_board_foretells_its_other_two(suite, least_decided):
     """Each layer in turn leaves the board, and each of its seeds meets the others' first seed."""
-    board, found = baselines("ladder-v1"), []
+    board, found = baselines(suite), []
     means = {name: abilities(scores.values()) for name, scores in board.items()}
 
     def only(name, seeds, usual):
@@ -175,10 +176,12 @@ def test_one_seed_of_a_layer_on_the_board_foretells_its_other_two():
                 best = max((firsts[other][ability] for other in others), key=lambda score: score.mean).model.name
                 for rival in {*HEADLINE, best}:
                     apart, later = gap(own[ability], firsts[rival][ability]), rest[ability].mean
-                    found.append((*apart, apart.outcome() in ("ahead", "behind"), later - means[rival][ability].mean))
-    value, low, high, claimed, later = np.array(found).T
+                    claims, decides = apart.outcome() in ("ahead", "behind"), apart.outcome() != "undecided"
+                    found.append((*apart, claims, decides, later - means[rival][ability].mean))
+    value, low, high, claimed, decided, later = np.array(found).T
     contradicted, wide_gaps_found = np.mean((value * later <= 0)[claimed > 0]), np.mean(claimed[abs(later) > 0.2])
-    print(f"{contradicted:.1%} contradicted, {wide_gaps_found:.0%} of the gaps over 0.2 found")  # docs/verdict.md
+    print(f"{decided.mean():.0%} decided, {contradicted:.1%} contradicted, {wide_gaps_found:.0%} of wide gaps found")
+    assert decided.mean() >= least_decided
     assert contradicted <= 0.01
     assert np.mean((later < low) | (later > high)) <= 0.05
     assert wide_gaps_found >= 2 / 3

@@ -42,6 +42,8 @@ def test_a_rate_must_gain_a_hundredth_and_one_at_the_edge_widens_the_grid(scores
 @pytest.mark.parametrize(
     ("name", "digest"),
     [
+        ("ladder-v2", "f344cfe1c2552fbd"),
+        ("frontier-v2", "00c1d1f09f4b3ebe"),
         ("ladder-v1", "00ec94358008cc76"),
         ("frontier-v1", "39fd1df0f284947e"),
         ("ladder-extra-v1", "7b5b48905cf58459"),
@@ -63,7 +65,7 @@ def test_a_suite_is_frozen_with_its_rungs_and_its_choice_of_rate(name, digest):
 
 def test_the_quick_look_and_the_frontier_share_runs_with_the_full_suite():
     quick, full, frontier = (
-        plan_suite(load_suite(name), "gla", {}, CPU) for name in ("ladder-quick", "ladder-v1", "frontier-v1")
+        plan_suite(load_suite(name), "gla", {}, CPU) for name in ("ladder-quick", "ladder-v2", "frontier-v2")
     )
     assert [list(trial.grid.values()) for trial in quick] == [[trial.grid[0.01]] for trial in full]
     assert [trial.base.model.width for trial in frontier] == [16, 32, 64]
@@ -76,7 +78,7 @@ def test_the_quick_look_and_the_frontier_share_runs_with_the_full_suite():
 )
 def test_the_baselines_recurrences_have_equal_state(name):
     """DLR-prod's can only be N(N+1), Based's (n+1)(n+2)/2, and minGRU has one number for each of its channels."""
-    (trial,) = plan_suite(load_suite("ladder-v1").only(["recall"]), name, {}, CPU)
+    (trial,) = plan_suite(load_suite("ladder-v2").only(["recall"]), name, {}, CPU)
     mixer = build_model(trial.base.model, trial.base.task.load()).blocks[0].mixer
     op, channels = mixer.operator(x := torch.zeros(1, 64, 32)), mixer.values(x)[0, :, 0].numel()
     assert op.state_size(32) * channels / op.stride == 32 * {"dlr-prod": 12, "based": 15, "mingru": 2}.get(name, 16)
