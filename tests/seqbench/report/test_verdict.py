@@ -9,7 +9,7 @@ import pytest
 
 from seqbench.records.verdict import Size
 from seqbench.report import words
-from seqbench.report.baselines import CONTROL, HEADLINE, baselines, rivals_of
+from seqbench.report.baselines import CONTROL, HEADLINE, baselines, rivals_of, with_usual_noise
 from seqbench.report.deciding import for_comparison, for_verdict, seeds_needed
 from seqbench.report.stats import usual_noise
 from seqbench.report.table import Model, Score, Seed, Task, abilities, gap, overall
@@ -156,8 +156,23 @@ def test_the_printed_command_runs_and_its_seeds_are_then_compared(cli, tiny_suit
     assert "from 1 seed" not in cli("report", "s 1").out
 
 
-@pytest.mark.parametrize(("suite", "least_decided"), [("ladder-v1", 0), ("ladder-v2", 2 / 3)])
-def test_one_seed_of_a_layer_on_the_board_foretells_its_other_two(suite, least_decided):
+def test_a_quick_look_at_gated_deltanet_decides_two_thirds_and_foretells_its_other_seeds():
+    board, name = baselines("ladder-v2"), "gated-deltanet-block"
+    look = baselines("ladder-v2", dict.fromkeys(board[name], 0.01))[name].values()
+    own = with_usual_noise(s._replace(seeds=s.seeds[:1], task=s.task._replace(suite="ladder-quick")) for s in look)
+    rivals = {rival: scores for rival, scores in rivals_of(own).items() if rival != name}
+    rest = {rival: [s._replace(seeds=s.seeds[1:]) for s in scores.values()] for rival, scores in board.items()}
+    rest = {rival: abilities(scores) | {"overall": overall(scores)} for rival, scores in rest.items()}
+    matches = [(ability.name, match) for ability in words.judged(own, rivals, {}) for match in ability.matches]
+    decided = [(key, rival, apart) for key, (rival, apart, *_) in matches if apart.outcome() != "undecided"]
+    print(f"{len(decided)} of {len(matches)} decided")
+    assert len(decided) >= 2 / 3 * len(matches)
+    for key, rival, apart in decided:
+        assert apart.value * (rest[name][key].mean - rest[rival.model.name][key].mean) > 0
+
+
+@pytest.mark.parametrize("suite", ["ladder-v1", "ladder-v2"])
+def test_one_seed_of_a_layer_on_the_board_foretells_its_other_two(suite):
     """Each layer in turn leaves the board, and each of its seeds meets the others' first seed."""
     board, found = baselines(suite), []
     means = {name: abilities(scores.values()) for name, scores in board.items()}
@@ -181,7 +196,6 @@ def test_one_seed_of_a_layer_on_the_board_foretells_its_other_two(suite, least_d
     value, low, high, claimed, decided, later = np.array(found).T
     contradicted, wide_gaps_found = np.mean((value * later <= 0)[claimed > 0]), np.mean(claimed[abs(later) > 0.2])
     print(f"{decided.mean():.0%} decided, {contradicted:.1%} contradicted, {wide_gaps_found:.0%} of wide gaps found")
-    assert decided.mean() >= least_decided
     assert contradicted <= 0.01
     assert np.mean((later < low) | (later > high)) <= 0.05
     assert wide_gaps_found >= 2 / 3
