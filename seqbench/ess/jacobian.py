@@ -55,7 +55,9 @@ class Window:
         steps, eps = self.steps, torch.finfo(x.dtype).eps / 2
 
         def nudged(tensor: Tensor) -> Tensor:
-            return tensor.detach() + tensor.detach() * (eps * torch.randn_like(tensor))
+            """All of a vector moves: a pole that stayed would round as before in every channel, and hide its error."""
+            by = torch.randn_like(tensor)
+            return tensor.detach() + tensor.detach() * (eps * (by if tensor.squeeze().ndim > 1 else 2 * by.sgn()))
 
         rows = nudged(x).repeat(steps, 1, 1).requires_grad_()
         weights = {name: nudged(p) for name, p in layer.named_parameters() if p.is_floating_point() or p.is_complex()}

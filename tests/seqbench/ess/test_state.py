@@ -12,7 +12,9 @@ from torch import nn
 from seqbench import get_mixer, measure_state
 from seqbench.core.errors import BadInput
 from seqbench.ess import state as state_module
+from seqbench.ess.jacobian import Window
 from seqbench.ess.state import Measurement, observing
+from seqbench_baselines.backends import use_backend
 from seqbench_baselines.registry import MIXERS
 from tests.baselines.same_weights import moved
 
@@ -229,6 +231,17 @@ def test_the_size_never_passes_the_true_state(size, width, radius, scale, seed):
         return torch.einsum("ijoc,bjc->bio", kernel[lags(x).relu()].to(x) * (lags(x) >= 0)[..., None, None], x)
 
     assert 1 <= measure_state(Layer(system), inputs=torch.randn(1, 16, width)).size <= size
+
+
+@pytest.mark.parametrize("seed", [4, 12, 21, 46, 58])
+def test_the_rounding_of_a_slow_mode_s_phase_is_not_counted_as_state(seed):
+    torch.manual_seed(seed)
+    layer = get_mixer("dlr", 4, state=2)
+    layer.angles.data.uniform_(0, 6)
+    layer.damping.data.uniform_(0, 0.1)
+    x = torch.randn(1, 48, 4).double()
+    with use_backend("reference"):
+        assert max(Window(layer.double(), x, 24, torch.eye(4)).rank for _ in range(8)) == 16
 
 
 def test_used_is_the_entropy_of_the_whole_jacobian_s_block(monkeypatch):
