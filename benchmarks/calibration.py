@@ -1,7 +1,7 @@
 """The runs that admit ladder-v2, and the figure for each of its rules. It scores validation rows only.
 
 `python -m benchmarks.calibration OUT [STAGE...]` resumes its runs in OUT, and takes some hours on 2 cores. It takes
-the rates, and the orders that are decided, from the nine layers' entries on the board.
+the rates, the stored validation scores and the orders that are decided from the nine layers' entries on the board.
 """
 
 import argparse
@@ -20,6 +20,7 @@ import seqbench
 from benchmarks.timing import show
 from seqbench.layers.resolve import resolve
 from seqbench.records.ladder import area
+from seqbench.records.shipped import shipped_entries
 from seqbench.report.baselines import baselines
 from seqbench.report.stats import spearman
 from seqbench.report.table import abilities, gap, overall
@@ -76,17 +77,28 @@ def trained(out, specs):
         return [(runner.results[spec.id], runner.folders.of(spec).folder) for spec in specs]
 
 
-def validated(out, name, model=None, settings={}, longer_by=1, seeds=3, suite=SUITE):  # noqa: B006
-    """The entry's scores with validation areas in place of the test's, or those of a changed model at its rates."""
-    scores, specs = baselines(suite.name)[name], []
-    for task in suite.tasks:
-        given = suite.settings(task) | {"train.lr": scores[task.key].lr} | settings
+def retrained(out, name, tasks, model=None, settings={}, longer_by=1, seeds=3):  # noqa: B006
+    """The validation scores of an entry's layer, or of a changed one, at the entry's rates."""
+    scores, specs = baselines(SUITE.name)[name], []
+    for task in tasks:
+        given = SUITE.settings(task) | {"train.lr": scores[task.key].lr} | settings
         specs += specs_of(name, task.load(), given, model, seeds)
     runs = iter(trained(out, [spec.with_train(steps=longer_by * spec.train.steps) for spec in specs]))
     return [
         score.with_scores([validation_area(next(runs)[0], score.task.longer) for _ in range(seeds)])
-        for score in scores.values()
+        for score in (scores[task.key] for task in tasks)
     ]
+
+
+def validated(out, name, suite=SUITE):
+    """An entry's validation scores. It stores none of its longer rungs, so those ladders are trained again."""
+    entry, scores = shipped_entries(suite.name)[name], baselines(suite.name)[name]
+    stored = [
+        score.with_scores([run.validation for run in entry.chosen(key)])
+        for key, score in scores.items()
+        if not score.task.longer
+    ]
+    return stored + retrained(out, name, [task for task in suite.tasks if scores[task.key].task.longer])
 
 
 def over_noise(cells):
@@ -139,12 +151,13 @@ def show_gains(title, changes):
 
 
 def convolution(out):
-    changes = [(name, validated(out, name), validated(out, name, settings={"model.short_conv": 0})) for name in BLOCKS]
+    without = {name: retrained(out, name, SUITE.tasks, settings={"model.short_conv": 0}) for name in BLOCKS}
+    changes = [(name, validated(out, name), without[name]) for name in BLOCKS]
     show_gains("Rule 2: without the backbone's convolution", changes)
 
 
 def weights(out):
-    torchs, joined = (validated(out, "gla", f"{__file__}:{model}") for model in ("torch_start", "OneMatrix"))
+    torchs, joined = (retrained(out, "gla", SUITE.tasks, f"{__file__}:{name}") for name in ("torch_start", "OneMatrix"))
     changes = [("torch's start", validated(out, "gla"), torchs), ("that, with one matrix", torchs, joined)]
     show_gains("Rule 2: GLA as a user might write it", changes)
 
@@ -177,7 +190,7 @@ def left_out(out):
 
 def settled(out):
     usual = {name: abilities(baselines(SUITE.name)[name].values()) for name in NINE}
-    longer = {name: abilities(validated(out, name, longer_by=3, seeds=1)) for name in NINE}
+    longer = {name: abilities(retrained(out, name, SUITE.tasks, longer_by=3, seeds=1)) for name in NINE}
     rows = []
     for key in usual["none"]:
         pairs = itertools.permutations(NINE, 2)
