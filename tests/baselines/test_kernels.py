@@ -310,7 +310,7 @@ def test_s6_s_kernel_is_never_given_a_short_tensor():
 
 
 def test_a_module_with_a_hook_is_still_called():
-    block, x = backbones.StandardBlock(get_mixer("gla", 8), BackboneConfig(width=8, short_conv=3)), randn(2, 5, 8)
+    block, x = backbones.StandardBlock(get_mixer("gla", 8), BackboneConfig(width=8, short_conv=3), 16), randn(2, 5, 8)
     wanted = block(x)
     for module in block.modules():
         calls = []

@@ -221,6 +221,7 @@ class Zoology(nn.Module):
     def __init__(self, d_model, l_max=2048, layer_idx=None, **kwargs):
         super().__init__()
         self.d_model, self.kernel = d_model, nn.Parameter(torch.randn(d_model, 1, l_max) / l_max)
+        self.kernel.data[..., 0] = 1  # With a small oldest tap, some state is too weak to show in float64.
 
     def forward(self, x):
         padded = nn.functional.pad(x.mT, (self.kernel.shape[2] - 1, 0))

@@ -228,7 +228,7 @@ def test_a_whole_model_cannot_pass_a_bottleneck(cli, layer_file, tiny_suite, inl
     code, _, err = cli("eval", "--model", model, "--task", "compression")
     assert (code, "last position's vector" in err) == (2, True)
     file = tiny_suite / "tiny-v1.toml"
-    file.write_text(file.read_text().replace("cumsum", "compression").replace("model = { width = 8, layers = 1 }", ""))
+    file.write_text(file.read_text().replace("cumsum", "compression").replace("model = {", "# model = {"))
     code, out, err = cli("eval", "--model", model, "--suite", "tiny-v1", "--out", "s")
     assert (code, "(unranked)" in out, "compression/mini is left out" in caplog.text) == (0, True, True), err
     (line,) = [line for line in cli("report", "s").out.splitlines() if line.startswith("compression")]

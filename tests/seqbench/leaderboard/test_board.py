@@ -38,7 +38,7 @@ def test_the_board_the_site_a_comparison_and_a_verdict_give_one_answer(cli):
         for (name, ability), outcome in theirs.items():
             assert outcome is None or outcome[0] == pairs["outcomes"][names.index(name)][place][lines[ability]]
         own = list(row.scores.values())
-        for ability in words.judged(own, rivals_of(own)):
+        for ability in words.judged(own, rivals_of(own), {}):
             for match in ability.matches:
                 seen.add(outcome := match.gap.outcome())
                 assert outcome[0] == pairs["outcomes"][place][names.index(match.rival.model.name)][lines[ability.name]]

@@ -57,7 +57,7 @@ def test_a_suite_is_reported_by_its_verdict(cli, tiny_suite, inline):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(None, "holds no result.json"), ("{", "not valid JSON"), ('{"format": 2}', "upgrade it"), ("{}", "is missing")],
+    [(None, "holds no result.json"), ("{", "not valid JSON"), ('{"format": 3}', "upgrade it"), ("{}", "is missing")],
 )
 def test_what_is_not_a_result_is_named(cli, content, message):
     Path("r").mkdir()

@@ -39,7 +39,7 @@ MEANS = {
 
 def said(own, **more):
     rivals = {name: around(name, *means[: len(own)], **more) for name, means in MEANS.items()}
-    found = words.judged(own, rivals)
+    found = words.judged(own, rivals, {})
     return " ".join(f"{words.opening('Mine', found, [])} {words.closing(found)}".split())
 
 

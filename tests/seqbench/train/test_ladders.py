@@ -110,7 +110,7 @@ def test_longer_rungs_are_scored_apart(cli, climb):
         [np.mean(scores[:3]), np.mean(scores[3:])]
     )
     cells = json.loads(cli("report", "run", "--format", "json").out)["comparison"]["cells"]
-    found = {cell["task"]: (cell["mean"], [rung["level"] for rung in cell["rungs"]]) for cell in cells}
+    found = {cell["task"]: (cell["score"], [rung["level"] for rung in cell["rungs"]]) for cell in cells}
     metrics = apart["metrics"]
     assert found == {"sums": (metrics["area"], [4, 8, 16]), "sums-longer": (metrics["longer_area"], [20, 32])}
 
