@@ -5,7 +5,6 @@ the rates, the stored validation scores and the orders that are decided from the
 """
 
 import argparse
-import functools
 import itertools
 import math
 from pathlib import Path
@@ -42,21 +41,20 @@ def torch_start(width):
     return layer
 
 
-class OneMatrix(nn.Module):
-    """The same, with q, k and v stored as one matrix."""
-
-    def __init__(self, width):
+class Third(nn.Module):
+    def __init__(self, qkv, place):
         super().__init__()
-        self.gla, self.qkv = torch_start(width), nn.Linear(width, 3 * width, bias=False)
-        for place, name in enumerate(["to_queries", "to_keys", "to_values"]):
-            delattr(self.gla, name)
-            setattr(self.gla, name, functools.partial(self.third, place))
-
-    def third(self, place, x):
-        return F.linear(x, self.qkv.weight.chunk(3)[place])
+        self.qkv, self.place = qkv, place
 
     def forward(self, x):
-        return self.gla(x)
+        return F.linear(x, self.qkv.weight.chunk(3)[self.place])
+
+
+def one_matrix(width):
+    """The same, with q, k and v stored as one matrix."""
+    layer, qkv = torch_start(width), nn.Linear(width, 3 * width, bias=False)
+    layer.to_queries, layer.to_keys, layer.to_values = (Third(qkv, place) for place in range(3))
+    return layer
 
 
 def validation_area(run, longer):
@@ -98,7 +96,8 @@ def validated(out, name, suite=SUITE):
         for key, score in scores.items()
         if not score.task.longer
     ]
-    return stored + retrained(out, name, [task for task in suite.tasks if scores[task.key].task.longer])
+    longer = [task for task in suite.tasks if scores[task.key].task.longer]
+    return stored + (retrained(out, name, longer) if longer else [])
 
 
 def over_noise(cells):
@@ -157,7 +156,9 @@ def convolution(out):
 
 
 def weights(out):
-    torchs, joined = (retrained(out, "gla", SUITE.tasks, f"{__file__}:{name}") for name in ("torch_start", "OneMatrix"))
+    torchs, joined = (
+        retrained(out, "gla", SUITE.tasks, f"{__file__}:{name}") for name in ("torch_start", "one_matrix")
+    )
     changes = [("torch's start", validated(out, "gla"), torchs), ("that, with one matrix", torchs, joined)]
     show_gains("Rule 2: GLA as a user might write it", changes)
 
