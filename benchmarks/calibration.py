@@ -192,13 +192,19 @@ def left_out(out):
 def settled(out):
     usual = {name: abilities(baselines(SUITE.name)[name].values()) for name in NINE}
     longer = {name: abilities(retrained(out, name, SUITE.tasks, longer_by=3, seeds=1)) for name in NINE}
-    rows = []
+    rows, doubts = [], []
     for key in usual["none"]:
         pairs = itertools.permutations(NINE, 2)
         decided = [(a, b) for a, b in pairs if gap(usual[a][key], usual[b][key]).outcome() == "ahead"]
-        passed = [f"{b} passes {a}" for a, b in decided if longer[b][key].mean >= longer[a][key].mean]
-        rows.append([key, *(f"{longer[name][key].mean:.2f}" for name in NINE), len(decided), ", ".join(passed)])
+        lost = [(a, b) for a, b in decided if longer[b][key].mean >= longer[a][key].mean]
+        rows.append([key, *(f"{longer[name][key].mean:.2f}" for name in NINE), len(decided), len(lost)])
+        tasks = [task for task in SUITE.tasks if task.group == key]
+        for a, b in lost:
+            three = [abilities(retrained(out, name, tasks, longer_by=3))[key] for name in (a, b)]
+            leads = [scores[a][key].mean - scores[b][key].mean for scores in (usual, longer)]
+            doubts.append([key, a, b, *leads, str(gap(*three))])
     show("Rule 4", ["Ability", *NINE, "Orders decided", "Not kept"], rows)
+    show("Not kept", ["Ability", "Ahead", "Of", "Lead", "Longer, first seed", "Longer, three seeds"], doubts)
 
 
 STAGES = {stage.__name__: stage for stage in (steady, heads, distinct, left_out, convolution, weights, settled)}
