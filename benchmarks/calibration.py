@@ -21,7 +21,7 @@ from seqbench.layers.resolve import resolve
 from seqbench.records.ladder import area
 from seqbench.records.shipped import shipped_entries
 from seqbench.report.baselines import baselines
-from seqbench.report.stats import spearman
+from seqbench.report.stats import difference, spearman
 from seqbench.report.table import abilities, gap, overall
 from seqbench.runner.machines import Machines, running
 from seqbench.runner.suites import load_suite
@@ -178,15 +178,20 @@ def distinct(out):
 
 
 def left_out(out):
-    """Three seeds at the middle rate."""
+    """Rules 1, 3 and 4 at the middle rate."""
     rows, means = [], ability_means(out)
     settings = SUITE.settings(SUITE.tasks[0]) | {"train.lr": SUITE.rates[1]}
     for label, ladder in LEFT_OUT.items():
-        runs = trained(out, [spec for name in NINE for spec in specs_of(name, load_ladder(ladder), settings)])
-        cells = np.reshape([validation_area(run, False) for run, _ in runs], (len(NINE), -1))
+        specs = [spec for name in NINE for spec in specs_of(name, load_ladder(ladder), settings)]
+        specs += [spec.with_train(steps=3 * spec.train.steps) for spec in specs[::3]]
+        areas = [validation_area(run, False) for run, _ in trained(out, specs)]
+        cells, longer = np.reshape(areas[: -len(NINE)], (-1, 3)), areas[-len(NINE) :]
         alike = sorted(((spearman(cells.mean(1), own), name) for name, own in means.items()), reverse=True)
-        rows.append([*rule_one_row(label, cells.tolist()), ", ".join(f"{name} {rho:.2f}" for rho, name in alike[:2])])
-    show("Left out", ["Ladder", *NINE, "Over noise", "Without none", "Most alike"], rows)
+        pairs = itertools.permutations(zip(cells.tolist(), longer, strict=True), 2)
+        lost = [b_longer >= a_longer for (a, a_longer), (b, b_longer) in pairs if difference(a, b).outcome() == "ahead"]
+        most_alike = ", ".join(f"{name} {rho:.2f}" for rho, name in alike[:2])
+        rows.append([*rule_one_row(label, cells.tolist()), most_alike, f"{sum(lost)} of {len(lost)}"])
+    show("Left out", ["Ladder", *NINE, "Over noise", "Without none", "Most alike", "Orders not kept"], rows)
 
 
 def settled(out):
