@@ -1,17 +1,15 @@
 """Whole commands: how soon they answer, how much of their time is training, and what slows them."""
 
 import json
-import os
 import resource
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.timing import command, in_new_process, in_turns, run_parts, show
+from benchmarks.timing import RELEASE, command, in_new_process, in_turns, released_code, run_parts, show
 
 MQAR = ["eval", "--task", "mqar"]
-RELEASE = "2f3c06b"
 
 
 def start_up():
@@ -62,11 +60,8 @@ def seconds_and_gb(words, env):
 def beside_release():
     """Each ranked suite goes on from its quick look, so its seconds are those of both commands."""
     model = ["--model", "gated-deltanet-block"]
-    with tempfile.TemporaryDirectory() as folder:
-        subprocess.run(["git", "clone", "-q", "--shared", Path(__file__).parents[1], f"{folder}/code"], check=True)
-        subprocess.run(["git", "-C", f"{folder}/code", "checkout", "-q", RELEASE], check=True)
-        paths = os.pathsep.join(f"{folder}/code/{part}" for part in ("", "baselines", "generators"))
-        sides = {"ladder-v2": {}, "ladder-v1": {"PYTHONPATH": paths}}
+    with tempfile.TemporaryDirectory() as folder, released_code() as released:
+        sides = {"ladder-v2": {}, "ladder-v1": released}
         for env in sides.values():
             command(*MQAR, *model, "--set", "train.steps=2", env=env)  # This compiles the kernels.
         rows, taken = [], dict.fromkeys(sides, 0.0)

@@ -1,9 +1,15 @@
 """Whole training steps on one CPU thread: beside torch's operations alone, the core's own rate, and GLA."""
 
+import os
+import subprocess
+import sys
+from subprocess import PIPE
+
+import numpy as np
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.timing import in_turns, run_parts, show
+from benchmarks.timing import RELEASE, in_turns, released_code, run_parts, show
 from benchmarks.work import PRODUCT_FLOP, milliseconds, product, share_of_the_rate, training_step, use_one_thread
 from seqbench import use_backend
 from seqbench.layers.recipes import recipe_settings
@@ -13,6 +19,19 @@ from seqbench_baselines.registry import MIXERS
 MODELS = ["none", "attention", "dlr", "dss", "s6", "la", "gla", "mamba2", "deltanet", "gated-deltanet", "linear-elu"]
 PUBLISHED = list(MIXERS)[list(MIXERS).index("mamba-block") : -1]
 LARGER = [(128, 16, 64), (32, 1, 4096), (128, 1, 4096)]
+
+# For each line with a model's name, it prints the least seconds of 8 steps. Its argument has `training_step`.
+TIMER = """
+import functools, importlib, sys, timeit, torch
+
+work = importlib.import_module(sys.argv[1])
+torch.set_num_threads(1)
+work.keep_freed_memory()
+settings = {"model.width": 32, "train.batch_size": 16}
+step = functools.cache(lambda name: work.training_step(name, "mqar", settings, "cpu", seq_len=64)[0])
+for line in sys.stdin:
+    print(min(timeit.repeat(step(line.strip()), number=1, repeat=8)), flush=True)
+"""
 
 
 def measure(model, width, rows, length, turns):
@@ -68,6 +87,30 @@ def published():
     show("Published layers", ["Layer", "Its parameters", "A step, ms", "Speed over GLA's", "For each parameter"], rows)
 
 
+def beside_release():
+    """The model of `small`. Both sides take 60 turns, and the ratio is the median of the turns'."""
+
+    def ask(timer, model):
+        print(model, file=timer.stdin, flush=True)
+        return 1000 * float(timer.stdout.readline())
+
+    def row(name, first, second, target):
+        taken = np.array([[ask(*first), ask(*second)] for _ in range(60)])
+        return [name, *np.median(taken, 0), np.median(taken[:, 1] / taken[:, 0]), target]
+
+    def timer(module, env):
+        command = [sys.executable, "-Pc", TIMER, module]
+        return subprocess.Popen(command, env=os.environ | env, stdin=PIPE, stdout=PIPE, text=True)
+
+    with (
+        released_code() as released,
+        timer("benchmarks.work", {"PYTHONPATH": os.getcwd()}) as now,
+        timer("tests.benchmarks.layers", released) as then,
+    ):
+        rows = [row(name, (now, name), (then, name), 1.3) for name in ("gated-deltanet-block", "mamba2-block", "kda")]
+        show(f"Beside {RELEASE}", ["Layer", "Now, ms", "Then, ms", "Speed ratio", "Target"], rows)
+
+
 if __name__ == "__main__":
     use_one_thread()
-    run_parts(small, large, published)
+    run_parts(small, large, published, beside_release)

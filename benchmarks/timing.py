@@ -12,11 +12,14 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
 from seqbench.report.tables import Table
+
+RELEASE = "2f3c06b"
 
 
 def once(work):
@@ -51,6 +54,15 @@ def command(*words, env=None):
     if done.returncode:
         raise RuntimeError(done.stderr)
     return seconds
+
+
+@contextmanager
+def released_code():
+    """The environment in which Python runs the code of RELEASE."""
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run(["git", "clone", "-q", "--shared", Path(__file__).parents[1], folder], check=True)
+        subprocess.run(["git", "-C", folder, "checkout", "-q", RELEASE], check=True)
+        yield {"PYTHONPATH": os.pathsep.join(f"{folder}/{part}" for part in ("", "baselines", "generators"))}
 
 
 def peak_gb():

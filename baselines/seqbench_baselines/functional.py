@@ -1,6 +1,7 @@
 """The small functions that layers are built from. Each is defined in torch, and has a kernel for the CPU."""
 
 from functools import lru_cache, partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -8,7 +9,9 @@ from torch import Tensor
 
 from seqbench_baselines.kernels import activations
 from seqbench_baselines.kernels.convolution import CONVOLUTION
+from seqbench_baselines.kernels.decay import DECAY
 from seqbench_baselines.kernels.fused import fused, serves
+from seqbench_baselines.kernels.gated_norm import GATED_NORM
 from seqbench_baselines.kernels.norms import LAYER_NORM, NORMALIZE
 from seqbench_baselines.kernels.rotation import TURN
 from seqbench_baselines.operators.base import first_position, float64_device, widened
@@ -34,16 +37,22 @@ def log_sigmoid(x: Tensor, *, scale: float = 1.0) -> Tensor:
     return F.logsigmoid(x) * scale
 
 
+@fused(DECAY)
+def softplus_decay(x: Tensor, bias: Tensor | None, log_rates: Tensor) -> Tensor:
+    """-A·softplus(x + b) for [batch, length, channels], with a b and a log A for each channel."""
+    return -log_rates.exp() * F.softplus(x if bias is None else x + bias)
+
+
 @fused(LAYER_NORM)
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, *, eps: float) -> Tensor:
     return F.layer_norm(x, weight.shape, weight, bias, eps)
 
 
-def head_norm(x: Tensor) -> Tensor:
+def head_norm(x: Tensor, eps: float = 1e-5) -> Tensor:
     """Each vector of [batch, heads, length, features], scaled to a root mean square of 1."""
     if x.ndim != 4:
-        return head_norm(x.reshape(1, 1, -1, x.shape[-1])).view(x.shape)
-    return _normalize(widened(x), share=1 / x.shape[-1], eps=1e-5, least=0.0).to(x.dtype)
+        return head_norm(x.reshape(1, 1, -1, x.shape[-1]), eps).view(x.shape)
+    return _normalize(widened(x), share=1 / x.shape[-1], eps=eps, least=0.0).to(x.dtype)
 
 
 def head_layer_norm(x: Tensor, eps: float) -> Tensor:
@@ -63,14 +72,33 @@ def _normalize(x: Tensor, *, share: float, eps: float, least: float) -> Tensor:
     return x / squares.clamp_min(least).sqrt() if least else x * squares.rsqrt()
 
 
-@fused(CONVOLUTION)
-def causal_convolution(x: Tensor, taps: Tensor) -> Tensor:
+@fused(GATED_NORM)
+def gated_norm(
+    x: Tensor, gate: Tensor, gain: Tensor, u: Any = None, skip: Any = None, *, eps: float, silu: bool, before: bool
+) -> Tensor:
+    """An RMS norm with a gain, times the gate's SiLU or else its sigmoid, which may come `before` the norm.
+
+    x, the gate and u have one shape, and each stretch of it that is as long as `gain` is normed apart. If u is given,
+    skip·u is first added to x.
+    """
+    wide, opened = widened(x).reshape(-1, len(gain)), (F.silu if silu else F.sigmoid)(gate).reshape(-1, len(gain))
+    wide = wide if u is None else wide + skip * u.reshape(wide.shape)
+    squares = (wide * opened if before else wide).square().mean(-1, keepdim=True)
+    return (wide * opened * gain * (squares + eps).rsqrt()).to(x.dtype).view(x.shape)
+
+
+def causal_convolution(x: Tensor, taps: Tensor, bias: Tensor | None = None, silu: bool = False) -> Tensor:
     """Of each channel of [batch, length, channels] with its own column of `taps`, whose last row is for the present."""
+    return _convolve(x, taps, bias, silu=silu)
+
+
+@fused(CONVOLUTION)
+def _convolve(x: Tensor, taps: Tensor, bias: Tensor | None, *, silu: bool) -> Tensor:
     *earlier, current = taps.unbind()
-    padded, y = F.pad(x, (0, 0, len(earlier), 0)), current * x
+    padded, y = F.pad(x, (0, 0, len(earlier), 0)), current * x if bias is None else torch.addcmul(bias, current, x)
     for start, tap in enumerate(earlier):
         y = torch.addcmul(y, tap, padded[:, start : start + x.shape[1]])
-    return y
+    return F.silu(y) if silu else y
 
 
 def rotary(x: Tensor, start: int = 0) -> Tensor:

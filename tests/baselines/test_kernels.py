@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import zlib
+from functools import partial
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from seqbench.train.optimizer import make_optimizer, take_step
 from seqbench_baselines import backbones, functional
 from seqbench_baselines.config import BackboneConfig
 from seqbench_baselines.kernels import launch
+from seqbench_baselines.operators.factored import Factored
 from seqbench_baselines.operators.selective import Selective
 from tests.baselines import references
 from tests.baselines.references import GATES, assert_near, assert_same_with_gradients, randn
@@ -161,10 +163,27 @@ def _convolved(x, taps):
     return F.conv1d(F.pad(x.mT, (len(taps) - 1, 0)), taps.T[:, None], groups=x.shape[-1]).mT
 
 
+def _gated(x, gate, gain, u=0, skip=0, *, silu, before):
+    x, gate = (each.unflatten(-1, (-1, len(gain))) for each in (x + skip * u, F.silu(gate) if silu else gate.sigmoid()))
+    y = F.rms_norm(x * gate, gain.shape, gain, 1e-5) if before else F.rms_norm(x, gain.shape, gain, 1e-5) * gate
+    return y.flatten(-2)
+
+
+def _unit(x):
+    return x / (x.square().sum(-1, keepdim=True) + 1e-6).sqrt()
+
+
+def _delta_by_key(q, k, g, u, beta):
+    q, k = 0.3 * _unit(q), _unit(k)
+    return references.low_rank(q, beta * k, g, g.exp() * k, -beta * k, u)
+
+
 def cases(length=11, size=6):
     """For each kernel: a function that uses it, its definition, and inputs."""
     x, heads, (gain, shift) = randn(3, length, size), randn(2, length, 3, size).transpose(1, 2), randn(2, size)
     mlp = [randn(7, size) / size, randn(7), randn(size, 7), randn(size, seed=1)]
+    (q, k, g, u, a, _), wide = features(length, size, min(size, 19)), list(randn(2, 3, length, 4 * size))
+    beta = a[..., :1].abs()
     found = {
         "gelu": (functional.gelu, F.gelu, [3 * heads]),
         "silu": (functional.silu, F.silu, [5 * heads]),
@@ -175,6 +194,31 @@ def cases(length=11, size=6):
         "unit_length": (functional.unit_length, lambda x: F.normalize(x, dim=-1), [heads]),
         "rotary": (lambda x: functional.rotary(x, 3), _rotated, [heads]),
         "short convolution": (functional.causal_convolution, _convolved, [x, randn(3, size)]),
+        "convolution with SiLU": (
+            lambda *x: functional.causal_convolution(*x, silu=True),
+            lambda x, taps, bias: F.silu(_convolved(x, taps) + bias),
+            [x, randn(4, size), shift],
+        ),
+        "decay": (
+            functional.softplus_decay,
+            lambda x, bias, rates: -rates.exp() * F.softplus(x + bias),
+            [5 * x, gain, shift],
+        ),
+        "mamba2's scan": (
+            lambda q, k, g, u, beta: Factored(q, k, beta, g, erases=False).apply(u),
+            lambda q, k, g, u, beta: references.recurrence(q, beta * k, g, u),
+            [q, k, g[..., :1], u, beta],
+        ),
+        "delta rule of unit keys": (
+            lambda q, k, g, u, beta: Factored(q, k, beta, g, erases=True, scale=0.3).apply(u),
+            lambda q, k, g, u, beta: references.delta_rule(0.3 * _unit(q), _unit(k), u, beta, g),
+            [q, 3 * k, g[..., :1], u, beta],
+        ),
+        "delta rule with a decay for each key": (
+            lambda q, k, g, u, beta: Factored(q, k, beta, g, erases=True, scale=0.3).apply(u),
+            _delta_by_key,
+            [q, 3 * k, g, u, beta],
+        ),
         "long convolution": (
             lambda kernel, u: Convolution(kernel, length).apply(u),
             lambda kernel, u: _convolved(u[..., 0].mT, kernel.flip(1).T).mT[..., None],
@@ -196,6 +240,13 @@ def cases(length=11, size=6):
             [x.abs(), randn(size, 4).abs(), *randn(2, 3, length, 4), randn(3, size, length, 1)],
         ),
     }
+    for name, silu, before, inputs in (
+        ("norm and SiLU", True, False, [*wide, gain]),
+        ("norm and sigmoid", False, False, [*wide, gain]),
+        ("skip, gate and norm", True, True, [x, wide[0][..., :size], gain, wide[1][..., -size:], shift]),
+    ):
+        gate = {"silu": silu, "before": before}
+        found[name] = partial(functional.gated_norm, eps=1e-5, **gate), partial(_gated, **gate), inputs
     for kind, (operator, definition) in RECURRENCES.items():
         found[kind] = (lambda *x, operator=operator: operator(*x).apply(x[3]), definition, features(length, size))
     return found
@@ -255,6 +306,7 @@ def test_the_bits_do_not_depend_on_the_threads_or_on_what_memory_held(name, monk
     function, _, inputs = cases(700, 20)[name]
     wanted = with_gradients(function, inputs)
     monkeypatch.setattr(launch, "_LEAST_SHARE", 1)
+    monkeypatch.setattr(launch, "_KEPT_NUMBERS", 0)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     torch.use_deterministic_algorithms(True)  # torch.empty then fills with NaN.
     try:
@@ -309,8 +361,14 @@ def test_s6_s_kernel_is_never_given_a_short_tensor():
         Selective(randn(3, 9, 6), randn(6, 4), randn(1, 9, 4), randn(3, 9, 4))
 
 
-def test_a_module_with_a_hook_is_still_called():
-    block, x = backbones.StandardBlock(get_mixer("gla", 8), BackboneConfig(width=8, short_conv=3), 16), randn(2, 5, 8)
+def test_a_gated_norm_is_never_given_a_short_tensor():
+    with pytest.raises(ValueError, match="do not fit"):
+        functional.gated_norm(randn(3, 9, 6), randn(1, 9, 6), randn(6), eps=1e-5, silu=True, before=False)
+
+
+@pytest.mark.parametrize("mixer", ["gla", "gated-deltanet-block", "mamba2-block", "kda"])
+def test_a_module_with_a_hook_is_still_called(mixer):
+    block, x = backbones.StandardBlock(get_mixer(mixer, 8), BackboneConfig(width=8, short_conv=3), 16), randn(2, 5, 8)
     wanted = block(x)
     for module in block.modules():
         calls = []

@@ -54,6 +54,7 @@ def fused_step(optimizer: torch.optim.Optimizer, clip: float) -> bool:
     table: list[int] = []
     moved: list[Tensor] = []
     for group in optimizer.param_groups:
+        decayed = bool(group["weight_decay"])
         for weight in group["params"]:
             if (grad := weight.grad) is None:
                 continue
@@ -63,7 +64,7 @@ def fused_step(optimizer: torch.optim.Optimizer, clip: float) -> bool:
             if not (weight.is_contiguous() and grad.is_contiguous() and mean.is_contiguous()):
                 return False
             moved.append(weight)
-            table += weight.numel(), bool(group["weight_decay"]), weight.data_ptr(), grad.data_ptr()
+            table += weight.numel(), decayed, weight.data_ptr(), grad.data_ptr()
             table += mean.data_ptr(), state["exp_avg_sq"].data_ptr(), state["step"].data_ptr()
     if not serves(*moved) or sum(table[::_FIELDS]) > _MOST_WEIGHTS:
         return False

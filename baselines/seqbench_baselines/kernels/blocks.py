@@ -17,7 +17,7 @@ def _normed_convolution(x: Tensor, gain: Tensor, shift: Tensor, taps: Tensor, *,
 
 def _normed_convolution_backward(dy: Tensor, *saved: Tensor, eps: float) -> Gradients:
     x, gain, shift, taps, normed, moments = saved
-    d_normed, d_taps = CONVOLUTION.backward(dy, normed, taps)
+    d_normed, d_taps, _ = CONVOLUTION.backward(dy, normed, taps)
     return *LAYER_NORM.backward(d_normed, x, gain, shift, moments, eps=eps), d_taps
 
 
@@ -30,7 +30,9 @@ def _feed_forward(x: Tensor, *weights: Tensor, eps: float) -> tuple[Tensor, ...]
     normed = normed.view(-1, x.shape[-1])
     hidden = F.linear(normed, up, up_bias)
     (active,) = GELU.forward(hidden)
-    return x + F.linear(active, down, down_bias).view(x.shape), normed, moments, hidden, active
+    y = torch.add(x, down_bias, out=x.new_empty(x.shape))
+    y.view(normed.shape).addmm_(active, down.T)
+    return y, normed, moments, hidden, active
 
 
 def _feed_forward_backward(dy: Tensor, *saved: Tensor, eps: float) -> Gradients:

@@ -52,10 +52,13 @@ def is_transformed() -> bool:
 
 
 def serves(*tensors: Any) -> bool:
-    """Whether the back end allows kernels, and they can read these tensors."""
+    """Whether the back end allows kernels, and they can read these tensors. Any may be None."""
     if chosen() not in ("auto", "fused") or is_transformed() or _NO_COMPILER:
         return False
-    return all(type(x) in _ORDINARY and x.dtype is torch.float32 and x.is_cpu and x.data_ptr() for x in tensors)
+    for x in tensors:
+        if x is not None and not (type(x) in _ORDINARY and x.dtype is torch.float32 and x.is_cpu and x.data_ptr()):
+            return False
+    return True
 
 
 def fused(passes: Passes, under_autocast: bool = True) -> Callable[[Callable[P, Tensor]], Callable[P, Tensor]]:

@@ -1,6 +1,7 @@
 """Running a kernel on tensors, over torch's threads."""
 
 import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache, lru_cache
@@ -17,12 +18,30 @@ Shape = tuple[int, ...]
 _LEAST_SHARE = 2**22
 """The least work, in multiplications, for which waking another thread pays."""
 
+STEPS_TO_A_JOB = 1024
+"""Each job has its own sums, so the gradients do not depend on the threads."""
+
+_KEPT_NUMBERS = 2**16
+_kept = threading.local()
+"""Each thread keeps so much scratch `memory`, which then stays in the CPU's caches."""
+
 _NOT_TENSORS = (int, float, type(None))
 _functions: dict[tuple[Any, ...], Any] = {}
 
 
 def padded(size: int, multiple: int = LANES) -> int:
     return -(-size // multiple) * multiple
+
+
+def sums_of(jobs: int, *shape: int) -> tuple[torch.Tensor, Shape]:
+    """An argument in which each job sums a gradient of that shape. With one job, autograd has none left to add."""
+    every = jobs, *shape
+    return torch.empty(shape if jobs == 1 else every, dtype=torch.float32, device="cpu"), every
+
+
+def groups(batch: int, length: int) -> tuple[int, int]:
+    """The samples that share a job, and the jobs."""
+    return (samples := max(1, STEPS_TO_A_JOB // length)), -(-batch // samples)
 
 
 def launch(kernel: Callable[..., None], jobs: int, work: int, *arguments: Any, scratch: tuple[Shape, ...] = ()) -> None:
@@ -61,11 +80,17 @@ def launch(kernel: Callable[..., None], jobs: int, work: int, *arguments: Any, s
 
 def _run(function: Any, first: int, last: int, given: list[Any], scratch: tuple[Shape, ...], *held: Any) -> None:
     """`held` keeps the tensors alive for a thread whose caller was interrupted."""
-    if scratch:
-        size, places = _places(scratch)
-        memory = torch.empty(size, dtype=torch.float32, device="cpu")  # torch aligns it to a vector.
-        given = given + [(memory.data_ptr() + offset, shape, strides) for offset, shape, strides in places]
-    function(first, last, *given)
+    if not scratch:
+        function(first, last, *given)
+        return
+    size, places = _places(scratch)
+    kept = getattr(_kept, "memory", None)
+    if kept is None or size > _KEPT_NUMBERS:
+        kept = torch.empty(max(size, _KEPT_NUMBERS), dtype=torch.float32, device="cpu")  # torch aligns it to a vector.
+        if size <= _KEPT_NUMBERS:
+            _kept.memory = kept
+    start = kept.data_ptr()
+    function(first, last, *given, *[(start + offset, shape, strides) for offset, shape, strides in places])
 
 
 @lru_cache
@@ -76,10 +101,11 @@ def _strides(shape: Shape) -> Shape:
 
 @lru_cache
 def _places(shapes: tuple[Shape, ...]) -> tuple[int, list[tuple[int, Shape, Shape]]]:
-    """The numbers in all, and each array's offset in bytes, shape and strides."""
+    """The numbers in all, and each array's offset in bytes, shape and strides. An axis of size 1 takes any index."""
     size, places = 0, []
     for shape in shapes:
-        places.append((4 * size, shape, _strides(shape)[1:]))
+        strides = tuple(stride * (count > 1) for count, stride in zip(shape, _strides(shape)[1:], strict=True))
+        places.append((4 * size, shape, strides))
         size += _strides(shape)[0]
     return size, places
 

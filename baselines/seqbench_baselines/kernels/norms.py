@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from seqbench_baselines.kernels.compiler import inlined
 from seqbench_baselines.kernels.fused import Gradients, Passes, like
 from seqbench_baselines.kernels.lanes import LANES, full, total
-from seqbench_baselines.kernels.launch import launch
+from seqbench_baselines.kernels.launch import STEPS_TO_A_JOB as _BLOCK
+from seqbench_baselines.kernels.launch import launch, sums_of
 from seqbench_baselines.kernels.memory import Array, load, load_over, numbers, store
-
-_BLOCK = 1024  # Rows to a job. Each job has its own sums, so the gradients do not depend on the threads.
 
 
 def _layer_norm(
@@ -73,34 +73,38 @@ def _layer_norm_backward(
     x, dy, (width,) = x.contiguous(), dy.contiguous(), weight.shape
     rows, _ = shape = x.numel() // width, width
     jobs = -(-rows // _BLOCK)
-    dx, d_weight, d_bias = torch.empty_like(x), x.new_empty(jobs, width), x.new_empty(jobs, width)
+    dx, d_weight, d_bias = torch.empty_like(x), sums_of(jobs, width), sums_of(jobs, width)
     arguments = (x, shape), weight, moments, (dy, shape), (dx, shape), d_weight, d_bias
     launch(_layer_norm_gradients, jobs, 24 * rows * width, *arguments)
-    return dx, d_weight, d_bias
+    return dx, d_weight[0], d_bias[0]
 
 
 LAYER_NORM = Passes(_layer_norm_forward, _layer_norm_backward)
 
 
-def _normalize(first: int, last: int, x: Array, share: Any, eps: Any, least: Any, dy: Array, out: Array) -> None:
-    """x / sqrt(max(share·|x|² + eps, least)); or, given dy, its gradient."""
-    _, heads, length, size = x.shape
+@inlined
+def normalize_head(i: int, h: int, x: Array, share: Any, eps: Any, least: Any, dy: Array, out: Array) -> None:
+    """x / sqrt(max(share·|x|² + eps, least)); or, given dy, its gradient. `out` may be dy."""
+    _, _, length, size = x.shape
     share, eps, least = np.float32(share), np.float32(eps), np.float32(least)
+    for t in range(length):
+        squares = along_x = full(0)
+        for c in range(0, size, LANES):
+            part = load(x, (i, h, t, c))
+            squares += part * part
+            if dy is not None:
+                along_x += part * load(dy, (i, h, t, c))
+        square = share * total(squares) + eps
+        scale = np.float32(1) / math.sqrt(least if square < least else square)
+        slope = np.float32(0) if square < least else share * total(along_x) * scale * scale
+        for c in range(0, size, LANES):
+            part = load(x, (i, h, t, c))
+            store(out, (i, h, t, c), (part if dy is None else load(dy, (i, h, t, c)) - part * slope) * scale)
+
+
+def _normalize(first: int, last: int, x: Array, share: float, eps: float, least: float, dy: Array, out: Array) -> None:
     for job in range(first, last):
-        i, h = job // heads, job % heads
-        for t in range(length):
-            squares = along_x = full(0)
-            for c in range(0, size, LANES):
-                part = load(x, (i, h, t, c))
-                squares += part * part
-                if dy is not None:
-                    along_x += part * load(dy, (i, h, t, c))
-            square = share * total(squares) + eps
-            scale = np.float32(1) / math.sqrt(least if square < least else square)
-            slope = np.float32(0) if square < least else share * total(along_x) * scale * scale
-            for c in range(0, size, LANES):
-                part = load(x, (i, h, t, c))
-                store(out, (i, h, t, c), (part if dy is None else load(dy, (i, h, t, c)) - part * slope) * scale)
+        normalize_head(job // x.shape[1], job % x.shape[1], x, share, eps, least, dy, out)
 
 
 def _normalize_forward(x: Tensor, *, share: float, eps: float, least: float) -> tuple[Tensor]:

@@ -1,7 +1,7 @@
 """Elementary functions of vectors, to float32's precision."""
 
 from seqbench_baselines.kernels.compiler import inlined
-from seqbench_baselines.kernels.lanes import Lanes, as_exponent, if_less
+from seqbench_baselines.kernels.lanes import Lanes, as_exponent, if_less, magnitude
 
 _ROUNDER = 1.5 * 2**23 + 127  # Adding this leaves an integer in the lowest bits, with the bias of an exponent.
 
@@ -21,6 +21,12 @@ def exp_parts(x: Lanes) -> tuple[Lanes, Lanes]:
 def exp(x: Lanes) -> Lanes:
     power, rest = exp_parts(x)
     return power * (1.0 + rest)
+
+
+@inlined
+def sigmoid(x: Lanes) -> Lanes:
+    small = exp(0.0 - magnitude(x))
+    return if_less(x, 0.0, small, 1.0) / (1.0 + small)
 
 
 @inlined

@@ -3,7 +3,7 @@
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from seqbench_baselines.functional import silu, unit_length
+from seqbench_baselines.functional import unit_length
 from seqbench_baselines.mixers.mamba2 import HeadGate
 from seqbench_baselines.mixers.parts import Convolved, GatedOutput, WholeMixer
 from seqbench_baselines.operators.base import widened
@@ -32,5 +32,5 @@ class DeltaProduct(WholeMixer):
         beta = by_step(2 * widened(self.to_beta(x)).sigmoid())
         steps = DeltaSteps.of(q * q.shape[-1] ** -0.5, k, beta, self.decay(x)[1])
         y = steps.apply(self.split(self.to_values(x)))[..., -q.shape[-1] :]
-        out: Tensor = self.to_output(y, silu(self.to_gate(x)))
+        out: Tensor = self.to_output(y, self.to_gate(x))
         return out

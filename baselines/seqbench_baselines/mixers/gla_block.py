@@ -3,7 +3,7 @@
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from seqbench_baselines.functional import log_sigmoid, silu
+from seqbench_baselines.functional import log_sigmoid
 from seqbench_baselines.mixers.parts import GatedOutput, WholeMixer
 from seqbench_baselines.operators.base import widened
 from seqbench_baselines.operators.recurrence import Recurrence
@@ -27,5 +27,5 @@ class GLABlock(WholeMixer):
         q, k, v = (self.split(to(x)) for to in (self.to_queries, self.to_keys, self.to_values))
         log_decay = self.split(log_sigmoid(widened(self.to_decay(x)), scale=1 / 16))
         y = Recurrence(q * q.shape[-1] ** -0.5, k, log_decay).apply(v)
-        out: Tensor = self.to_output(y, silu(self.to_gate(x)))
+        out: Tensor = self.to_output(y, self.to_gate(x))
         return out

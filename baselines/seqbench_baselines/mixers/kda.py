@@ -4,10 +4,10 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from seqbench_baselines.functional import softplus, unit_length
-from seqbench_baselines.mixers.parts import Convolved, GatedOutput, WholeMixer, delta_bias, per_channel
+from seqbench_baselines.functional import softplus_decay
+from seqbench_baselines.mixers.parts import Convolved, GatedOutput, WholeMixer, at_once, delta_bias, per_channel
 from seqbench_baselines.operators.base import widened
-from seqbench_baselines.operators.low_rank import LowRankRecurrence
+from seqbench_baselines.operators.factored import Factored
 
 
 class KDA(WholeMixer):
@@ -25,12 +25,13 @@ class KDA(WholeMixer):
         )
         self.to_delta[1].bias = nn.Parameter(delta_bias(width))
         self.log_rates = nn.Parameter(torch.empty(heads).uniform_(1, 16).log())
-        self.to_beta, self.to_output = nn.Linear(width, heads, bias=False), GatedOutput(heads, size, width)
+        self.to_beta = nn.Linear(width, heads, bias=False)
+        self.to_output = GatedOutput(heads, size, width, silu=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        q, k = (unit_length(self.split(to(x)), eps=1e-6) for to in (self.to_queries, self.to_keys))
-        log_decay = self.split(per_channel(-self.log_rates.exp(), x) * softplus(widened(self.to_delta(x))))
-        written = self.split(widened(self.to_beta(x)).sigmoid()) * k
-        rule = LowRankRecurrence(q * q.shape[-1] ** -0.5, written, log_decay, a=log_decay.exp() * k, b=-written)
-        out: Tensor = self.to_output(rule.apply(self.split(self.to_values(x))), self.to_gate(x).sigmoid())
+        q, k, v = map(self.split, at_once(x, self.to_queries, self.to_keys, self.to_values))
+        log_decay = self.split(softplus_decay(widened(self.to_delta(x)), None, per_channel(self.log_rates, x)))
+        beta = self.split(widened(self.to_beta(x)).sigmoid())
+        rule = Factored(q, k, beta, log_decay, erases=True, scale=q.shape[-1] ** -0.5)
+        out: Tensor = self.to_output(rule.apply(v), self.to_gate(x))
         return out

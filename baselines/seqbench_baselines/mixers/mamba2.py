@@ -5,6 +5,8 @@ import torch.nn.functional as F
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
+from seqbench_baselines.functional import softplus_decay
+from seqbench_baselines.kernels.fused import is_stock
 from seqbench_baselines.mixers.gla import LA
 from seqbench_baselines.mixers.parts import delta_bias
 from seqbench_baselines.operators.base import widened
@@ -21,8 +23,16 @@ class HeadGate(nn.Module):
         self.to_delta.bias = nn.Parameter(delta_bias(heads))
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        delta = F.softplus(widened(self.to_delta(x)).mT.contiguous())[..., None]  # [batch, heads, length, 1]
-        return delta, -self.log_rates.exp()[:, None, None] * delta
+        delta = F.softplus(widened(self.to_delta(x)).mT.contiguous()).unsqueeze(3)  # [batch, heads, length, 1]
+        return delta, -self.log_rates.exp().view(-1, 1, 1) * delta
+
+    def log_decay(self, x: Tensor) -> Tensor:
+        """Without Δ, it takes one kernel."""
+        linear = self.to_delta
+        if not (is_stock(self, HeadGate) and is_stock(linear, nn.Linear)):
+            log_decay: Tensor = self(x)[1]
+            return log_decay
+        return softplus_decay(widened(F.linear(x, linear.weight)), linear.bias, self.log_rates).mT[..., None]
 
 
 class Mamba2(LA):

@@ -4,10 +4,10 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from seqbench_baselines.functional import head_norm, silu
+from seqbench_baselines.functional import gated_norm
 from seqbench_baselines.mixers.mamba2 import HeadGate
-from seqbench_baselines.mixers.parts import Convolved, WholeMixer, per_channel
-from seqbench_baselines.operators.recurrence import Recurrence
+from seqbench_baselines.mixers.parts import Convolved, WholeMixer, at_once, per_channel
+from seqbench_baselines.operators.factored import Factored
 
 
 class Mamba2Block(WholeMixer):
@@ -28,9 +28,10 @@ class Mamba2Block(WholeMixer):
         self.to_output = nn.Linear(inner, width, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        u, (b, c), (delta, log_decay) = self.to_values(x), self.to_b_c(x)[:, None].chunk(2, -1), self.decay(x)
-        k = delta * b
-        y = self.merge(Recurrence(c.expand_as(k), k, log_decay).apply(self.split(u)))
-        y = torch.addcmul(y, per_channel(self.skip, u), u)
-        out: Tensor = self.to_output(head_norm(y * silu(self.to_gate(x))) * self.gain)
+        u, b_c = at_once(x, self.to_values, self.to_b_c)
+        b, c = (each.expand(-1, self.heads, -1, -1) for each in b_c[:, None].chunk(2, -1))
+        delta, log_decay = self.decay(x)
+        y = self.merge(Factored(c, b, delta, log_decay, erases=False).apply(self.split(u)))
+        y = gated_norm(y, self.to_gate(x), self.gain, u, per_channel(self.skip, u), eps=1e-5, silu=True, before=True)
+        out: Tensor = self.to_output(y)
         return out

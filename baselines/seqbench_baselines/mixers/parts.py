@@ -1,11 +1,14 @@
 """What the published layers share."""
 
 import math
+from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from seqbench_baselines.functional import causal_convolution, head_norm, silu
+from seqbench_baselines.functional import causal_convolution, gated_norm
+from seqbench_baselines.kernels.fused import is_stock
 from seqbench_baselines.mixers.base import Mixer
 from seqbench_baselines.operators.base import Operator, first_position, standing_in
 
@@ -54,20 +57,30 @@ class Convolved(nn.Module):
         self.bias = nn.Parameter(torch.empty(outputs).uniform_(-0.5, 0.5)) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        y = causal_convolution(self.linear(x), self.taps)
-        return silu(y if self.bias is None else y + self.bias)
+        return causal_convolution(self.linear(x), self.taps, self.bias, silu=True)
+
+
+def at_once(x: Tensor, *parts: Convolved) -> Sequence[Tensor]:
+    """What each part makes of x, by one matrix product and one convolution. All have a bias, or none."""
+    if not all(is_stock(part, Convolved) and is_stock(part.linear, nn.Linear) for part in parts):
+        return [part(x) for part in parts]
+    weights, taps, biases = zip(*[(part.linear.weight, part.taps, part.bias) for part in parts], strict=True)
+    bias = None if biases[0] is None else torch.cat(biases)
+    y = causal_convolution(F.linear(x, torch.cat(weights)), torch.cat(taps, 1), bias, silu=True)
+    return y.split_with_sizes([each.shape[1] for each in taps], -1)
 
 
 class GatedOutput(nn.Module):
-    """Each head's RMS norm, with a gain that the heads share; then a gate, and the map back to the width."""
+    """Each head's RMS norm, with a gain that the heads share; then the gate's SiLU or sigmoid, and a linear map."""
 
-    def __init__(self, heads: int, head_size: int, width: int) -> None:
+    def __init__(self, heads: int, head_size: int, width: int, silu: bool = True) -> None:
         super().__init__()
-        self.gain = nn.Parameter(torch.ones(head_size))
+        self.gain, self.silu = nn.Parameter(torch.ones(head_size)), silu
         self.linear = nn.Linear(heads * head_size, width, bias=False)
 
     def forward(self, y: Tensor, gate: Tensor) -> Tensor:
-        out: Tensor = self.linear(head_norm(y).transpose(1, 2).flatten(2) * self.gain.repeat(y.shape[1]) * gate)
+        y = y.transpose(1, 2).flatten(2)
+        out: Tensor = self.linear(gated_norm(y, gate, self.gain, eps=1e-5, silu=self.silu, before=False))
         return out
 
 

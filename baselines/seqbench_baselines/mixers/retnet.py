@@ -4,7 +4,7 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from seqbench_baselines.functional import rotary, silu
+from seqbench_baselines.functional import rotary
 from seqbench_baselines.mixers.parts import GatedOutput, WholeMixer
 from seqbench_baselines.operators.base import widened
 from seqbench_baselines.operators.recurrence import Recurrence
@@ -29,5 +29,5 @@ class RetNet(WholeMixer):
         q, k = (rotary(self.split(to(x))) for to in (self.to_queries, self.to_keys))
         heads = torch.arange(self.heads, dtype=widened(x).dtype, device=x.device)[:, None, None]
         scan = Recurrence(q * q.shape[-1] ** -0.5, k, torch.log1p(-(2 ** (-5 - heads))))
-        out: Tensor = self.to_output(scan.apply(self.split(self.to_values(x))), silu(self.to_gate(x)))
+        out: Tensor = self.to_output(scan.apply(self.split(self.to_values(x))), self.to_gate(x))
         return out

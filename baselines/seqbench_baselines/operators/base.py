@@ -150,6 +150,24 @@ def listening(listener: Listener) -> Iterator[None]:
 
 
 @contextmanager
+def unheard() -> Iterator[None]:
+    """Inside the block, no listener is shown the operators."""
+    others, _listeners[:] = list(_listeners), []
+    try:
+        yield
+    finally:
+        _listeners[:] = others
+
+
+def is_stepping() -> bool:
+    return _stand_in is not None
+
+
+def is_watched() -> bool:
+    return bool(_listeners or _stand_in)
+
+
+@contextmanager
 def standing_in(apply: Callable[[Operator, Tensor], Tensor], first_position: int) -> Iterator[None]:
     """Inside the block, `apply` replaces every operator's own, and a layer's input starts at that position."""
     global _stand_in, _first_position

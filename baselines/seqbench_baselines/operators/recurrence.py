@@ -66,13 +66,6 @@ class Recurrence(Operator):
             for x in (self.q, self.k, self.log_decay, *self._terms())
         ]
 
-    def _largest_fused(self) -> int:
-        """The size of head up to which the kernel beats the chunked scan, whose matrix products win in the end."""
-        if self.kind != "scan":
-            return 256
-        by_key = self.log_decay is not None and self.log_decay.shape[3] > 1
-        return (64 if by_key else 32) * (2 if self.length > 128 else 1)
-
     @staticmethod
     def _chunked(q: Tensor, k: Tensor, u: Tensor, log_decay: Tensor | None, *terms: Tensor | None) -> Tensor:
         return chunked_scan(q, k, log_decay, u)
@@ -88,9 +81,7 @@ class Recurrence(Operator):
         self.path = self.compiled_path = f"chunked-{self.kind}"
         u = widened(values)
         q, k, *rest = features = self._features(u.dtype)
-        size = 2 * q.shape[3] * u.shape[3] / (q.shape[3] + u.shape[3])  # The harmonic mean of the state's sides.
-        pays = size <= self._largest_fused() or chosen() == "fused"
-        if not (pays and serves(u, *[x for x in features if x is not None])):
+        if not (kernel_pays(self.kind, q, u, self.log_decay) and serves(u, *features)):
             return self._chunked(q, k, u, *rest)
         self.path, full = f"fused-{self.kind}", u.shape[:3]
         q, k, *rest = [x if x is None or x.shape[:3] == full else x.expand(*full, -1) for x in features]
@@ -111,6 +102,14 @@ class Recurrence(Operator):
         steps = range(max(rows.stop, columns.stop))
         scores = decayed_scores(cut(q, steps), cut(k, steps), None if log_decay is None else cut(log_decay, steps))
         return scores[..., rows.start : rows.stop, columns.start : columns.stop]
+
+
+def kernel_pays(kind: str, q: Tensor, u: Tensor, log_decay: Tensor | None) -> bool:
+    """Whether the CPU's kernel is asked for, or beats the chunked scan, whose matrix products win for large heads."""
+    (_, _, length, n), channels = q.shape, u.shape[3]
+    by_key = log_decay is not None and log_decay.shape[3] > 1
+    largest = 256 if kind != "scan" else (64 if by_key else 32) * (2 if length > 128 else 1)
+    return 2 * n * channels / (n + channels) <= largest or chosen() == "fused"  # The harmonic mean of the sides.
 
 
 def _next(state: Tensor | None, *features: Any) -> tuple[Tensor, Tensor]:
