@@ -61,7 +61,7 @@ $(READY): pyproject.toml constraints.txt
 	$(if $(CPU_ONLY),,@echo "On Linux, torch brings several GB of CUDA libraries. Without an NVIDIA GPU, add CPU_ONLY=1 to spare them.")
 	$(PYTHON) -m venv .venv
 	$(if $(CPU_ONLY),$(PIP) --no-deps --index-url https://download.pytorch.org/whl/cpu torch)
-	$(PIP) --editable '.[dev,lm,slurm,tensorboard,wandb]'
+	$(PIP) --editable '.[dev,fla,lm,slurm,tensorboard,wandb]'
 	$(PIP) --no-deps $(call group,oracles)
 	touch $@
 

@@ -18,6 +18,7 @@ from seqbench_baselines.registry import MIXERS
 
 MODELS = ["none", "attention", "dlr", "dss", "s6", "la", "gla", "mamba2", "deltanet", "gated-deltanet", "linear-elu"]
 PUBLISHED = list(MIXERS)[list(MIXERS).index("mamba-block") : -1]
+FLA = ["GatedDeltaNet", "HGRN2Attention", "Comba", "GatedDeltaNet2", "LogLinearMamba2", "GatedSlotAttention", "MesaNet"]
 LARGER = [(128, 16, 64), (32, 1, 4096), (128, 1, 4096)]
 
 # For each line with a model's name, it prints the least seconds of 8 steps. Its argument has `training_step`.
@@ -109,6 +110,9 @@ def beside_release():
     ):
         rows = [row(name, (now, name), (then, name), 1.3) for name in ("gated-deltanet-block", "mamba2-block", "kda")]
         show(f"Beside {RELEASE}", ["Layer", "Now, ms", "Then, ms", "Speed ratio", "Target"], rows)
+        ours = now, "gated-deltanet-block"
+        rows = [row(name, (now, f"fla.layers:{name}"), ours, 0.8 if name == FLA[0] else None) for name in FLA]
+        show("FLA's layers", ["Layer", "Its step, ms", "Our block's, ms", "Speed ratio", "Target"], rows)
 
 
 if __name__ == "__main__":

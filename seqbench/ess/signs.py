@@ -58,6 +58,7 @@ class Signs:
         """Whether it took a softmax over positions by its own code."""
         self.caches_all = any(op.reach is None for op in attention) if attention else watch.unmasked
         """Whether it asked for attention with no window. A mask cannot show that, as a window may outlast the row."""
+        self.caches_all |= any(op.grows for op, _ in applied)
         self.convolves = watch.convolves and not applied
         """Whether it took an FFT, or a convolution with a long kernel, by its own code."""
         self.detaches = watch.detaches and not applied

@@ -15,10 +15,11 @@ from seqbench.core.devices import is_out_of_memory
 from seqbench.core.errors import BadInput, Forbidden
 from seqbench.core.limits import machine_memory, size_text
 from seqbench.ess.reading import declared_size
+from seqbench.fla.importing import why_it_needs_a_gpu
 from seqbench.layers.arguments import Builder, arguments_of
 from seqbench.records.spec import Part
 
-_GPU_WORDS = re.compile(r"cuda|\bgpus?\b|nvidia|triton|flash_attn|mamba_ssm|active drivers", re.IGNORECASE)
+_GPU_WORDS = re.compile(r"cuda|\bgpus?\b|nvidia|triton|flash.attn|mamba_ssm|active drivers", re.IGNORECASE)
 _STATE_WORDS = re.compile(r"state|head_?([kv]_)?(dim|size)|d_head", re.IGNORECASE)
 _LARGE = 128  # Numbers of state a channel. The baselines have 16 to 32 in the mini presets, and DLR has this.
 _SMALLER = "Its defaults may be meant for a large model: give smaller sizes with --set model.NAME=VALUE"
@@ -36,8 +37,9 @@ def saying_if_it_needs_a_gpu(name: str, has_one: bool) -> Iterator[None]:
         said = str(error).strip().partition("\n")[0] or traceback.extract_tb(error.__traceback__)[-1].line or ""
         if has_one or isinstance(error, BadInput) or not _GPU_WORDS.search(said.partition(" (/")[0]):
             raise
+        reason = why_it_needs_a_gpu(error) or f"{type(error).__name__}: {said:.120}"
         raise NeedsGPU(
-            f"{name} needs a GPU ({type(error).__name__}: {said:.120}).\n"
+            f"{name} needs a GPU ({reason}).\n"
             "Run it with --device cuda on a machine that has one, or use a form of it in plain torch"
         ) from None
 

@@ -159,21 +159,30 @@ def _read(builder: Builder) -> Arguments:
 _read_once = cache(_read)
 
 
-def checked_options(builder: Builder, given: dict[str, Any]) -> dict[str, Any]:
-    """`given`, checked against the builder's annotations, plus the defaults that are plain values."""
+def checked_values(builder: Builder, given: dict[str, Any]) -> dict[str, Any]:
+    """`given`, under the builder's own names and checked against its annotations."""
     arguments, name = arguments_of(builder), name_of(builder)
     if arguments.first.name in given:
         raise BadInput(f"{name}'s {arguments.first.name} is filled in by seqbench: for the width, set model.width")
-    extra = {key: value for key, value in given.items() if arguments.open and key not in arguments.options}
-    given = {choose(key, arguments.options, f"{name} option"): v for key, v in given.items() if key not in extra}
-    config, options = ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False), {}
-    for key, (annotation, default) in arguments.options.items():
-        if key in given:
-            schema = create_model("Option", __config__=config, value=(annotation, ...))
+    config, values = ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False), {}
+    for key, value in given.items():
+        if key in arguments.options or not arguments.open:
+            key = choose(key, arguments.options, f"{name} option")
+            schema = create_model("Option", __config__=config, value=(arguments.options[key][0], ...))
             try:
-                options[key] = dict(validate(schema, {"value": given[key]}, "model"))["value"]
+                value = dict(validate(schema, {"value": value}, "model"))["value"]
             except BadInput as error:
                 raise BadInput(str(error).replace("model.value", f"model.{key}")) from None
+        values[key] = value
+    return values
+
+
+def checked_options(builder: Builder, given: dict[str, Any]) -> dict[str, Any]:
+    """`checked_values`, plus the defaults that are plain values."""
+    arguments, name, given, options = arguments_of(builder), name_of(builder), checked_values(builder, given), {}
+    for key, (_, default) in arguments.options.items():
+        if key in given:
+            options[key] = given[key]
         elif key in arguments.filled:
             continue
         elif default is ... and key in BackboneConfig.model_fields:
@@ -182,7 +191,7 @@ def checked_options(builder: Builder, given: dict[str, Any]) -> dict[str, Any]:
             raise BadInput(f"{name} needs a value for {key}: pass --set model.{key}=VALUE")
         elif default is None or type(default) in (bool, int, str) or (type(default) is float and abs(default) < 1e300):
             options[key] = default
-    return options | extra
+    return options | given
 
 
 def call_of(builder: Builder, first: Any, layer: int, options: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:

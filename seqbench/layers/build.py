@@ -12,6 +12,8 @@ from seqbench.core.devices import total_memory
 from seqbench.core.errors import BadInput, Forbidden
 from seqbench.core.limits import require_memory
 from seqbench.ess.running import run_model
+from seqbench.fla.importing import importable
+from seqbench.fla.layers import adapt
 from seqbench.layers.advice import explaining_a_failed_build
 from seqbench.layers.arguments import call_of, checked_options, unwrapped
 from seqbench.layers.classes import load, locate
@@ -36,13 +38,14 @@ def _construct(part: Part, first: int | Task, layer: int = 0) -> nn.Module:
             raise Forbidden(f"{part.name}: {error}") from None
         assert isinstance(module, nn.Module)
         return module
-    with explaining_a_failed_build(part, builder):
+    with explaining_a_failed_build(part, builder), importable():
         module = builder(*positional, **named)
     if not isinstance(module, nn.Module):
         raise BadInput(f"{part.name} must return an nn.Module, not {module!r:.60}")
     if module in _built:
         raise BadInput(f"{part.name} returns the same module each time: have it build a new one")
     _built.add(module)
+    adapt(module, part.libraries)
     return module
 
 

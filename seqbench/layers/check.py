@@ -143,7 +143,8 @@ def operator(subject: Subject) -> Answer:
         plain = matrix @ values.reshape(2, op.heads, op.length * op.stride, -1)
         if not close(op.apply(values), plain.view(values.shape)):
             raise CheckFailed(f"{type(op).__name__}.apply(u) differs from its matrix() @ u")
-    return "ok", ", ".join(f"{type(op).__name__} with {op.heads} heads" for op, _ in readings) + ": it has ESS and TSS"
+    kinds = (f"{type(op.head(0, 0)).__name__} with {op.heads} heads" for op, _ in readings)
+    return "ok", ", ".join(kinds) + ": it has ESS and TSS"
 
 
 def state(subject: Subject) -> Answer:

@@ -16,6 +16,7 @@ from seqbench.core.fingerprint import builder_code, has_file
 from seqbench.core.names import choose
 from seqbench.core.sources import Code, joint_hash, text_hash
 from seqbench.core.user_code import find_class, is_named_file, names_code
+from seqbench.fla.importing import importable
 from seqbench.layers.advice import saying_if_it_needs_a_gpu
 from seqbench.layers.arguments import Builder, name_of, unwrapped
 from seqbench.records.spec import Part, RunSpec
@@ -64,7 +65,7 @@ def locate(model: str | Builder | Part) -> Part:
         name = choose(model, MIXERS, "model")
         return Part(name=name, options={}, version=MIXERS[name].version)
     if isinstance(model, str):
-        with saying_if_it_needs_a_gpu(model, torch.cuda.is_available()):
+        with saying_if_it_needs_a_gpu(model, torch.cuda.is_available()), importable():
             location, builder, code = find_class(model, nn.Module, or_function=True)
         name = location.rpartition(":")[2]
     elif issubclass(model, nn.Module) if isinstance(model, type) else _is_function(model):

@@ -2,8 +2,10 @@
 
 import difflib
 import importlib.util
+import logging
 import math
 import warnings
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,7 +14,8 @@ from pydantic import ValidationError
 from seqbench.core.errors import BadInput, Forbidden
 from seqbench.core.names import choose, explain, fold, validate
 from seqbench.core.settings import Settings, section
-from seqbench.layers.arguments import arguments_of, checked_options, unwrapped
+from seqbench.fla.sizes import small_sizes
+from seqbench.layers.arguments import arguments_of, checked_options, checked_values, unwrapped
 from seqbench.layers.classes import ModelArgument, load, loaded_hash, locate_parts
 from seqbench.layers.recipes import recipe_epochs, recipe_settings
 from seqbench.records.spec import (
@@ -121,7 +124,7 @@ def _model_spec(
         if not (backbone and _is_backbone_key(key)):
             _require_option(parts, key)
     resolved = tuple(
-        _with_options(part, recipe | told_options(ladder, train, backbone, not part.location), given)
+        _with_options(part, recipe | told_options(ladder, train, backbone, not part.location), given, backbone)
         for part, recipe in zip(parts, recipes, strict=True)
     )
     name = ",".join(part.name for part in parts)
@@ -157,7 +160,7 @@ def told_options(ladder: Ladder, train: TrainConfig, backbone: BackboneConfig | 
     return told
 
 
-def _with_options(part: Part, offered: Settings, given: Settings) -> Part:
+def _with_options(part: Part, offered: Settings, given: Settings, backbone: BackboneConfig | None) -> Part:
     """The part with all its options: those that are `given` for it, or else `offered`, or else its defaults."""
     arguments = arguments_of(load(part))
     reserved = () if arguments.whole_model else _BACKBONE_KEYS
@@ -170,9 +173,33 @@ def _with_options(part: Part, offered: Settings, given: Settings) -> Part:
         elif _part_takes(part, key):
             own[key.rpartition(".")[2]] = given[key]
     free = arguments.options.keys() - {*arguments.filled, *reserved}
-    options = checked_options(load(part), {key: value for key, value in offered.items() if key in free} | own)
+    if sizes := _fla_sizes(part, own, backbone):
+        listed = ", ".join(f"{key}={value}" for key, value in sizes.items())
+        _tell(
+            f"{part.name}'s defaults are for a large model, so it gets {listed}, which --set model.NAME=VALUE changes"
+        )
+    options = checked_options(load(part), {key: value for key, value in offered.items() if key in free} | sizes | own)
     kept = {key: value for key, value in options.items() if key not in reserved or fold(key) in map(fold, own)}
     return part.model_copy(update={"options": kept})
+
+
+def _fla_sizes(part: Part, own: Settings, backbone: BackboneConfig | None) -> Settings:
+    """For one of FLA's layers, or a copy of one, whose defaults are for a wider model."""
+    if "fla-core" not in part.libraries or not backbone:
+        return {}
+    builder, arguments = load(part), arguments_of(load(part))
+    defaults = {key: default for key, (_, default) in arguments.options.items()}
+    usual_width = defaults.get("hidden_size", arguments.first.default)
+    if not (
+        usual_width > backbone.width if type(usual_width) is int else unwrapped(builder).__module__.startswith("fla.")
+    ):
+        return {}
+    left = {key: defaults[key] for key, role in arguments.filled.items() if role == "left" and key in defaults}
+    given = left | getattr(builder, "keywords", {}) | checked_values(builder, own)
+    return small_sizes(defaults, given, backbone.width)
+
+
+_tell = cache(logging.getLogger("seqbench").warning)
 
 
 def _require_option(parts: list[Part], key: str) -> None:
@@ -214,9 +241,9 @@ def model_keys(parts: list[Part]) -> list[str]:
     return backbone + [key for _, key in options] + [f"{name}.{key}" for name, key in options]
 
 
-def chosen_options(part: Part) -> list[str]:
+def chosen_options(part: Part, backbone: BackboneConfig | None) -> list[str]:
     """The options that the part could do without, and that are neither at their defaults nor filled in."""
     declared = arguments_of(load(part)).options
-    filled = (*told_lengths(0, 0), "model_layers")
+    filled = (*told_lengths(0, 0), "model_layers", *_fla_sizes(part, {}, backbone))
     defaults = {key: declared.get(key, (Any, object()))[1] for key in part.options if key not in filled}
     return [key for key, default in defaults.items() if default is not ... and default != part.options[key]]

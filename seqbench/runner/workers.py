@@ -27,6 +27,7 @@ import torch
 from seqbench.core.devices import is_usable, pick_device, release_memory
 from seqbench.core.errors import BadInput, CheckFailed, explain_error
 from seqbench.core.limits import keep_freed_memory
+from seqbench.fla.importing import importable
 from seqbench.layers.classes import adopt, held, must_be_sent, plain_name, relocated
 from seqbench.records.result import Result
 from seqbench.records.spec import RunSpec
@@ -83,7 +84,8 @@ def pack(spec: RunSpec) -> bytes | None:
 
 def _unpack(spec: RunSpec, parcel: bytes | None) -> RunSpec:
     """Load the run's code anew. An edited mixer's result must not be filed under the old id."""
-    builders, tasks = pickle.loads(parcel) if parcel else ({}, {})
+    with importable():
+        builders, tasks = pickle.loads(parcel) if parcel else ({}, {})
     adopt(builders)
     adopt_tasks(tasks)
     found = relocated(spec, [part if part.location in builders else plain_name(part) for part in spec.model.parts])

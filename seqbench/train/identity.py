@@ -113,7 +113,7 @@ def warn_of_idle_options(specs: Iterable[RunSpec], device: torch.device) -> None
     uses = defaultdict(list)
     for spec in {_probe_key(each): each for each in specs}.values():
         for part in spec.model.parts:
-            for key in chosen_options(part) if part.location else ():
+            for key in chosen_options(part, spec.model.backbone) if part.location else ():
                 uses[part.name, key].append((spec, part))
     for (name, key), found in uses.items():
         if all(_is_idle(spec, part, key, device) for spec, part in found):

@@ -13,6 +13,7 @@ from seqbench.core import devices
 from seqbench.core.errors import BadInput, Leak, optional
 from seqbench.core.files import locked
 from seqbench.ess.model import fast_paths
+from seqbench.fla.layers import noting_paths
 from seqbench.layers.advice import NeedsGPU
 from seqbench.layers.build import require_fit
 from seqbench.layers.check import require_sound
@@ -189,8 +190,9 @@ def _train_and_score(
 
 
 def _paths(course: Course, learner: Learner, progress: Progress) -> list[str]:
-    with learner.autocast():
-        paths = fast_paths(learner.model, course.main.inputs(1, learner.device), learner.config.compile)
+    paths: list[str] = []
+    with learner.autocast(), noting_paths(paths):
+        paths += fast_paths(learner.model, course.main.inputs(1, learner.device), learner.config.compile)
     paths += ["recomputed"] if learner.cut.recompute else []
     paths += ["cuda-graph"] if progress.captured else []
     return [*paths, compiled_path()] if learner.config.compile else paths

@@ -33,7 +33,10 @@ def interpret():
     interpreter.ASTTransformer.visit_For = visit_loop
 
     import triton.language as tl
+    from triton.language.extra import libdevice
 
+    # These are the GPU's own functions, which the interpreter lacks.
+    libdevice.log1p, libdevice.expm1 = (lambda x: tl.log(1 + x)), (lambda x: tl.exp(x) - 1)
     # The interpreter replaces tl's functions while a kernel runs, and FLA keeps its own name for this one.
     gather, tl.gather = tl.gather, lambda *args, **kwargs: tl.gather(*args, **kwargs)
     import fla.ops  # noqa: F401

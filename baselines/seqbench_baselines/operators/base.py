@@ -46,6 +46,8 @@ class Operator(ABC):
     """If set, T[i, j] is 0 wherever i - j is larger."""
     order: int | None = None
     """If set, the operator is a recurrence with this many real numbers of state, and has `state_space`."""
+    grows = False
+    """Whether that order rises with the length."""
     stride = 1
     """Rows of T to a step: more than 1 only where T also mixes channels."""
 
