@@ -35,15 +35,17 @@ bench: $(READY)
 fla: $(TRITON)/.ready
 	$(WITH_TRITON) tests/gpu/fla_interpreted.py -k half_precision
 	$(WITH_TRITON) tests/gpu/fla_compiled.py -k 'suite or grid or (smallest and key)'
+	$(WITH_TRITON) tests/fla/interpreted.py -k 'GatedDeltaNet-- or HGRN2 or card or Function or conv1d'
 
 fla-all: $(TRITON)/.ready
 	$(WITH_TRITON) tests/gpu/fla_interpreted.py
 	$(WITH_TRITON) tests/gpu/fla_compiled.py
 
-# The published layers against those of their authors' code that needs Triton, or a process of its own.
+# The published layers against their authors' code, and our answers to FLA's functions against its kernels.
 oracles: $(TRITON)/.ready
 	$(PIP) --no-deps --upgrade --target .venv/oracles $(call group,authors)
 	PYTHONPATH=$(TRITON):.venv/oracles $(BIN)/pytest tests/baselines/authors.py
+	$(WITH_TRITON) -n auto --maxprocesses 8 --dist worksteal tests/fla/interpreted.py
 
 fits: $(READY)
 	$(BIN)/python -m tests.gpu.published

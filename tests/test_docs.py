@@ -1,8 +1,11 @@
 """The docs' examples, run as a reader would run them, and their links."""
 
 import json
+import os
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import datasets
@@ -77,6 +80,20 @@ def test_from_a_layer_s_file_to_a_result(cli):
             for name in ("GatedConv", "mamba2")
         ],
     )
+
+
+@pytest.mark.usefixtures("inline")
+def test_from_a_copy_of_fla_s_layer_to_a_verdict(cli, tiny_suite, monkeypatch):  # noqa: F811
+    place = "your-layer#a-copy-of-one-of-flas-layers"
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    subprocess.run(["bash", "-ec", blocks(place, "bash")[0]], check=True)
+    assert "self.b_proj(hidden_states) - 2" in Path("mine.py").read_text()
+    check, verdict = blocks(place, "sh")[0].splitlines()
+    run(cli, [f"{check} --set model.width=8 --set task.seq_len=32 --set train.state_budget=0.1"])
+    run(cli, [verdict.replace("ladder-quick", "rungs-v2")])
+    results = [json.loads(path.read_text()) for path in Path("runs").rglob("result.json")]
+    assert {path for result in results for path in result["paths"]} >= {"fla-0.6.2-operators", "fused-delta-rule"}
+    assert any(result["memory"]["ess"] for result in results)
 
 
 def test_from_an_operator_s_file_to_its_scores(cli):

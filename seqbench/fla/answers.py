@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from seqbench.core.errors import BadInput
 from seqbench_baselines.backends import chosen, use_backend
 
-F = TypeVar("F", bound=Callable[..., Any])
+Answer = TypeVar("Answer", bound=Callable[..., Any])
 Way = Literal["operators", "parts", "plain", "kernels"]
 
 ANSWERS: dict[str, tuple[Callable[..., Any] | str, Way]] = {}
@@ -49,13 +49,13 @@ noted: list[set[Way]] = []
 """Each set gains the ways in which FLA's functions are computed."""
 
 
-def answers(way: Way, *names: str) -> Callable[[F], F]:
+def answers(way: Way, *names: str) -> Callable[[Answer], Answer]:
     """The answer gets FLA's arguments by their names, with FLA's defaults, and with n^(-1/2) for a `scale` of None.
 
     An argument named `real` gets FLA's own function.
     """
 
-    def add(answer: F) -> F:
+    def add(answer: Answer) -> Answer:
         ANSWERS.update(dict.fromkeys(names, (answer, way)))
         return answer
 
@@ -68,7 +68,8 @@ class _NoState:
     def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
         raise BadInput("without a GPU, FLA's scans give no final state: leave out output_final_state, and its use")
 
-    __getitem__ = __add__ = __mul__ = __matmul__ = __torch_function__ = _refuse
+    __getitem__ = __add__ = __mul__ = __matmul__ = _refuse
+    __torch_function__: Any = classmethod(_refuse)
 
     def __getattr__(self, name: str) -> Any:
         return object.__getattribute__(self, name) if name.startswith("_") else self._refuse()
@@ -111,9 +112,7 @@ class _Switch:
     def answered(self, *args: Any, **kwargs: Any) -> Any:
         taken, unknown = self._arguments(args, kwargs)
         if unknown:
-            raise BadInput(
-                f"without a GPU, FLA's {self.name} cannot take {', '.join(unknown)}: leave that out, or use a GPU"
-            )
+            raise BadInput(f"FLA's {self.name} takes {', '.join(unknown)} only on a GPU: leave that out, or use one")
         for ways in noted:
             ways.add(self.way)
         if self.way == "plain" and not calls[-1].on_card:
@@ -142,7 +141,7 @@ def _copy(function: Any) -> Any:
 
 
 def _swap(function: Any, target: Callable[..., Any]) -> tuple[Any, CodeType, CodeType]:
-    """The function, its code, and code that calls `target`. Unlike a name, its code reaches all who have imported it."""
+    """The function, its code, and code that calls `target`. New code reaches all who have imported the function."""
     cells = ", ".join(f"_{i}" for i in range(len(function.__code__.co_freevars)))  # It must fit the closure.
     source = f"lambda {cells}: lambda *args, **kwargs: ('target'.__call__(*args, **kwargs), {cells})[0]"
     code = eval(compile(source, f"<{__name__}>", "eval"))(*function.__code__.co_freevars).__code__

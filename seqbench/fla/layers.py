@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import cache, wraps
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -55,7 +55,7 @@ def adapt(layer: nn.Module, libraries: Collection[str]) -> None:
     """If it uses FLA, make it an instance of a subclass whose methods run with the answers."""
     has_parts = any(type(module).__module__.startswith("fla.") for module in layer.modules())
     if (has_parts or "fla-core" in libraries) and not why_unknown():
-        layer.__class__ = _adapted(type(layer))
+        layer.__class__ = _adapted(cast(type, type(layer)))
 
 
 @contextmanager

@@ -30,7 +30,7 @@ def _levels(length: int) -> int:
 def log_linear(q: Tensor, k: Tensor, v: Tensor, g: Tensor, level_scales: Tensor, scale: float) -> Output:
     """Level l cuts the row into blocks of 2^l steps. Its memory takes a block's first half, which the second reads."""
     q, k, v, g, weights = by_head(q * scale, k, v, g, level_scales)
-    length, size, levels = *q.shape[2:], _levels(q.shape[2])
+    (_, _, length, size), levels = q.shape, _levels(q.shape[2])
     halves = 2 ** torch.arange(levels, device=q.device)[:, None]
     place = torch.arange(length, device=q.device)[:, None, None] % (2 * halves)  # [length, levels, 1]
     queries = q[..., None, :] * (weights[..., 1 : levels + 1, None] * (place >= halves))
@@ -49,9 +49,8 @@ def forward(self: Any, hidden_states: Tensor) -> Any:
 
 def _state_size(self: Any, length: int) -> Any:
     """A memory for each level, and the inputs that its convolution still needs."""
-    return (
-        _levels(length) * self.ssm_state_size * self.intermediate_size + (self.conv_kernel_size - 1) * self.hidden_size
-    )
+    level = self.ssm_state_size * self.intermediate_size
+    return _levels(length) * level + (self.conv_kernel_size - 1) * self.hidden_size
 
 
 DECLARED["fla.layers.log_linear_mamba2"] = _state_size

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from seqbench.fla.answers import ANSWERS, answers
 from seqbench.fla.parts import unit_length
+from seqbench_baselines.operators.base import is_stepping
 
 _SAME_ARGUMENTS = {
     "ops.forgetting_attn:parallel_forgetting_attn": "ops.forgetting_attn.naive:naive_forgetting_attn",
@@ -29,6 +30,8 @@ def kalman_gain(g: Tensor, omega: Tensor, r: Tensor, initial_state: Any, info_sc
     """The β of a delta rule with keys of unit length, which is then one of our operators."""
     from fla.ops.iso_kdn.naive import naive_iso_kdn_gain
 
+    if is_stepping():
+        raise NotImplementedError("its Kalman gain has no step-by-step form here")
     return naive_iso_kdn_gain(torch.full_like(g, g.shape[3] ** -0.5), g, omega, r, initial_state, info_scale=info_scale)
 
 

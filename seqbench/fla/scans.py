@@ -1,13 +1,14 @@
 """FLA's scans by our operators. FLA's tensors are [batch, length, heads, n]."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from seqbench.fla.answers import answers, calls
+from seqbench.fla.answers import Answer, answers, calls
 from seqbench.fla.parts import log_decay
 from seqbench_baselines.functional import unit_length
 from seqbench_baselines.operators.attention import Attention
@@ -23,7 +24,7 @@ Output = tuple[Tensor, None]
 """With the place of the final state."""
 
 
-def _scans(*places: str, forms: tuple[str, ...] = ("chunk", "fused_recurrent")) -> Any:
+def _scans(*places: str, forms: tuple[str, ...] = ("chunk", "fused_recurrent")) -> Callable[[Answer], Answer]:
     """A place is a folder of fla.ops, or `folder:name` if its functions have another name."""
     pairs = [(place.partition(":")[0], place.rpartition(":")[2]) for place in places]
     return answers("operators", *(f"ops.{folder}:{form}_{name}" for folder, name in pairs for form in forms))
@@ -74,7 +75,7 @@ def linear_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, normalize: b
 def _squares(x: Tensor) -> Tensor:
     """Features whose product is (q·k)²."""
     i, j = torch.triu_indices(x.shape[-1], x.shape[-1], device=x.device)
-    return x[..., i] * x[..., j] * (1 + (i != j).to(x.dtype)).sqrt()
+    return torch.sqrt(1 + (i != j).to(x.dtype)) * x[..., i] * x[..., j]
 
 
 @_scans("based", forms=("parallel", "fused_chunk"))
@@ -162,9 +163,8 @@ def delta_rule(
     if allow_neg_eigval and not use_beta_sigmoid_in_kernel:
         raise ValueError("FLA's allow_neg_eigval needs use_beta_sigmoid_in_kernel")
     g = log_decay(g, A_log, dt_bias, lower_bound) if use_gate_in_kernel else g
-    beta = (
-        torch.ones_like(v[..., 0]) if beta is None else widened(beta).sigmoid() if use_beta_sigmoid_in_kernel else beta
-    )
+    beta = torch.ones_like(v[..., 0]) if beta is None else beta
+    beta = widened(beta).sigmoid() if use_beta_sigmoid_in_kernel else beta
     q, k, v, beta, g = by_head(q, k, v, 2 * beta if allow_neg_eigval else beta, g)
     g = beta.new_zeros(()).expand_as(beta) if g is None else g
     in_kernel = use_qk_l2norm_in_kernel and scale > 0
@@ -186,9 +186,8 @@ def delta_product(
     others = num_householder - 1
     q = F.pad(q[:, :, None], (0, 0, 0, 0, others, 0)).flatten(1, 2)
     g = None if g is None else F.pad(g[:, :, None], (0, 0, 0, others)).flatten(1, 2)
-    return delta_rule(q, k, v, beta, scale, use_qk_l2norm_in_kernel, g)[0][
-        :, others::num_householder
-    ].contiguous(), None
+    y = delta_rule(q, k, v, beta, scale, use_qk_l2norm_in_kernel, g)[0]
+    return y[:, others::num_householder].contiguous(), None
 
 
 @_scans("generalized_delta_rule:dplr_delta_rule", "generalized_delta_rule:iplr_delta_rule")

@@ -175,9 +175,7 @@ def _with_options(part: Part, offered: Settings, given: Settings, backbone: Back
     free = arguments.options.keys() - {*arguments.filled, *reserved}
     if sizes := _fla_sizes(part, own, backbone):
         listed = ", ".join(f"{key}={value}" for key, value in sizes.items())
-        _tell(
-            f"{part.name}'s defaults are for a large model, so it gets {listed}, which --set model.NAME=VALUE changes"
-        )
+        _tell(f"{part.name}'s defaults are for a large model, so it gets {listed} (--set changes them)")
     options = checked_options(load(part), {key: value for key, value in offered.items() if key in free} | sizes | own)
     kept = {key: value for key, value in options.items() if key not in reserved or fold(key) in map(fold, own)}
     return part.model_copy(update={"options": kept})
@@ -190,9 +188,8 @@ def _fla_sizes(part: Part, own: Settings, backbone: BackboneConfig | None) -> Se
     builder, arguments = load(part), arguments_of(load(part))
     defaults = {key: default for key, (_, default) in arguments.options.items()}
     usual_width = defaults.get("hidden_size", arguments.first.default)
-    if not (
-        usual_width > backbone.width if type(usual_width) is int else unwrapped(builder).__module__.startswith("fla.")
-    ):
+    is_theirs = unwrapped(builder).__module__.startswith("fla.")
+    if not (usual_width > backbone.width if type(usual_width) is int else is_theirs):
         return {}
     left = {key: defaults[key] for key, role in arguments.filled.items() if role == "left" and key in defaults}
     given = left | getattr(builder, "keywords", {}) | checked_values(builder, own)

@@ -28,7 +28,7 @@ _VARIANTS = {
     "Mamba2": [{}, {"norm_before_gate": True}],
     "MesaNet": [{}],
     "MomentumDeltaNet": [{}, {"use_p_times_alpha": False}],
-    "MultiScaleRetention": [{}, {"mode": "fused_chunk"}, {"mode": "parallel"}],
+    "MultiScaleRetention": [{}],
     "Parallax": [{}, _SHARED | {"window_size": 9}],
     "PaTHAttention": [{}, {"use_forget_gate": True}],
     "PrecondGatedDeltaNet": [{}, _GROUPS],
@@ -52,7 +52,8 @@ normed = {"x": x, "weight": weight, "bias": bias, "eps": 1e-3}
 summed = {"residual": residual, "prenorm": True, "residual_in_fp32": True}
 projected = {"x": x, "norm_weight": weight, "norm_bias": bias, "linear_weight": matrix, "linear_bias": bias[:5]}
 convolved = {"weight": randn(32, 3), "bias": bias}
-angles = randn(80, 4)
+turned = {"x": q, "cos": randn(80, 4).cos(), "sin": randn(80, 4).sin()}
+raw_gate = {"g": a, "use_gate_in_kernel": True, "A_log": bias[:2]}
 
 FUNCTIONS = [
     ("causal_conv1d", convolved | {"x": x, "residual": residual}, True),
@@ -63,8 +64,11 @@ FUNCTIONS = [
     ("LayerNormLinearFunction", projected | {"num_groups": 2}, True),
     ("LayerNormGatedLinearFunction", projected | {"g": gate, "activation": "sigmoid"}, True),
     ("LayerNormFn", normed | {"z": gate, "group_size": 16, "norm_before_gate": False}, True),
-    ("RotaryEmbeddingFunction", {"x": q, "cos": angles.cos(), "sin": angles.sin(), "interleaved": True, "seqlen_offsets": 3}, False),
+    ("RotaryEmbeddingFunction", turned | {"interleaved": True, "seqlen_offsets": 3}, True),
     ("LogSigmoidFunction", {"x": 5 * x, "temperature": 4.0}, True),
+    ("ELUPlusOneFunction", {"x": x}, True),
+    ("fused_chunk_simple_gla", scan | {"g": g[..., 0]}, True),
+    ("parallel_simple_gla", scan | {"g": g[..., 0]}, True),
     ("SquaredReLUFunction", {"input": x}, True),
     ("SwiGLULinearFunction", {"x": x, "y": gate, "weight": matrix, "bias": bias[:5]}, True),
     ("fused_kda_gate", {"g": q, "lower_bound": -3.0}, True),
@@ -75,9 +79,9 @@ FUNCTIONS = [
     ("chunk_simple_gla", scan | {"g_gamma": torch.tensor([-0.1, -0.5])}, True),
     ("chunk_gated_delta_rule", scan | {"g": g[..., 0], "beta": a[..., 0].sigmoid()}, True),
     ("chunk_kda", scan | {"g": g, "beta": a[..., 0].sigmoid()}, True),
-    ("chunk_kda", scan | {"g": a, "beta": a[..., 0].sigmoid(), "use_gate_in_kernel": True, "A_log": bias[:2], "lower_bound": -2.0}, True),
-    ("chunk_gdn2", scan | {"g": a, "b": v.sigmoid(), "w": q.sigmoid(), "use_gate_in_kernel": True, "A_log": bias[:2], "dt_bias": bias}, True),
+    ("chunk_kda", scan | raw_gate | {"beta": a[..., 0].sigmoid(), "lower_bound": -2.0}, True),
+    ("chunk_gdn2", scan | raw_gate | {"b": v.sigmoid(), "w": q.sigmoid(), "dt_bias": bias}, True),
     ("fused_recurrent_dplr_delta_rule", low_rank | {"gk": g}, False),
     ("chunk_iplr_delta_rule", low_rank, False),
     ("fused_recurrent_iplr_delta_rule", low_rank, False),
-]  # fmt: skip
+]

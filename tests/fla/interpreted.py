@@ -16,6 +16,7 @@ from tests.gpu.triton_without_a_card import interpret
 os.environ["TORCHDYNAMO_DISABLE"] = "1"
 interpret()
 
+from seqbench import evaluate  # noqa: E402
 from seqbench.fla import answers, layers  # noqa: E402
 from seqbench.fla.answers import ANSWERS, Call, answering  # noqa: E402
 from tests.baselines.references import randn  # noqa: E402
@@ -51,13 +52,9 @@ def assert_same(ours, theirs, names, tolerance):
     """A gradient that is far smaller than the others is held to their rounding."""
     least = 1e-3 * max(x.float().norm() for x in theirs)
     names = ["output"] * (len(ours) - len(names)) + names
-    errors = {}
     for name, x, y in zip(names, ours, theirs, strict=True):
-        assert x.shape == y.shape
-        errors[name] = max(
-            errors.get(name, 0), float((x.float() - y.float()).norm() / y.float().norm().clamp_min(least))
-        )
-    assert {name: error for name, error in errors.items() if not error < tolerance} == {}
+        assert x.shape == y.shape, name
+        assert (x.float() - y.float()).norm() < tolerance * y.float().norm().clamp_min(least), name
 
 
 def narrowed(name, arguments):
@@ -146,9 +143,20 @@ def test_a_layer_and_each_of_its_calls(name, options, mode, made_calls, as_on_a_
     with layers.noting_paths(paths := []):
         theirs = run()
     assert "fla-0.6.2-operators" not in paths
-    assert_same(
-        ours, theirs, ["x", *weights] if training else [], 2 * max(tolerance(function) for (function, _), _ in calls)
-    )
+    loosest = max(tolerance(function) for (function, _), _ in calls)
+    assert_same(ours, theirs, ["x", *weights] if training else [], 2 * loosest)
+
+
+def test_on_a_card_fla_s_kernels_train_and_our_operators_measure(monkeypatch):
+    rows = {"train.batch_size": 2, "train.validation_rows": 2, "train.test_rows": 2}
+    settings = rows | {"train.steps": 2, "model.width": 16, "model.layers": 1, "task.seq_len": 4}
+    on_the_cpu = evaluate("fla.layers:HGRNAttention", "cumsum", settings=settings)
+    monkeypatch.setattr(layers, "_on_card", lambda _: True)
+    result = evaluate("fla.layers:HGRNAttention", "cumsum", settings=settings)
+    assert result.paths == ["fla-0.6.2-kernels"]
+    assert result.score == pytest.approx(on_the_cpu.score, rel=1e-3)
+    assert result.memory.ess == pytest.approx(on_the_cpu.memory.ess, rel=1e-3)
+    assert result.memory.model_state == on_the_cpu.memory.model_state
 
 
 @pytest.mark.parametrize(("name", "arguments", "with_gradients"), FUNCTIONS, ids=[case[0] for case in FUNCTIONS])
