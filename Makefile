@@ -35,7 +35,7 @@ bench: $(READY)
 fla: $(TRITON)/.ready
 	$(WITH_TRITON) tests/gpu/fla_interpreted.py -k half_precision
 	$(WITH_TRITON) tests/gpu/fla_compiled.py -k 'suite or grid or (smallest and key)'
-	$(WITH_TRITON) tests/fla/interpreted.py -k 'GatedDeltaNet-- or HGRN2 or card or Function or conv1d'
+	$(WITH_TRITON) tests/fla/interpreted.py -k '[GatedDeltaNet-- or HGRN2 or Function or conv1d'
 
 fla-all: $(TRITON)/.ready
 	$(WITH_TRITON) tests/gpu/fla_interpreted.py

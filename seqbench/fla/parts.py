@@ -13,7 +13,6 @@ from seqbench_baselines.operators.scan import power_of_two
 
 _ACTIVATIONS: dict[str, Any] = {
     "SigmoidFunction": lambda x: x.sigmoid(),
-    "ELUPlusOneFunction": lambda x: F.elu(x) + 1,
     "LogSigmoidFunction": lambda x, temperature: functional.log_sigmoid(x, scale=1 / temperature),
     "SwishFunction": lambda x: functional.silu(x),
     "FastGeLUFunction": lambda input: F.gelu(input, approximate="tanh"),

@@ -66,7 +66,6 @@ FUNCTIONS = [
     ("LayerNormFn", normed | {"z": gate, "group_size": 16, "norm_before_gate": False}, True),
     ("RotaryEmbeddingFunction", turned | {"interleaved": True, "seqlen_offsets": 3}, True),
     ("LogSigmoidFunction", {"x": 5 * x, "temperature": 4.0}, True),
-    ("ELUPlusOneFunction", {"x": x}, True),
     ("fused_chunk_simple_gla", scan | {"g": g[..., 0]}, True),
     ("parallel_simple_gla", scan | {"g": g[..., 0]}, True),
     ("SquaredReLUFunction", {"input": x}, True),

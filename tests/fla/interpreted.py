@@ -22,6 +22,7 @@ from seqbench.fla.answers import ANSWERS, Call, answering  # noqa: E402
 from tests.baselines.references import randn  # noqa: E402
 from tests.fla.cases import FUNCTIONS, LAYERS  # noqa: E402
 from tests.fla.table import every_layer, subject_of  # noqa: E402
+from tests.seqbench.conftest import _brief_timing, brief  # noqa: E402, F401
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 LENGTH = 70  # More than a chunk. In evaluation, up to 64 steps take another kernel.
@@ -147,6 +148,7 @@ def test_a_layer_and_each_of_its_calls(name, options, mode, made_calls, as_on_a_
     assert_same(ours, theirs, ["x", *weights] if training else [], 2 * loosest)
 
 
+@pytest.mark.usefixtures("brief")
 def test_on_a_card_fla_s_kernels_train_and_our_operators_measure(monkeypatch):
     rows = {"train.batch_size": 2, "train.validation_rows": 2, "train.test_rows": 2}
     settings = rows | {"train.steps": 2, "model.width": 16, "model.layers": 1, "task.seq_len": 4}
