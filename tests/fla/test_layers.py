@@ -25,7 +25,10 @@ from tests.fla.cases import FUNCTIONS, LAYERS
 from tests.fla.table import every_layer, subject_of
 from tests.seqbench.conftest import ONCE, TINY, _brief_timing, sets  # noqa: F401
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:fla")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::UserWarning:fla"),
+    pytest.mark.skipif(torch.cuda.is_available(), reason="FLA's kernels would serve: see tests/gpu/test_fla.py"),
+]
 
 HEAD = """
 import torch
@@ -226,7 +229,6 @@ def said_by_check(folder, before=""):
     return done.stderr
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="FLA's kernels would serve")
 @pytest.mark.parametrize("version", ["0.6.2", "0.7.0"])
 def test_an_edited_kernel_and_another_version_are_refused(tmp_path, version):
     shutil.copytree(Path(find_spec("fla").origin).parent, tmp_path / "fla")

@@ -108,3 +108,11 @@ def test_on_a_card_a_graph_holds_the_real_kernels(model):
     assert captured.paths == [*eager.paths, "cuda-graph"]
     assert any(path.startswith("fla.") for path in captured.paths)
     assert [p.loss for p in captured.curves[1:]] == pytest.approx([p.loss for p in eager.curves[1:]], rel=2e-3)
+
+
+@pytest.mark.gpu
+def test_on_a_card_fla_s_own_layer_trains_by_its_kernels_and_has_ess():
+    pytest.importorskip("fla.layers")
+    result = evaluate("fla.layers:GatedDeltaNet", "mqar", {"train.steps": 40, "model.width": 64}, device="cuda")
+    assert result.paths == ["fla-0.6.2-kernels"]
+    assert 1 <= result.memory.ess <= result.memory.tss == 32
