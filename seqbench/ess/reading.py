@@ -79,12 +79,25 @@ def _read(layer: Any, x: Tensor) -> list[Reading]:
         own_forward = type(layer).forward is not Mixer.forward
         if declared and own_forward and not any(_same(declared, op, values) for op, values in applied):
             raise Unreadable("operator(x) differs from the operator that forward applies")
+        if any(op.length > x.shape[1] for op, _ in applied) and _pads(layer, x, y):
+            raise Undeclared("it applies its operator to padding that it then drops, which would dilute the average")
         return [Reading(op, values.shape[1] * values.shape[3] // op.heads) for op, values in applied]
     if declared is None and not has_method(layer, "mix", 2):
         raise Undeclared(NO_OPERATOR)
     if declared is None:
         return [probe(layer, *call) for call in _calls_of_mix(layer, x, y)]
     return [Reading(declared, channels // declared.heads) for channels in _checked_channels(layer, declared, x, y)]
+
+
+def _pads(layer: Any, x: Tensor, y: Tensor) -> bool:
+    """Whether its output ignores the values that its operators get past the length of x."""
+
+    def spoil(_: Operator, values: Tensor) -> None:
+        values[:, :, x.shape[1] :] += 1
+
+    with suppress(RuntimeError), listening(spoil):
+        return output_of(layer(x.clone())).equal(y)
+    return False
 
 
 def _same(first: Operator, second: Operator, values: Tensor) -> bool:

@@ -25,6 +25,11 @@ DECLARED: dict[str, Callable[..., int]] = {}
 
 # These choose how FLA's kernels work, or shape a state that is refused. They change no output.
 _HINTS = {"backend", "chunk_size", "checkpoint_level", "disable_recompute", "safe_gate", "state_v_first"}
+_STATE = "output_final_state"
+_GATE = {"A_log": None, "dt_bias": None}
+_IN_KWARGS: dict[str, dict[str, Any]] = dict.fromkeys(["chunk_kda", "chunk_gdn2", "chunk_precond_kda"], _GATE)
+_IN_KWARGS |= {"chunk_gated_delta_rule": _GATE | {"use_gate_in_kernel": False}, "causal_conv1d": {"seq_idx": None}}
+"""The arguments that a function reads from its **kwargs, with their defaults. FLA ignores any others in silence."""
 WITHOUT_FLOAT32 = {
     "chunk_delta_rule",
     "chunk_gated_delta_product",
@@ -66,9 +71,9 @@ class _NoState:
     """In the place of a final state, which many layers ask for and then drop."""
 
     def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        raise BadInput("without a GPU, FLA's scans give no final state: leave out output_final_state, and its use")
+        raise BadInput("without a GPU, FLA's scans give no final state: leave out output_final_state or use_cache")
 
-    __getitem__ = __add__ = __mul__ = __matmul__ = _refuse
+    __getitem__ = __add__ = __radd__ = __mul__ = __rmul__ = __matmul__ = _refuse
     __torch_function__: Any = classmethod(_refuse)
 
     def __getattr__(self, name: str) -> Any:
@@ -86,24 +91,30 @@ class _Switch:
         answer, self.way = ANSWERS[name]
         self.answer = resolve_name(f"fla.{answer}") if isinstance(answer, str) else answer
         (self.module, self.name), self.real = name.split(":"), real
-        self.taken = inspect.signature(self.answer).parameters
         self.order = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
         self.defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+        self.defaults |= _IN_KWARGS.get(self.name, {})
+        self.known = {*self.order, *self.defaults, "real"}
+        self.taken = [name for name in inspect.signature(self.answer).parameters if name in self.known]
+        if self.name == "chunk_precond_kda":  # Its layer passes this, and it always normalizes.
+            self.defaults["use_qk_l2norm_in_kernel"] = True
 
     def _arguments(self, args: Any, kwargs: Any) -> tuple[dict[str, Any], list[str]]:
         """Those that the answer takes, and the names of the others that ask for something."""
         given = self.defaults | dict(zip(self.order[: len(args)], args, strict=True)) | kwargs | {"real": self.real}
         if given.get("scale", 0) is None and (q := given.get("q", given.get("r"))) is not None:
             given["scale"] = q.shape[-1] ** -0.5
-        taken = {name: given.pop(name) for name in self.taken if name in given}
+        if missing := self.known - given.keys():
+            raise TypeError(f"FLA's {self.name} needs {', '.join(sorted(missing))}")
+        taken = {name: given.pop(name) for name in self.taken}
         asked = [name for name, value in given.items() if not _is_default(value, self.defaults.get(name, ...))]
-        return taken, [name for name in asked if name not in (*_HINTS, "real", "output_final_state")]
+        return taken, [name for name in asked if name not in _HINTS and name != "real"]
 
     def is_answered(self, *args: Any, **kwargs: Any) -> bool:
         if not calls or not (call := calls[-1]).on_card:
             return bool(calls)
         is_needed = call.measuring or (call.float32 and self.name in WITHOUT_FLOAT32)
-        if is_needed and not self._arguments(args, kwargs)[1]:
+        if is_needed and set(self._arguments(args, kwargs)[1]) <= {_STATE}:
             return True
         for ways in noted:
             ways.add("kernels")
@@ -111,8 +122,8 @@ class _Switch:
 
     def answered(self, *args: Any, **kwargs: Any) -> Any:
         taken, unknown = self._arguments(args, kwargs)
-        if unknown:
-            raise BadInput(f"FLA's {self.name} takes {', '.join(unknown)} only on a GPU: leave that out, or use one")
+        if refused := ", ".join(name for name in unknown if name != _STATE):
+            raise BadInput(f"FLA's {self.name} cannot take {refused} without a GPU: leave that out")
         for ways in noted:
             ways.add(self.way)
         if self.way == "plain" and not calls[-1].on_card:
@@ -120,9 +131,7 @@ class _Switch:
         # On a card, our operators would call FLA.
         with use_backend("chunked") if calls[-1].on_card and chosen() != "reference" else nullcontext():
             found = self.answer(**taken)
-        if type(found) is tuple and "output_final_state" in self.defaults and "output_final_state" not in self.taken:
-            return found[0], *[_NoState()] * (len(found) - 1)
-        return found
+        return (found[0], *[_NoState()] * (len(found) - 1)) if _STATE in unknown else found
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return (self.answered if self.is_answered(*args, **kwargs) else self.real)(*args, **kwargs)

@@ -1,7 +1,7 @@
 """A layer that uses FLA: its methods with the answers in place, and the record of how it ran."""
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache, wraps
 from typing import Any, cast
 
@@ -48,13 +48,30 @@ def _adapted(kind: type) -> type:
         swaps()
     methods = {name: _with_answers(getattr(kind, name)) for name in _METHODS if callable(getattr(kind, name, None))}
     methods |= {"state_size": DECLARED[kind.__module__]} if kind.__module__ in DECLARED else {}
+    methods["__reduce_ex__"] = lambda self, protocol: (_blank, (kind,), self.__getstate__())
     return type(kind)(kind.__name__, (kind,), methods | {"__module__": kind.__module__})
+
+
+def _blank(kind: type) -> object:
+    """For pickle, which cannot find the subclass by its name."""
+    return object.__new__(_adapted(kind))
+
+
+@contextmanager
+def building(libraries: Collection[str]) -> Iterator[None]:
+    """A layer may import FLA, and call its functions, while it is built on the CPU."""
+    with importable(), answering(Call(1, False, False, True)) if _imports_fla(libraries) else nullcontext():
+        yield
+
+
+def _imports_fla(libraries: Collection[str]) -> bool:
+    return "fla-core" in libraries and not why_unknown()
 
 
 def adapt(layer: nn.Module, libraries: Collection[str]) -> None:
     """If it uses FLA, make it an instance of a subclass whose methods run with the answers."""
     has_parts = any(type(module).__module__.startswith("fla.") for module in layer.modules())
-    if (has_parts or "fla-core" in libraries) and not why_unknown():
+    if _imports_fla(libraries) or (has_parts and not why_unknown()):
         layer.__class__ = _adapted(cast(type, type(layer)))
 
 

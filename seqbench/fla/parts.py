@@ -8,6 +8,7 @@ from torch import Tensor
 
 from seqbench.fla.answers import ANSWERS, answers
 from seqbench_baselines import functional
+from seqbench_baselines.kernels.fused import require_channels
 from seqbench_baselines.operators.base import first_position, widened
 from seqbench_baselines.operators.scan import power_of_two
 
@@ -37,9 +38,7 @@ def _is_silu(activation: str | None, *others: str | None) -> bool:
 
 
 @answers("parts", "modules.causal_conv1d.ops:causal_conv1d")
-def convolution(x: Tensor, weight: Tensor, bias: Any, residual: Any, activation: Any, seq_idx: None = None) -> Any:
-    if seq_idx is not None:
-        raise ValueError("without a GPU, FLA's causal_conv1d cannot take seq_idx")
+def convolution(x: Tensor, weight: Tensor, bias: Any, residual: Any, activation: Any) -> Any:
     y = functional.causal_convolution(x, weight.T, bias, silu=_is_silu(activation, None)).to(x.dtype)
     return y if residual is None else y + residual, None
 
@@ -57,6 +56,7 @@ def norm(
     residual_in_fp32: bool = False, num_groups: int = 1, g: Any = None, activation: str = "silu", before: bool = False,
 ) -> Any:  # fmt: skip
     """The gate g comes after the norm, or `before` it."""
+    require_channels(x.shape[-1], norm=weight)
     summed, silu = x if residual is None else x + residual, _is_silu(activation, "sigmoid")
     if g is not None and is_rms_norm and num_groups == 1 and weight is not None and bias is None:
         y = functional.gated_norm(summed, g.reshape(x.shape), weight, eps=eps, silu=silu, before=before)
@@ -112,14 +112,20 @@ def rotary(real: Any, self: Any, q: Tensor, k: Tensor, seqlen_offset: int, max_s
     return real(self, q, k, seqlen_offset + start, max_seqlen=max_seqlen)
 
 
-@answers("parts", "ops.kda.gate:fused_kda_gate")
-def log_decay(g: Tensor, A_log: Any, dt_bias: Any, lower_bound: Any, output_dtype: Any = None) -> Tensor:
-    """-A·softplus(g + b), or lower_bound·sigmoid(A·(g + b)). g has a number for each head, or for each of its keys."""
+def log_decay(g: Tensor, A_log: Any, dt_bias: Any, lower_bound: Any) -> Tensor:
+    """-A·softplus(g + b), or lower_bound·sigmoid(A·(g + b)). A is for each head, and b for each number of a step."""
     x, bias = widened(g).flatten(2), None if dt_bias is None else dt_bias.flatten()
-    rates = x.new_zeros(x.shape[2]) if A_log is None else A_log.flatten()
-    rates = rates if len(rates) == x.shape[2] else rates[:, None].expand(g.shape[2:]).flatten()
+    rates = x.new_zeros(g.shape[2]) if A_log is None else A_log.flatten()
+    require_channels(g.shape[2], A_log=rates)
+    require_channels(x.shape[2], dt_bias=bias)
+    rates = rates if g.ndim == 3 else rates[:, None].expand(g.shape[2:]).flatten()
     if lower_bound is None:
-        y = functional.softplus_decay(x, bias, rates)
-    else:
-        y = lower_bound * (rates.exp() * (x if bias is None else x + bias)).sigmoid()
-    return y.view(g.shape) if output_dtype in (None, torch.float32) else y.view(g.shape).to(output_dtype)
+        return functional.softplus_decay(x, bias, rates).view(g.shape)
+    y: Tensor = lower_bound * (rates.exp() * (x if bias is None else x + bias)).sigmoid()
+    return y.view(g.shape)
+
+
+@answers("parts", "ops.kda.gate:fused_kda_gate")
+def kda_gate(g: Tensor, A_log: Any, dt_bias: Any, lower_bound: Any, output_dtype: torch.dtype) -> Tensor:
+    y = log_decay(g.reshape(1, -1, *g.shape[-2:]), A_log, dt_bias, lower_bound).view(g.shape)
+    return y if output_dtype is torch.float32 else y.to(output_dtype)  # float64 stays, for measuring.

@@ -37,11 +37,13 @@ def kalman_gain(g: Tensor, omega: Tensor, r: Tensor, initial_state: Any, info_sc
 
 @answers("plain", *(f"ops.momentum_delta_rule:{form}_momentum_delta_rule" for form in ("chunk", "fused_recurrent")))
 def momentum(
-    q: Tensor, k: Tensor, v: Tensor, log_alpha: Tensor, log_mu: Tensor, p: Tensor, beta: Tensor, eta: Tensor,
+    q: Tensor, k: Tensor, v: Tensor, log_alpha: Tensor, log_mu: Tensor, p: Any, beta: Any, eta: Any,
     scale: float, use_qk_l2norm_in_kernel: bool, use_p_times_alpha: bool,
 ) -> Any:  # fmt: skip
     from fla.ops.momentum_delta_rule.naive import recurrent_momentum_delta_rule_ref
 
+    beta, eta = (torch.ones_like(log_mu) if x is None else x for x in (beta, eta))
+    p = k if p is None else p
     q, k, p = map(unit_length, (q, k, p)) if use_qk_l2norm_in_kernel else (q, k, p)
     p = p * log_alpha.exp()[..., None] if use_p_times_alpha else p
     return recurrent_momentum_delta_rule_ref(q, k, v, log_alpha, log_mu, p, beta, eta, scale)

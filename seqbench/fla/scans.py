@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable
+from functools import partial, wraps
+from itertools import product
 from typing import Any
 
 import torch
@@ -24,10 +26,31 @@ Output = tuple[Tensor, None]
 """With the place of the final state."""
 
 
+_DECAY_BY_KEY = ("gla", "gsa", "kda", "gdn2", "precond_kda")
+_WITH_GROUPS = ("attn.parallel", "comba", "gated_delta_rule", "gsa", "kda", "precond_gated_delta_rule")
+
+
 def _scans(*places: str, forms: tuple[str, ...] = ("chunk", "fused_recurrent")) -> Callable[[Answer], Answer]:
     """A place is a folder of fla.ops, or `folder:name` if its functions have another name."""
-    pairs = [(place.partition(":")[0], place.rpartition(":")[2]) for place in places]
-    return answers("operators", *(f"ops.{folder}:{form}_{name}" for folder, name in pairs for form in forms))
+
+    def add(answer: Answer) -> Answer:
+        for place, form in product(places, forms):
+            folder, name = place.partition(":")[0], f"{form}_{place.rpartition(':')[2]}"
+            answers("operators", f"ops.{folder}:{name}")(wraps(answer)(partial(_checked, answer, folder, name)))
+        return answer
+
+    return add
+
+
+def _checked(answer: Callable[..., Any], folder: str, name: str, /, **given: Any) -> Any:
+    """An answer serves several kernels. Given the shapes of another, a kernel would compute something else."""
+    for key, axes in {"beta": 3, "gk": 4, "g": 4 if folder in _DECAY_BY_KEY else 3}.items():
+        if given.get(key) is not None and given[key].ndim != axes:
+            wanted = "[batch, length, heads, keys]" if axes == 4 else "[batch, length, heads]"
+            raise ValueError(f"the {key} of FLA's {name} must be {wanted} here, not {list(given[key].shape)}")
+    if folder not in _WITH_GROUPS and len({given[key].shape[2] for key in "qrkv" if key in given}) > 1:
+        raise ValueError(f"FLA's {name} needs as many heads for its queries and keys as for its values")
+    return answer(**given)
 
 
 def by_head(*tensors: Any) -> list[Any]:
@@ -159,7 +182,7 @@ def delta_rule(
     use_gate_in_kernel: bool = False, A_log: Any = None, dt_bias: Any = None, lower_bound: Any = None,
     use_beta_sigmoid_in_kernel: bool = False, allow_neg_eigval: bool = False,
 ) -> Output:  # fmt: skip
-    """If it has several steps for each of the layer's positions, it is DeltaProduct's operator."""
+    """Several steps for each position, with a query at their last alone, are DeltaProduct's operator."""
     if allow_neg_eigval and not use_beta_sigmoid_in_kernel:
         raise ValueError("FLA's allow_neg_eigval needs use_beta_sigmoid_in_kernel")
     g = log_decay(g, A_log, dt_bias, lower_bound) if use_gate_in_kernel else g
@@ -171,7 +194,8 @@ def delta_rule(
     q, k = _units(use_qk_l2norm_in_kernel and not in_kernel, q, k)
     rule = Factored(q if in_kernel else q * scale, k, beta, g, erases=True, scale=in_kernel * scale)
     steps, rest = divmod(rule.length, length := calls[-1].length)
-    if steps > 1 and not rest and isinstance(each := rule.expanded(), DeltaRule):
+    only_last_ask = steps > 1 and not rest and not q.unflatten(2, (length, steps))[:, :, :, :-1].any()
+    if only_last_ask and isinstance(each := rule.expanded(), DeltaRule):
         y = DeltaSteps(each, steps).apply(v.reshape(*v.shape[:2], length, -1))
         return y.reshape(v.shape).transpose(1, 2).contiguous(), None
     return _mix(rule, v)
@@ -208,7 +232,7 @@ def rwkv7(r: Tensor, w: Tensor, k: Tensor, v: Tensor, kk: Tensor, a: Tensor, sca
 def comba(
     q: Tensor, k: Tensor, v: Tensor, p: Any, g: Tensor, beta: Tensor, scale: float, use_qk_l2norm_in_kernel: bool
 ) -> Output:
-    q, k, v, p, g, beta = by_head(q, k, v, k if p is None else p, g, beta)
+    q, k, v, p, g, beta = by_head(q, k, v, k if p is None else p, g, torch.ones_like(g) if beta is None else beta)
     q, k, p = _units(use_qk_l2norm_in_kernel, q, k, p)
     return _mix(LowRankRecurrence(q * scale, written := beta * k, g, p, -written), v)
 

@@ -12,8 +12,7 @@ from seqbench.core.devices import total_memory
 from seqbench.core.errors import BadInput, Forbidden
 from seqbench.core.limits import require_memory
 from seqbench.ess.running import run_model
-from seqbench.fla.importing import importable
-from seqbench.fla.layers import adapt
+from seqbench.fla.layers import adapt, building
 from seqbench.layers.advice import explaining_a_failed_build
 from seqbench.layers.arguments import call_of, checked_options, unwrapped
 from seqbench.layers.classes import load, locate
@@ -38,7 +37,7 @@ def _construct(part: Part, first: int | Task, layer: int = 0) -> nn.Module:
             raise Forbidden(f"{part.name}: {error}") from None
         assert isinstance(module, nn.Module)
         return module
-    with explaining_a_failed_build(part, builder), importable():
+    with explaining_a_failed_build(part, builder), building(part.libraries):
         module = builder(*positional, **named)
     if not isinstance(module, nn.Module):
         raise BadInput(f"{part.name} must return an nn.Module, not {module!r:.60}")

@@ -361,6 +361,21 @@ def test_s6_s_kernel_is_never_given_a_short_tensor():
         Selective(randn(3, 9, 6), randn(6, 4), randn(1, 9, 4), randn(3, 9, 4))
 
 
+@pytest.mark.parametrize("size", [1, 40])
+@pytest.mark.parametrize(
+    ("name", "index"),
+    [
+        *((name, i) for name in ("convolution with SiLU", "decay", "layer_norm") for i in (1, 2)),
+        ("skip, gate and norm", 4),
+    ],
+)
+def test_a_weight_for_other_channels_is_refused(name, index, size):
+    function, _, inputs = cases()[name]
+    inputs[index] = randn(*inputs[index].shape[:-1], size)
+    with pytest.raises(ValueError, match=f"is for {size} channels, and the input has 6"):
+        function(*inputs)
+
+
 def test_a_gated_norm_is_never_given_a_short_tensor():
     with pytest.raises(ValueError, match="do not fit"):
         functional.gated_norm(randn(3, 9, 6), randn(1, 9, 6), randn(6), eps=1e-5, silu=True, before=False)

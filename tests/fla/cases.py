@@ -55,7 +55,19 @@ convolved = {"weight": randn(32, 3), "bias": bias}
 turned = {"x": q, "cos": randn(80, 4).cos(), "sin": randn(80, 4).sin()}
 raw_gate = {"g": a, "use_gate_in_kernel": True, "A_log": bias[:2]}
 
+grouped = scan | {"q": q[:, :, :1], "k": scan["k"][:, :, :1]}
+gates = {"g": g[..., 0], "beta": a[..., 0].sigmoid()}
+squares = {"g_atk": g[:, :, :1, 1], "beta_atk": a[:, :, :1, 1].sigmoid()}
+
 FUNCTIONS = [
+    ("chunk_gated_delta_rule", grouped | gates, True),
+    ("chunk_kda", grouped | gates | {"g": g}, True),
+    ("chunk_comba", grouped | gates | {"p": grouped["k"] / 2}, True),
+    ("chunk_precond_gated_delta_rule", grouped | gates | squares, True),
+    ("chunk_gsa", scan | {"k": k[:, :, :1], "v": v[:, :, :1], "s": a[:, :, :1], "g": g[:, :, :1]}, True),
+    ("fused_recurrent_comba", scan | {"g": g[..., 0], "p": scan["k"] / 2}, False),
+    ("fused_recurrent_momentum_delta_rule", scan | {"log_alpha": g[..., 0], "log_mu": g[..., 1] - 2}, False),
+    ("fused_kda_gate", {"g": q[0], "A_log": bias[:2], "dt_bias": bias}, True),
     ("causal_conv1d", convolved | {"x": x, "residual": residual}, True),
     ("causal_conv1d_update", convolved | {"x": x[:, :1], "cache": randn(2, 32, 3), "activation": "silu"}, False),
     ("LayerNormFunction", normed | summed | {"num_groups": 2}, True),

@@ -47,8 +47,8 @@ def subject_of(model, **options):
 
 def _why_not(error):
     """What it raised, in a few words."""
-    if found := re.search(r"FLA's (\S+) (has no form|takes \w+)", said := str(error)):
-        return f"{found[1]} has no answer" if "form" in found[2] else f"it needs {found[2].split()[1]}"
+    if found := re.search(r"FLA's (\S+) (has no form|cannot take \w+)", said := str(error)):
+        return f"{found[1]} has no answer" if "form" in found[2] else f"it needs {found[2].split()[-1]}"
     if re.search("flash.attn", said):
         return "it needs flash-attn"
     if re.search("requires a CUDA", said):

@@ -4,6 +4,7 @@ import copy
 import inspect
 import json
 import os
+import pickle
 import shutil
 import subprocess
 import sys
@@ -16,7 +17,7 @@ import torch
 
 from seqbench import evaluate, get_task, load_model, measure_ess
 from seqbench.core.errors import BadInput
-from seqbench.ess.reading import read_operators
+from seqbench.ess.reading import Undeclared, read_operators
 from seqbench.fla import answers, layers
 from seqbench.layers.resolve import resolve
 from tests.baselines.references import assert_near, randn
@@ -35,7 +36,7 @@ import torch
 import seqbench
 from fla.modules import ShortConvolution
 from fla.modules.activations import swish
-from fla.ops import chunk_gla, chunk_kda
+from fla.ops import chunk_delta_rule, chunk_gated_delta_rule, chunk_gla, chunk_kda
 from fla.ops.ttt import chunk_ttt_linear
 from torch.utils.checkpoint import checkpoint
 
@@ -44,6 +45,7 @@ class Mine(seqbench.Mixer):
     def __init__(self, width):
         super().__init__(width, heads=2)
         self.conv = ShortConvolution(width, 3)
+        self.start = torch.nn.Parameter(swish(torch.ones(width)))
 
     def operator(self, x):
         q = self.split(swish(self.conv(x)[0]))
@@ -102,6 +104,7 @@ def test_a_result_says_how_the_layer_ran_and_its_model_loads(tmp_path, recwarn):
     assert not [each for each in recwarn if "changes nothing" in str(each.message)]
     model, tokens = load_model(tmp_path, model="fla.layers:GatedDeltaNet"), torch.arange(12)[None]
     assert_near(copy.deepcopy(model).double()(tokens), model(tokens))
+    assert pickle.loads(pickle.dumps(model))(tokens).equal(model(tokens))
 
 
 def options_of(model, width=32, **given):
@@ -133,10 +136,16 @@ def test_a_mixer_may_use_fla_s_parts_in_any_method(cli, mine):
 @pytest.mark.parametrize(
     ("expression", "said"),
     [
-        ("chunk_gla(q, q, q, g, initial_state=q[:, 0, :, :, None])[0]", "chunk_gla takes initial_state only on a GPU"),
-        ("chunk_gla(q, q, q, g, flag_of_next_year=False)[0]", "takes flag_of_next_year only"),
-        ("chunk_kda(q, q, q, g, g[..., 0], flag_of_next_year=None)[0]", "chunk_kda takes flag_of_next_year only"),
-        ("chunk_kda(q, q, q, g, g[..., 0], cu_seqlens=torch.tensor([0, 9]))[0]", "takes cu_seqlens only"),
+        ("chunk_gla(q, q, q, g, initial_state=q[:, 0, :, :, None])[0]", "chunk_gla cannot take initial_state without"),
+        ("chunk_gla(q, q, q, g, flag_of_next_year=False)[0]", "cannot take flag_of_next_year"),
+        ("chunk_kda(q, q, q, g, g[..., 0], flag_of_next_year=None)[0]", "chunk_kda cannot take flag_of_next_year"),
+        ("chunk_kda(q, q, q, g, g[..., 0], cu_seqlens=torch.tensor([0, 9]))[0]", "cannot take cu_seqlens"),
+        ("chunk_delta_rule(q, q, q, g[..., 0], g=g[..., 0])[0]", "chunk_delta_rule cannot take g "),
+        ("chunk_gated_delta_rule(q, q, q, g, g[..., 0])[0]", r"the g of .* must be \[batch, length, heads\]"),
+        ("chunk_gla(q[:, :, :1], q[:, :, :1], q, g)[0]", "as many heads"),
+        ("chunk_kda(q, q, q, g, g[..., 0], use_gate_in_kernel=True, dt_bias=q[0, 0, 0])[0]", "dt_bias is for 16"),
+        ("chunk_kda(q, q, q, g)[0]", "chunk_kda needs beta"),
+        ("self.conv(x[..., :8])[0]", "the convolution is for 32 channels"),
         ("q + chunk_gla(q, q, q, g, output_final_state=True)[1].sum()", "no final state"),
         ("torch.add(q, chunk_gla(q, q, q, g, output_final_state=True)[1])", "no final state"),
         ("chunk_ttt_linear(q, q, q, q[0, 0], q[0, 0], 0.1)[0]", "FLA's chunk_ttt_linear has no form"),
@@ -144,7 +153,7 @@ def test_a_mixer_may_use_fla_s_parts_in_any_method(cli, mine):
 )
 def test_what_has_no_answer_is_refused_by_name(mine, expression, said):
     subject = subject_of(mine(expression))
-    with pytest.raises(BadInput, match=said):
+    with pytest.raises((ValueError, TypeError), match=said):
         subject(subject.draw(2))
 
 
@@ -155,7 +164,20 @@ def test_a_final_state_that_is_dropped_and_a_checkpoint_change_nothing(mine):
 
     wanted = gradient("chunk_gla(q, q, q, g)[0]")
     assert gradient("chunk_gla(q, q, q, g, output_final_state=True)[0]").equal(wanted)
+    assert gradient("chunk_gla(q, q, q, g)[1] or chunk_gla(q, q, q, g)[0]").equal(wanted)
     assert gradient("checkpoint(chunk_gla, q, q, q, g=g, use_reentrant=False)[0]").equal(wanted)
+
+
+def test_more_steps_than_positions_are_read_for_what_they_are(mine):
+    def operator(padding, kept):
+        padded = f"(torch.nn.functional.pad(t, (0, 0, 0, 0, {padding}), value=0.1) for t in (q, q, q, g))"
+        scan = "lambda q, k, v, g: chunk_gated_delta_rule(q, k / 9, v, g[..., 0], g[..., 0].exp())"
+        return read_operators(subject_of(mine(f"({scan})(*{padded})[0][:, {kept}]")).module, randn(2, 8, 32))[0][0]
+
+    with pytest.raises(Undeclared, match="padding"):
+        operator("0, 8", ":8")
+    with_a_prefix = operator("8, 0", "8:")
+    assert (with_a_prefix.length, with_a_prefix.stride) == (16, 1)
 
 
 @pytest.mark.parametrize("ending", [None, ValueError, KeyboardInterrupt])

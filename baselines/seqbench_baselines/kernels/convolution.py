@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from seqbench_baselines.kernels.compiler import inlined
-from seqbench_baselines.kernels.fused import Gradients, Passes
+from seqbench_baselines.kernels.fused import Gradients, Passes, require_channels
 from seqbench_baselines.kernels.lanes import LANES, ROWS, dot, fma, full
 from seqbench_baselines.kernels.launch import Shape, groups, launch, padded, sums_of
 from seqbench_baselines.kernels.memory import Array, load, prefetch, store, tiles, vectors
@@ -87,6 +87,7 @@ def _sizes(x: Tensor, taps: Tensor) -> tuple[int, int, Shape]:
 
 
 def _forward(x: Tensor, taps: Tensor, bias: Any = None, *, silu: bool = False) -> tuple[Tensor]:
+    require_channels(x.shape[2], convolution=taps, bias=bias)
     (blocks, work, room), y = _sizes(x, taps), x.new_empty(x.shape)
     launch(_convolve, x.shape[0] * blocks, work, x, taps, bias, int(silu), y, scratch=(room, room))
     return (y,)

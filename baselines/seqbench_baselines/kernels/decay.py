@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from seqbench_baselines.kernels.fused import Gradients, Passes
+from seqbench_baselines.kernels.fused import Gradients, Passes, require_channels
 from seqbench_baselines.kernels.lanes import LANES, full, if_less, magnitude
 from seqbench_baselines.kernels.launch import STEPS_TO_A_JOB, launch, sums_of
 from seqbench_baselines.kernels.memory import Array, load, store
@@ -39,6 +39,7 @@ def _run(dy: Any, x: Tensor, bias: Any, log_rates: Tensor) -> Gradients:
     jobs, out = -(-steps // STEPS_TO_A_JOB), x.new_empty(x.shape)
     arguments = _decay, jobs, 32 * x.numel(), (x.contiguous(), shape), bias, log_rates
     if dy is None:
+        require_channels(channels, bias=bias, rate=log_rates)
         launch(*arguments, None, (out, shape), None, None)
         return (out,)
     d_bias, d_rates = sums_of(jobs, channels), sums_of(jobs, channels)

@@ -82,6 +82,13 @@ def is_stock(module: nn.Module, kind: type[nn.Module]) -> bool:
     return type(module) is kind and not hooks
 
 
+def require_channels(channels: int, **weights: Tensor | None) -> None:
+    """A kernel reads zeros past the end of a short row, and leaves the gradient of a long one unwritten."""
+    for name, x in weights.items():
+        if x is not None and x.shape[-1] != channels:
+            raise ValueError(f"the {name} is for {x.shape[-1]} channels, and the input has {channels}")
+
+
 def like(x: Tensor) -> Tensor:
     """An empty tensor with x's shape and order of axes in memory, so that a split into heads is undone for free."""
     y = torch.empty_like(x)

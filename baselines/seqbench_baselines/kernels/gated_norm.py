@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from seqbench_baselines.kernels.fused import Gradients, Passes
+from seqbench_baselines.kernels.fused import Gradients, Passes, require_channels
 from seqbench_baselines.kernels.lanes import LANES, full, total
 from seqbench_baselines.kernels.launch import launch, padded, sums_of
 from seqbench_baselines.kernels.memory import Array, load, store, vectors
@@ -72,6 +72,7 @@ def _run(
     (size,), whole = gain.shape, x.shape
     if whole[-1] % size or gate.shape != whole or (u is not None and u.shape != whole):
         raise ValueError(f"x is {list(whole)}, its gate {list(gate.shape)} and its gain {size}: these do not fit")
+    require_channels(size, skip=skip)
     shape = x.numel() // size, size
     jobs = -(-shape[0] // _ROWS)
     filled: list[Any] = [(x.new_empty(whole), shape), None, None, None, None]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from seqbench_baselines.kernels.compiler import inlined
-from seqbench_baselines.kernels.fused import Gradients, Passes, like
+from seqbench_baselines.kernels.fused import Gradients, Passes, like, require_channels
 from seqbench_baselines.kernels.lanes import LANES, full, total
 from seqbench_baselines.kernels.launch import STEPS_TO_A_JOB as _BLOCK
 from seqbench_baselines.kernels.launch import launch, sums_of
@@ -61,6 +61,7 @@ def _layer_norm_gradients(
 
 def _layer_norm_forward(x: Tensor, weight: Tensor, bias: Tensor, *, eps: float) -> tuple[Tensor, Tensor]:
     x, (width,) = x.contiguous(), weight.shape
+    require_channels(x.shape[-1], gain=weight, bias=bias)
     rows, _ = shape = x.numel() // width, width
     y, moments = torch.empty_like(x), x.new_empty(rows, 2)
     launch(_layer_norm, -(-rows // _BLOCK), 16 * rows * width, (x, shape), weight, bias, eps, (y, shape), moments)
