@@ -20,9 +20,7 @@ ANSWERS |= {name: (answer, "plain") for name, answer in _SAME_ARGUMENTS.items()}
 def path(q: Tensor, k: Tensor, v: Tensor, w: Tensor, beta: Tensor, g: Any, scale: float) -> Any:
     from fla.ops.path_attn.naive import naive_path_attn
 
-    return naive_path_attn(
-        q, k, v, w, beta, torch.zeros_like(q[..., 0]) if g is None else g, scale, chunk_size=16
-    ), None
+    return naive_path_attn(q, k, v, w, beta, torch.zeros_like(q[..., 0]) if g is None else g, scale), None
 
 
 @answers("plain", "ops.iso_kdn.gain:iso_kdn_gain")
