@@ -20,7 +20,9 @@ ANSWERS |= {name: (answer, "plain") for name, answer in _SAME_ARGUMENTS.items()}
 def path(q: Tensor, k: Tensor, v: Tensor, w: Tensor, beta: Tensor, g: Any, scale: float) -> Any:
     from fla.ops.path_attn.naive import naive_path_attn
 
-    return naive_path_attn(q, k, v, w, beta, torch.zeros_like(q[..., 0]) if g is None else g, scale), None
+    g = torch.zeros_like(q[..., 0]) if g is None else g
+    chunk = 16 if q.shape[1] <= 128 else 64  # It loops over the steps of a chunk, and over all pairs of chunks.
+    return naive_path_attn(q, k, v, w, beta, g, scale, chunk), None
 
 
 @answers("plain", "ops.iso_kdn.gain:iso_kdn_gain")
