@@ -113,7 +113,7 @@ def predictions(
     runs: Annotated[Path | None, typer.Argument(metavar="[RUNS_DIR]", help="Further seeds of the entries.")] = None,
     board: BoardFolder = None,
 ) -> None:
-    """Judge eight predictions from published results on the board's entries."""
+    """Judge what published results predict, on the board's entries."""
     from seqbench.leaderboard.board import read_boards
     from seqbench.leaderboard.predictions import judge, predictions_text
     from seqbench.report.collect import collect

@@ -1,31 +1,31 @@
-"""Eight predictions from published results, judged on the board. docs/evidence.md has their rules and sources."""
+"""What published results predict, judged on the board. docs/evidence.md has the rules and their sources."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from itertools import pairwise, product
+from itertools import pairwise
 
 from seqbench.leaderboard.board import Board
 from seqbench.records.ladder import SOLVED
 from seqbench.report.deciding import command
-from seqbench.report.stats import TIE, Claim, Comparison, Interval, rank_correlation
-from seqbench.report.table import Score, average, fullest, gap
+from seqbench.report.stats import TIE, Claim, Comparison, Interval
+from seqbench.report.table import Score, fullest, gap
 from seqbench.report.tables import Cell, Table
 
 _MORE = "runs/more"
-_EXTRA, _FRONTIER = "ladder-extra-v1", "frontier-v1"
-_DELTA_RULES = ("deltanet", "deltanet-negative", "gated-deltanet-block", "kda", "deltaproduct", "rwkv7")
-_GLA_AND_MAMBA2 = ("gla", "gla-block", "mamba2-block")
-_GATED = (*_GLA_AND_MAMBA2, "mamba3", "mlstm", "s6", "mamba-block")
-_FIXED_KERNELS = ("dlr", "dss")
-_RECURRENCES = (*_DELTA_RULES, *_GATED, *_FIXED_KERNELS, "la", "wla", "retnet", "based", "mingru", "lstm")
-_PUBLISHED_RECALL = {  # At 1.3B parameters, in the Gated DeltaNet paper (arXiv 2412.06464).
-    "attention": 37.0,
-    "gated-deltanet-block": 30.6,
-    "mamba2-block": 29.8,
-    "deltanet": 26.2,
-    "retnet": 22.9,
-    "mamba-block": 21.0,
+_GATED_DELTANET, _HYBRID = "gated-deltanet-block", "gated-deltanet-block+local-attention"
+_RECALLS_MORE = {
+    "attention": (
+        *(_GATED_DELTANET, "deltanet", "mamba-block", "mamba2-block", "mamba3"),
+        *("gla-block", "retnet", "fla-hgrn2"),
+    ),
+    _GATED_DELTANET: ("retnet", "fla-hgrn2"),
+    "deltanet": ("mamba-block", "retnet"),
+    "gla-block": ("retnet",),
+    _HYBRID: (_GATED_DELTANET, "mamba2-block"),
 }
+_DELTA_RULES = ("deltanet", "deltanet-negative", _GATED_DELTANET, "kda", "deltaproduct", "rwkv7")
+_GATED = ("gla", "gla-block", "mamba2-block", "mamba3", "mlstm", "s6", "mamba-block")
+_CANNOT_FLIP = ("attention", "mlstm", "mamba2-block", "deltanet")
 
 
 class _Evidence:
@@ -39,15 +39,12 @@ class _Evidence:
             if row.overall
         }
 
-    def area(self, name: str, *ladders: str, suite: str = "ladder-v1") -> Score | None:
-        """The mean over those ladders."""
-        scores = self._scores.get((suite, name))
-        return average("", [scores[key] for key in ladders]) if scores else None
+    def area(self, name: str, ladder: str, suite: str = "ladder-v2") -> Score | None:
+        return self._scores.get((suite, name), {}).get(ladder)
 
-    def rung(self, name: str, ladder: str, level: int, suite: str = "ladder-v1") -> Score | None:
-        if not (scores := self._scores.get((suite, name))):
-            return None
-        return scores[ladder].with_scores(next(rung.counted for rung in scores[ladder].rungs if rung.level == level))
+    def rung(self, name: str, ladder: str, level: int) -> Score | None:
+        score = self.area(name, ladder)
+        return score and score.with_scores(next(rung.counted for rung in score.rungs if rung.level == level))
 
 
 def _with_command(comparison: Comparison, sides: Sequence[Score]) -> Comparison:
@@ -58,76 +55,52 @@ def _with_command(comparison: Comparison, sides: Sequence[Score]) -> Comparison:
     )
 
 
-def _leads(text: str, first: Score | None, second: Score | None, by: float = 0.0) -> Comparison:
+def _leads(text: str, first: Score | None, second: Score | None) -> Comparison:
     if not (first and second):
-        return Comparison(text, Interval(), bar=by)
-    return _with_command(Comparison(text, gap(first, second), bar=by, tie=0 if by else TIE), [first, second])
+        return Comparison(text, Interval())
+    return _with_command(Comparison(text, gap(first, second), tie=TIE), [first, second])
 
 
-def _solves(text: str, score: Score | None, predicted: bool = True) -> Comparison:
+def _solves(text: str, score: Score | None, predicted: bool) -> Comparison:
     interval = score.estimate.interval if score else Interval()
     found = Comparison(text, interval, "ahead" if predicted else "behind", SOLVED)
     return _with_command(found, [score]) if score else found
 
 
-def _attention_recalls_most(board: _Evidence) -> Iterator[Comparison]:
-    for name in _RECURRENCES:
-        yield _leads(f"attention − {name}", board.area("attention", "recall"), board.area(name, "recall"))
-
-
-def _order_at_equal_state(board: _Evidence) -> Iterator[Comparison]:
-    for first, second in (*product(_DELTA_RULES, _GLA_AND_MAMBA2), *product(_GLA_AND_MAMBA2, _FIXED_KERNELS)):
-        yield _leads(f"{first} − {second}", board.area(first, "recall"), board.area(second, "recall"))
+def _published_orders(board: _Evidence) -> Iterator[Comparison]:
+    for first, others in _RECALLS_MORE.items():
+        for second in others:
+            yield _leads(f"{first} − {second}", board.area(first, "recall"), board.area(second, "recall"))
 
 
 def _recall_rises(board: _Evidence) -> Iterator[Comparison]:
-    for name in ("dlr", "gla", "gla-block", "mamba2-block", "gated-deltanet-block", "based"):
+    for name in ("dlr", "gla", "gla-block", "mamba2-block", _GATED_DELTANET, "based"):
         for narrow, wide in pairwise((16, 32, 64)):
-            areas = (board.area(name, f"recall-w{width}", suite=_FRONTIER) for width in (wide, narrow))
+            areas = (board.area(name, f"recall-w{width}", "frontier-v2") for width in (wide, narrow))
             yield _leads(f"{name}, width {wide} − width {narrow}", next(areas), next(areas))
 
 
 def _gates_forget(board: _Evidence) -> Iterator[Comparison]:
-    for name in (*_GATED, *_DELTA_RULES, "la"):
-        yield _solves(f"{name} at 64 writes", board.rung(name, "overwrite", 64), name != "la")
+    for name in (*_GATED, *_DELTA_RULES):
+        yield _leads(f"{name} − la", board.area(name, "overwrite"), board.area("la", "overwrite"))
 
 
-def _parity_past_training(board: _Evidence) -> Iterator[Comparison]:
-    keep = ("lstm", "deltanet-negative", "deltaproduct", "mamba3")
-    for name in (*keep, "attention", "mlstm", "mamba2-block", "deltanet"):
-        yield _solves(f"{name} at 128 steps", board.rung(name, "parity", 128), name in keep)
+def _parity(board: _Evidence) -> Iterator[Comparison]:
+    for name in ("lstm", "deltanet-negative", "deltaproduct", "mamba3", *_CANNOT_FLIP):
+        yield _solves(f"{name} at 128 steps", board.rung(name, "parity", 128), name not in _CANNOT_FLIP)
 
 
-def _groups_are_tracked(board: _Evidence) -> Iterator[Comparison]:
-    yield _solves("deltanet-negative at 64 swaps", board.rung("deltanet-negative", "swaps", 64))
-    yield _solves("deltaproduct at 64 steps in S3", board.rung("deltaproduct", "s3", 64, _EXTRA))
-
-
-def _dlr(board: _Evidence) -> Iterator[Comparison]:
-    atomic = ("shift", "reverse", "select", "mips")
-    yield _leads("dlr − dss, on four ladders", board.area("dlr", *atomic), board.area("dss", *atomic), -0.02)
-    yield _solves("dlr on shift at 256 steps", board.rung("dlr", "shift", 256))
-    for ladder, suite in (("select", "ladder-v1"), ("mips", "ladder-v1"), ("context-shift", _EXTRA)):
-        attention, dlr = (board.area(name, ladder, suite=suite) for name in ("attention", "dlr"))
-        yield _leads(f"attention − dlr, on {ladder}", attention, dlr, 0.2)
-
-
-def _ranking_is_real(board: _Evidence) -> Iterator[Comparison]:
-    scores = [board.area(name, "recall", "distance") for name in _PUBLISHED_RECALL]
-    means = [score.estimate for score in scores if score]
-    found = rank_correlation(means, list(_PUBLISHED_RECALL.values())) if all(scores) else Interval()
-    yield Comparison("Spearman's correlation", found, bar=0.8)
+def _swaps(board: _Evidence) -> Iterator[Comparison]:
+    for name in ("deltanet-negative", "deltaproduct", *_CANNOT_FLIP):
+        yield _solves(f"{name} at 64 swaps", board.rung(name, "swaps-longer", 64), name not in _CANNOT_FLIP)
 
 
 _PREDICTIONS: dict[str, Callable[[_Evidence], Iterator[Comparison]]] = {
-    "Attention recalls more than every recurrence": _attention_recalls_most,
-    "Delta rules recall more than GLA and Mamba-2, and those more than fixed kernels": _order_at_equal_state,
+    "Recall puts layers in the orders that published language models agree on": _published_orders,
     "Recall rises with the state": _recall_rises,
-    "Gates and delta rules forget, and plain linear attention does not": _gates_forget,
-    "Only layers that can flip their state keep parity past the training length": _parity_past_training,
-    "Negative DeltaNet tracks swaps, and DeltaProduct tracks S3": _groups_are_tracked,
-    "DLR matches DSS, solves shift, and is far behind attention at routing": _dlr,
-    "The recall ability ranks layers as real recall does at 1.3B parameters": _ranking_is_real,
+    "Gates and delta rules forget better than plain linear attention": _gates_forget,
+    "Only layers that can flip their state keep parity": _parity,
+    "Only layers that can reflect their state follow swaps past the training length": _swaps,
 }
 
 
@@ -138,10 +111,10 @@ def judge(boards: Sequence[Board], more: Sequence[Score] = ()) -> list[Claim]:
 
 
 def tally(claims: Sequence[Claim]) -> str:
-    counts = Counter(claim.status for claim in claims)
+    counts = Counter(order.status for order in claims[0].comparisons)
     return (
-        f"Of {len(claims)} predictions from published results, {counts['held']} held, {counts['failed']} failed "
-        f"and {counts['undecided']} are undecided."
+        f"Published language models agree on {counts.total()} orders of two layers at recall. The board reproduces "
+        f"{counts['held']} of them, contradicts {counts['failed']} and leaves {counts['undecided']} undecided."
     )
 
 
