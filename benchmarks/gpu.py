@@ -87,7 +87,7 @@ def steps(device):
     header("A training step on mqar/mini, in ms. Target: a ratio of 5.", "Model", "Eager", "Captured", "Ratio")
     for model in ("attention", "dlr", "s6", "gla", "gated-deltanet"):
         eager, learner, batch = training_step(model, "mqar", {}, device)
-        step = CapturedSteps(learner)
+        step = CapturedSteps(learner, partial(print, file=sys.stderr))
         for _ in range(4):
             step([batch], 1e-4)
         replay = partial(step, [batch], 1e-4) if step.replayed else None

@@ -78,7 +78,7 @@ class TrainConfig(Frozen):
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     backend: Backend = "auto"
     compile: bool = False
-    graph: bool = False
+    graph: bool = True
     memory_gb: PositiveFloat | None = None
     threads: int | None = Field(default=None, ge=1, le=1024)
     tensorboard: bool = False

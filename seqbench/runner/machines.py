@@ -27,7 +27,7 @@ from seqbench.train.measure import lacks, needs_timing
 from seqbench_generators.scoring import merit
 
 _WORKER_BYTES = 2**29
-_CARD_WORKER_BYTES, _MOST_ON_A_CARD = 2**31, 4
+_CARD_WORKER_BYTES, _MOST_ON_A_CARD = 2**31, 12
 _UNDERESTIMATE = 16  # By this much `training_bytes` may miss our own scans on a GPU.
 
 

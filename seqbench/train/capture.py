@@ -2,18 +2,24 @@
 
 import logging
 import math
+import pickle
+import random
+import warnings
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from seqbench.train.batches import Batch
 from seqbench.train.learner import Cut, Learner
+from seqbench.train.python_state import PythonState
 
 _SPARE = 1.25  # Room for more scored positions, once their number has been seen to vary.
 aten = torch.ops.aten
@@ -21,36 +27,32 @@ _NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape
 
 
 class Trace(TorchDispatchMode):
-    """Inside the block, note every operation, and those that involve the host. A CUDA graph can hold none of those."""
+    """Inside the block, note the operations that involve the host, which no graph can hold, and what the rest read."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.operations: list[str] = []
-        """With their shapes and constants."""
         self.on_host: list[str] = []
+        self.made: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self.read: set[torch.UntypedStorage] = set()
+        """The memory from before the block. A graph goes on reading it, even after a cache has dropped it."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given = _leaves((args, kwargs))
         result = func(*args, **kwargs or {})
-        if func.namespace == "aten":
-            self.operations.append(f"{func}({', '.join(map(_described, given))})")
-            tensors = [x for x in (*given, *_leaves(result)) if isinstance(x, Tensor)]
-            if involves_host(func, tensors):
-                self.on_host.append(str(func))
+        given, made = tensors_in([args, *(kwargs or {}).values()]), tensors_in([result])
+        self.read.update(memory for memory in _memory(given) if memory not in self.made)
+        self.made.update(memory for memory in _memory(made) if memory not in self.read)
+        if func.namespace == "aten" and involves_host(func, given + made):
+            self.on_host.append(str(func))
         return result
 
 
-def _leaves(nested: Any) -> list[Any]:
-    leaves: list[Any] = []
-    map_aggregate(nested, leaves.append)
-    return leaves
+def tensors_in(values: Any) -> list[Tensor]:
+    nested = (x for value in values if isinstance(value, list | tuple) for x in tensors_in(value))
+    return [*(value for value in values if isinstance(value, Tensor)), *nested]
 
 
-def _described(value: Any) -> str:
-    if not isinstance(value, Tensor):
-        return repr(value)
-    is_constant = value.is_cpu and value.ndim == 0 and value.is_floating_point()
-    return repr(float(value.detach())) if is_constant else str(list(value.shape))
+def _memory(tensors: list[Tensor]) -> Iterator[torch.UntypedStorage]:
+    return (x.untyped_storage() for x in tensors if x.layout is torch.strided)
 
 
 def involves_host(func: Any, tensors: list[Tensor]) -> bool:
@@ -65,11 +67,21 @@ def involves_host(func: Any, tensors: list[Tensor]) -> bool:
     return func.overloadpacket is aten.lift_fresh or not _NEEDS_VALUES.isdisjoint(func.tags)
 
 
+@cache
+def _stream(card: int) -> Any:
+    """One for all runs, as cuBLAS keeps a workspace for each stream that it has seen."""
+    return torch.cuda.Stream(card)
+
+
 class Graphs:
     """The CUDA calls that capturing needs."""
 
+    failed: list[object] = []
+    """After a failed capture, torch's allocator of pinned memory still points to the graph."""
+
     def __init__(self) -> None:
-        self.stream = torch.cuda.Stream()
+        self.card = torch.cuda.current_device()
+        self.stream = _stream(self.card)
 
     @contextmanager
     def warming(self) -> Iterator[None]:
@@ -79,23 +91,55 @@ class Graphs:
             yield
         torch.cuda.current_stream().wait_stream(self.stream)
 
+    def has_room(self, limit: float) -> bool:
+        """A graph keeps a step's memory to itself, and validation needs as much again."""
+        held = torch.cuda.memory_reserved()
+        return 2 * held < min(limit, torch.cuda.mem_get_info()[0])
+
     def capture(self, work: Callable[[], object]) -> Callable[[], None]:
-        """`work` is recorded and not done. The thread that loads batches may go on using the card."""
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=self.stream, capture_error_mode="thread_local"):
-            work()
+        """`work` is recorded and not done. If that fails, the stream and the random generator are left as they were."""
+        graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
+        generator = torch.cuda.default_generators[self.card]
+        before = generator.clone_state()
+        with self.warming(), _refusing_to_wait():
+            graph.capture_begin(pool, "thread_local")  # The thread that loads batches may go on using the card.
+            try:
+                work()
+            finally:
+                try:
+                    graph.capture_end()
+                except RuntimeError:  # torch 2.11 then leaves its allocator and its generator capturing.
+                    self.failed.append(graph)
+                    generator.graphsafe_set_state(before)
+                    with suppress(RuntimeError):
+                        torch._C._cuda_endAllocateToPool(self.card, pool)
+                    raise
         return graph.replay
+
+
+@contextmanager
+def _refusing_to_wait() -> Iterator[None]:
+    """An operation that waits for the card then raises before it can spoil the capture."""
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
 
 
 def obstacle(learner: Learner) -> str | None:
     """What rules a graph out before any step."""
-    if learner.device.type != "cuda":
-        return "it needs CUDA"
     if learner.ddp or learner.config.compile:
-        return "it goes with neither torchrun nor train.compile"
+        return "they go with neither torchrun nor train.compile"
     if learner.cut != Cut(1):
-        return "the batch is taken in pieces, or its activations are made twice"
-    return None if learner.optimizer.defaults["fused"] else "the model has complex parameters"
+        return "its batch is taken in pieces, or its activations are made twice"
+    return None if learner.optimizer.defaults["fused"] else "it has complex parameters"
+
+
+def _draws() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
 @dataclass
@@ -103,24 +147,25 @@ class _Slot:
     """A batch whose tensors stay in place, and its graph."""
 
     batch: Batch
-    traces: list[Trace | None] = field(default_factory=list)
+    eager_steps: int = 0
     replay: Callable[[], None] | None = None
+    trace: Trace | None = None
 
 
 class CapturedSteps:
     """`Learner.train_step` with a graph for each shape of batch, as a ladder has several.
 
-    Three eager steps of a shape come first. If the last two are the same operations, none of them on the host, the rest
-    are replayed. Otherwise all steps of all shapes are eager from then on, with a warning.
+    Two eager steps of a shape come first. The first may fill the model's caches. If the second changes anything in
+    Python or involves the host, all steps of all shapes are eager from then on, and `explain` is told why.
     """
 
-    def __init__(self, learner: Learner) -> None:
-        self.learner, self.possible, self.replayed = learner, True, False
+    def __init__(self, learner: Learner, explain: Callable[[str], None]) -> None:
+        self.learner, self.explain, self.possible, self.replayed = learner, explain, True, False
         self.slots: dict[torch.Size, _Slot] = {}
         if reason := obstacle(learner):
             self._give_up(reason)
         else:
-            self.graphs = Graphs()
+            self.graphs, self.state = Graphs(), PythonState(learner.model)
             self.lr, self.loss = (torch.zeros((), device=learner.device) for _ in range(2))
 
     def __call__(self, pieces: list[Batch], lr: float) -> Tensor:
@@ -129,21 +174,38 @@ class CapturedSteps:
             return self.learner.train_step(pieces, lr)
         slot = self._load(*pieces)
         self.lr.fill_(lr)
-        if len(slot.traces) == 3 and not slot.replay:
+        if slot.eager_steps >= 2 and not slot.replay:
             self._capture(slot)
         if slot.replay:
             slot.replay()
             self.replayed = True
-        elif self.possible:
-            slot.traces.append(Trace() if slot.traces else None)  # Step 1 also makes the optimizer's state.
-            with self.graphs.warming(), slot.traces[-1] or nullcontext():
-                self._step(slot)
         else:
-            self._step(slot)
+            self._watched_step(slot)
         return self.loss
+
+    def refresh(self) -> str | None:
+        """Call it when anything else has used the model. If that changed something, name it and drop the graphs."""
+        if not self.possible:
+            return None
+        earlier, self.state = self.state, PythonState(self.learner.model)
+        if changed := self.state.change_from(earlier):
+            for slot in self.slots.values():
+                slot.replay, slot.eager_steps = None, min(1, slot.eager_steps)
+        return changed
 
     def _step(self, slot: _Slot) -> None:
         self.loss.copy_(self.learner.train_step([slot.batch], self.lr))
+
+    def _watched_step(self, slot: _Slot) -> None:
+        trace, draws = Trace() if slot.eager_steps else None, _draws()
+        with self.graphs.warming(), trace or nullcontext():
+            self._step(slot)
+        changed = self.refresh()
+        slot.eager_steps, slot.trace = slot.eager_steps + 1, trace
+        if trace and trace.on_host:
+            self._give_up(f"a step involves the host, in {trace.on_host[0]}")
+        elif trace and (changed or draws != _draws()):
+            self._give_up(f"a step changes {changed}" if changed else "a step draws random numbers in Python")
 
     def _load(self, batch: Batch) -> _Slot:
         """Scored positions are padded to a fixed number with a weight of 0. More than that need a new graph."""
@@ -160,19 +222,16 @@ class CapturedSteps:
         return slot
 
     def _capture(self, slot: _Slot) -> None:
-        first, second = filter(None, slot.traces)
-        if second.on_host:
-            self._give_up(f"a step involves the host, in {second.on_host[0]}")
-        elif first.operations != second.operations:
-            self._give_up("the model does something else in each step")
-        else:
-            self._allow_capture(True)
-            try:
-                slot.replay = self.graphs.capture(lambda: self._step(slot))
-            except RuntimeError as error:
-                self.learner.optimizer.zero_grad()
-                self._give_up(str(error).partition("\n")[0])
-            self._allow_capture(False)
+        if not self.graphs.has_room(1e9 * (self.learner.config.memory_gb or math.inf)):
+            self._give_up("they would need too much memory")
+            return
+        self._allow_capture(True)
+        try:
+            slot.replay = self.graphs.capture(lambda: self._step(slot))
+        except RuntimeError as error:
+            self.learner.optimizer.zero_grad()
+            self._give_up("a capture failed: " + str(error.__context__ or error).partition("\n")[0])
+        self._allow_capture(False)
 
     def _allow_capture(self, allowed: bool) -> None:
         """Fused AdamW refuses a capture unless it is `capturable`, and warns of eager steps if it is."""
@@ -180,5 +239,16 @@ class CapturedSteps:
             group["capturable"] = allowed
 
     def _give_up(self, reason: str) -> None:
-        self.possible = False
-        logging.getLogger("seqbench").warning("warning: train.graph does nothing here: %s", reason)
+        if self.possible:
+            self.explain(reason)
+        self.possible, self.slots = False, {}
+
+
+@cache
+def say_why_eager(model: str, is_small: bool, reason: str) -> None:
+    """Once in a process. Without a graph, a small step takes a card longer than it takes a CPU."""
+    log, text = logging.getLogger("seqbench"), f"{model} trains without CUDA graphs, as {reason}"
+    if is_small:
+        log.warning("warning: %s. A step this small is then likely to be quicker with --device cpu", text)
+    else:
+        log.info(text)

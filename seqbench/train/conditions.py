@@ -29,9 +29,16 @@ def usual_threads(spec: RunSpec) -> int:
     slowest, so one that shares its core with another process slows the run tenfold. The choice never looks at the
     machine's load, because sums round differently on other numbers of threads.
     """
+    return max(1, min(torch.get_num_threads(), _numbers(spec) // _NUMBERS_A_THREAD))
+
+
+def _numbers(spec: RunSpec) -> int:
     rows = math.ceil(spec.train.batch_size / spec.train.accumulation)
-    numbers = rows * spec.task.load().length * (spec.model.width or _USUAL_WIDTH)
-    return max(1, min(torch.get_num_threads(), numbers // _NUMBERS_A_THREAD))
+    return rows * spec.task.load().length * (spec.model.width or _USUAL_WIDTH)
+
+
+def is_small(spec: RunSpec) -> bool:
+    return _numbers(spec) <= _NUMBERS_A_THREAD
 
 
 @contextmanager

@@ -15,9 +15,9 @@ from seqbench.layers.weights import restore, snapshot
 from seqbench.layers.whole import require_all_trained
 from seqbench.records.result import Point, PrimerResult
 from seqbench.train.batches import Batch, prefetched
-from seqbench.train.capture import CapturedSteps
+from seqbench.train.capture import CapturedSteps, say_why_eager
 from seqbench.train.checkpoint import Progress, restore_checkpoint, save_checkpoint
-from seqbench.train.conditions import Ranks
+from seqbench.train.conditions import Ranks, is_small
 from seqbench.train.course import Course, Stage
 from seqbench.train.learner import Learner
 from seqbench.train.logs import Logs
@@ -26,6 +26,7 @@ from seqbench.train.optimizer import learning_rate
 from seqbench_generators.rng import seed_of
 from seqbench_generators.scoring import merit
 
+GRAPH_DEVICES = ("cuda",)
 _PRIMER_STEPS = 20  # Between two looks at a primer's score.
 
 
@@ -35,7 +36,8 @@ def train(course: Course, learner: Learner, folder: Path | None, ranks: Ranks, l
     progress, best = restore_checkpoint(folder, learner)
     if ranks.leader:
         logs.begin(progress.curves)
-    captured = CapturedSteps(learner) if config.graph else None
+    explain = partial(say_why_eager, spec.model.name, is_small(spec))
+    captured = CapturedSteps(learner, explain) if config.graph and learner.device.type in GRAPH_DEVICES else None
     train_step = captured or learner.train_step
 
     def batches(steps: range, primer: Stage | None = None) -> Iterator[list[Batch]]:
@@ -46,6 +48,8 @@ def train(course: Course, learner: Learner, folder: Path | None, ranks: Ranks, l
 
         seed_all(seed_of([spec.seed, steps.start, ranks.rank, *["primer"] * bool(primer)]))  # For the same dropout.
         learner.model.train()
+        if captured:
+            captured.refresh()
         return prefetched(load, steps) if learner.device.type == "cuda" else map(load, steps)
 
     def take_step(pieces: list[Batch], lr: float) -> torch.Tensor:

@@ -43,7 +43,7 @@ def python(options, *arguments):
 
 
 def tests(options, *chosen):
-    workers = ["-n", min(6, os.cpu_count()), "--dist", "worksteal"] if find_spec("xdist") else []
+    workers = ["-n", min(8, os.cpu_count()), "--dist", "worksteal"] if find_spec("xdist") else []
     marks = "gpu" if options.device == "cuda" else "not gpu"
     printed, code = python(options, "-m", "pytest", "-v", "-rN", "--tb=short", "-m", marks, *workers, *chosen)
     print(printed, file=sys.stderr)
@@ -58,31 +58,60 @@ def speed(options):
 
 
 def suite(options):
+    """Target: 3 minutes, and the scores of the CPU's entry on the board."""
     out = options.runs / "suite"
-    printed, code = evaluate(options, out, "--model", "gla", "--suite", "quick")
-    finished = len(list(out.glob("runs/*/result.json")))
-    return f"`gla` on `quick`: {finished} runs finished.\n" + (f"\n```\n{printed}\n```" if printed else ""), code
+    code = command(options, out, "eval", "--model", "gla", "--suite", "ladder-v2")
+    text = f"`gla` on `ladder-v2`: {len(list(out.glob('runs/*/result.json')))} runs finished."
+    board = read(ROOT / "leaderboard/submissions/ladder-v2/gla/submission.json")["tasks"]
+    for path in out.glob("ladder-v2-*.verdict.json"):
+        pairs = [(task["task"], task, board[task["task"]]) for task in read(path)["tasks"]]
+        rows = [[name, *(f"{each['mean']:.3f} ± {each['spread']:.3f}" for each in both)] for name, *both in pairs]
+        text += table(["Ladder", "Here", "On the board, from a CPU"], rows)
+    return text, code
 
 
-def training(options, model, task):
-    out = options.runs / model
+def published(options, name, models, tasks):
+    """Presets with their own recipes, except that a run ends once it is solved."""
+    out, grid = options.runs / name, options.runs / f"{name}.toml"
+    options.runs.mkdir(parents=True, exist_ok=True)
     # A checkpoint is written at each validation, and only what has one can be reported or resumed.
-    settings = ["--set", "train.evaluations=100", "--set", "train.stop_at=0.999"]
-    printed, code = evaluate(options, out, "--model", model, "--task", task, *settings)
-    if printed:
-        return f"```\n{printed}\n```", code
-    if not (out / "checkpoint.json").exists():
-        return f"`{model}` on `{task}` reached no checkpoint.", code
-    so_far = json.loads((out / "checkpoint.json").read_bytes())
-    best = f"The best validation score is {so_far['best_score']:.4f}, at step {so_far['best_step']:,}."
-    return f"`{model}` on `{task}`: {so_far['step']:,} steps in {so_far['train_seconds']:.0f} s. {best}", code
+    train = "train = { evaluations = 40, stop_at = 0.995, ess_budget = 0, state_budget = 0 }"
+    grid.write_text(f"models = {models}\ntasks = {tasks}\n{train}\n", "utf-8")
+    code = command(options, out, "sweep", grid)
+    cells = {}
+    for path in out.glob("runs/*/run.json"):
+        spec = read(path)
+        cells[f"{spec['task']['name']}/{spec['task']['preset']}", spec["model"]["name"]] = outcome(path.parent, spec)
+    rows = [[task, *(cells.get((task, model), "not run") for model in models)] for task in tasks]
+    return "The test score, or for an unfinished run its best validation score." + table(["Task", *models], rows), code
 
 
-def evaluate(options, out, *arguments):
-    printed, code = python(options, "-m", "seqbench", "eval", *arguments, "--device", options.device, "--out", out)
-    return re.sub(r"^saved in.*", "", printed, flags=re.M).strip(), code
+def outcome(folder, spec):
+    steps = spec["train"]["steps"]
+    if (folder / "result.json").exists():
+        result = read(folder / "result.json")
+        if result["status"] != "ok":
+            return result["status"]
+        return f"{result['metrics'][result['metric']]:.3f} after {result['curves'][-1]['step']:,} steps"
+    if not (folder / "checkpoint.json").exists():
+        return "not run"
+    so_far = read(folder / "checkpoint.json")
+    return f"unfinished: {so_far['best_score']:.3f} after {so_far['step']:,} of {steps:,} steps"
 
 
+def command(options, out, *arguments):
+    return python(options, "-m", "seqbench", *arguments, "--device", options.device, "--out", out)[1]
+
+
+def read(path):
+    return json.loads(path.read_bytes())
+
+
+def table(header, rows):
+    return "\n" + "".join(f"\n| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+
+
+ATOMIC = "shift cumsum cummax reverse select-fixed solve-fixed sort select mips context-shift solve"
 OTHER_TESTS = [
     "tests/gpu/test_capture.py",
     "tests/gpu/test_fitting.py",
@@ -94,8 +123,10 @@ STAGES = {
     "fla": lambda options: tests(options, "tests/gpu/test_fla.py"),
     "speed": speed,
     "suite": suite,
-    "dlr": lambda options: training(options, "dlr", "shift/512"),
-    "attention": lambda options: training(options, "attention", "mqar/paper"),
+    "atomic": lambda options: published(
+        options, "atomic", ["attention", "dlr", "dss"], [f"{task}/512" for task in ATOMIC.split()]
+    ),
+    "mqar": lambda options: published(options, "mqar", ["attention", "gla"], ["mqar/paper"]),
 }
 
 
@@ -144,7 +175,7 @@ def main(arguments=None):
         ending = {0: "Finished", None: "**Unfinished**: stopped"}.get(code, f"**Failed** with exit code {code}")
         facts = f"{ending} after {time.perf_counter() - started:.0f} s, on {date.today()}, with {versions()}."
         write_section(report, card, stage, f"{facts}\n\n{text.strip()}")
-        failed |= bool(code) or (code is None and stage not in ("dlr", "attention"))
+        failed |= bool(code) or (code is None and stage not in ("atomic", "mqar"))
     print(report)
     return int(failed)
 

@@ -11,20 +11,10 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map, tree_map_only
 
-from seqbench.train.capture import involves_host
+from seqbench.train.capture import involves_host, tensors_in
 
 META = torch.device("meta")
 aten = torch.ops.aten
-
-
-def tensors_in(*values):
-    found = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, list | tuple | dict):
-            found += tensors_in(*value.values() if isinstance(value, dict) else value)
-    return found
 
 
 def require_one_device(func, tensors):
@@ -63,12 +53,12 @@ class Shapes(TorchDispatchMode):
         kwargs = kwargs or {}
         if (func.is_view and func is not aten.lift_fresh.default) or func is aten._unsafe_view.default:
             return func(*args, **kwargs)
-        given = tensors_in(args, kwargs)
+        given = tensors_in([args, *kwargs.values()])
         require_one_device(func, given)
         result = self.result_of(func, args, kwargs, given)
         if func.namespace != "aten":
             return result
-        made = tensors_in(result)
+        made = tensors_in([result])
         self.on_host += [str(func)] if involves_host(func, given + made) else []
         self.launches += "empty" not in func.__name__
         for storage in [] if func._schema.is_mutable else [x.untyped_storage() for x in made if x.is_meta]:
@@ -132,7 +122,7 @@ class Values(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        given, target = tensors_in(args, kwargs), kwargs.get("device")
+        given, target = tensors_in([args, *kwargs.values()]), kwargs.get("device")
         if target != META and not any(x.is_meta for x in given):
             return func(*args, **kwargs)
         require_one_device(func, given)
@@ -140,7 +130,7 @@ class Values(TorchDispatchMode):
             return func(*args, **kwargs)
         twin_args, twin_kwargs = tree_map(self.twin, (args, kwargs))
         if self.recording is not None and func._schema.is_mutable:
-            self.recording.keep(twin_args, twin_kwargs)
+            self.recording.keep(twin_args, *twin_kwargs.values())
         result = func(*twin_args, **twin_kwargs)
         if self.recording is not None:
             self.recording.operations.append((func, twin_args, twin_kwargs, result))
@@ -168,7 +158,7 @@ class Recording:
         with torch.no_grad():
             for func, args, kwargs, result in self.operations:
                 again = func(*args, **kwargs)
-                for kept, new in zip(tensors_in(result), tensors_in(again), strict=True):
+                for kept, new in zip(tensors_in([result]), tensors_in([again]), strict=True):
                     kept.copy_(new)
 
 

@@ -23,6 +23,7 @@ def ops(monkeypatch, tmp_path):
     ops = SimpleNamespace(chunk_gla=naive)
     monkeypatch.setitem(sys.modules, "fla.ops", ops)
     monkeypatch.setattr(fla, "_on_card", lambda _: True)
+    monkeypatch.setattr(fla, "_SMALL", 0)
     monkeypatch.setattr(fla, "_tuning_lock", lambda *_: fla.FileLock(tmp_path / "lock"))
     fla.works.cache_clear()
     yield ops
@@ -46,6 +47,12 @@ def path(form="key decay", dtype=torch.bfloat16, length=10, **sizes):
 def test_the_back_end_and_the_type_decide(ops, backend, dtype, used):
     with use_backend(backend):
         assert (path(dtype=dtype) == "fla.chunk_gla") == used
+
+
+def test_a_small_step_does_not_wait_for_triton(ops, monkeypatch, caplog):
+    monkeypatch.setattr(fla, "_SMALL", 2**18)
+    assert not path().startswith("fla")
+    assert "FLA" not in caplog.text
 
 
 @pytest.mark.parametrize(("n", "channels"), [(16, 8), (8, 16), (17, 16), (258, 16)])
@@ -96,14 +103,15 @@ def test_the_benchmark_s_direct_call_does_the_operator_s_work(ops):
 @pytest.mark.parametrize("form", FORMS)
 def test_the_real_kernels_on_a_card(form):
     pytest.importorskip("fla.ops")
-    assert assert_matches(form, torch.bfloat16, "cuda", 5e-2, 300, n=32, channels=32).startswith("fla.")
+    with use_backend("fused"):
+        assert assert_matches(form, torch.bfloat16, "cuda", 5e-2, 300, n=32, channels=32).startswith("fla.")
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("model", ["gla", "gated-deltanet"])
 def test_on_a_card_a_graph_holds_the_real_kernels(model):
     pytest.importorskip("fla.ops")
-    settings = {"train.steps": 40, "train.evaluations": 5, "train.ess_budget": 0}
+    settings = {"train.steps": 40, "train.evaluations": 5, "train.ess_budget": 0, "train.backend": "fused"}
     eager, captured = (evaluate(model, "mqar", settings | {"train.graph": on}, device="cuda") for on in (False, True))
     assert captured.paths == [*eager.paths, "cuda-graph"]
     assert any(path.startswith("fla.") for path in captured.paths)
@@ -114,5 +122,5 @@ def test_on_a_card_a_graph_holds_the_real_kernels(model):
 def test_on_a_card_fla_s_own_layer_trains_by_its_kernels_and_has_ess():
     pytest.importorskip("fla.layers")
     result = evaluate("fla.layers:GatedDeltaNet", "mqar", {"train.steps": 40, "model.width": 64}, device="cuda")
-    assert result.paths == ["fla-0.6.2-kernels"]
+    assert result.paths == ["fla-0.6.2-kernels", "cuda-graph"]
     assert 1 <= result.memory.ess <= result.memory.tss == 32

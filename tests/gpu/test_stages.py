@@ -25,13 +25,15 @@ def run(monkeypatch, tmp_path):
 
 
 def test_stages_that_run_alone_make_one_report(run, tmp_path):
-    (tmp_path / "dlr").mkdir()
+    (folder := tmp_path / "mqar/runs/gla").mkdir(parents=True)
+    spec = {"task": {"name": "mqar", "preset": "paper"}, "model": {"name": "gla"}, "train": {"steps": 5000}}
+    (folder / "run.json").write_text(json.dumps(spec))
     so_far = {"step": 1200, "best_step": 1100, "best_score": 0.5, "train_seconds": 500}
-    (tmp_path / "dlr/checkpoint.json").write_text(json.dumps(so_far))
-    assert run("dlr", "", None)[0] == 0
+    (folder / "checkpoint.json").write_text(json.dumps(so_far))
+    assert run("mqar", "", None)[0] == 0
     assert run("tests", "old", None)[0] == 1
     failed, report = run("tests", "[gw0] [ 50%] PASSED tests/a.py::test_a \n[gw1] FAILED tests/a.py::test_b[x y] ", 1)
-    tests, dlr = report.split("\n## ")[1:]
-    assert (failed, "**Failed**" in tests, "**Unfinished**" in dlr) == (1, True, True)
+    tests, mqar = report.split("\n## ")[1:]
+    assert (failed, "**Failed**" in tests, "**Unfinished**" in mqar) == (1, True, True)
     assert "1 passed, 1 failed, 0 error, 0 skipped.\n\n- `tests/a.py::test_b[x y]`" in tests
-    assert "1,200 steps in 500 s. The best validation score is 0.5000, at step 1,100." in dlr
+    assert "| mqar/paper | not run | unfinished: 0.500 after 1,200 of 5,000 steps |" in mqar

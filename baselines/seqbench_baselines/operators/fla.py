@@ -29,6 +29,7 @@ _NARROWEST, _WIDEST = 16, 256  # Some backward passes do not compile for less, a
 _LARGEST_GRID = 2**16 - 1  # CUDA's limit, on the axis along which FLA lays out samples and heads.
 _WIPE = -20.0  # FLA subtracts running sums, which -inf would turn into NaN. e^-20 is 2e-9.
 _TOLERANCE = 0.05
+_SMALL = 2**18  # A run on so few numbers would end before Triton had tuned a kernel.
 
 log = logging.getLogger("seqbench")
 
@@ -63,7 +64,8 @@ def candidates(log_decay: Tensor | None, a: Tensor | None, beta: Tensor | None) 
 def wanted(u: Tensor) -> bool:
     """Whether to try FLA. `auto` avoids it in float32, where it rounds to TF32 and would be tuned a second time."""
     narrow = u.dtype in (torch.bfloat16, torch.float16)
-    allowed = (chosen() == "auto" and narrow) or (chosen() == "fused" and (narrow or u.dtype is torch.float32))
+    is_worth_it = chosen() == "auto" and narrow and u.numel() > _SMALL
+    allowed = is_worth_it or (chosen() == "fused" and (narrow or u.dtype is torch.float32))
     return _INSTALLED and allowed and _on_card(u)
 
 
