@@ -75,7 +75,7 @@ def test_a_run_that_lacked_memory_on_a_shared_device_is_tried_again(threads, mon
         assert [outcome.status for _, outcome in pool.perform([Job("a", None, False)])] == [status]
 
 
-@pytest.mark.parametrize(("task", "cores", "each"), [("mqar", 16, 4), ("mqar", 4, 2), ("pathfinder/paper", 16, 1)])
+@pytest.mark.parametrize(("task", "cores", "each"), [("mqar", 64, 12), ("mqar", 4, 2), ("pathfinder/paper", 16, 1)])
 def test_small_runs_share_a_card(monkeypatch, task, cores, each):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(machines, "total_memory", lambda _: 80 * 10**9)
