@@ -39,7 +39,7 @@ jobs:
           seqbench leaderboard build --board proposed/leaderboard --out site
       - name: Check that the board's README is current
         if: github.event_name == 'pull_request'
-        run: git -C proposed diff --exit-code -- leaderboard/README.md
+        run: git -C proposed diff --exit-code -- leaderboard/README.md leaderboard/superseded.md
       - uses: actions/upload-pages-artifact@v3
         with:
           path: site

@@ -95,16 +95,16 @@ def reproduce(
 
 
 def build(context: typer.Context, out: OutFolder, board: BoardFolder = None, overwrite: Overwrite = False) -> None:
-    """Validate the board, write its site and CSV files, and update the table in its README."""
+    """Validate the board, write its site and CSV files, and update the tables in its Markdown pages."""
     from seqbench.leaderboard.board import read_boards
-    from seqbench.leaderboard.markdown import write_readme
+    from seqbench.leaderboard.markdown import write_pages
     from seqbench.leaderboard.site import write_site
 
     folder = board or context.obj
     found = read_boards(folder, must_exist=folder != _BOARD)
     write_site(found, out, overwrite)
     if folder.exists():
-        write_readme(found, folder / "README.md")
+        write_pages(found, folder)
     emit(out / "index.html")
 
 

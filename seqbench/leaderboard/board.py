@@ -10,14 +10,16 @@ from typing import NamedTuple
 from seqbench.leaderboard.validate import Reader
 from seqbench.records.entry import Entry, Reproduction
 from seqbench.records.verdict import mean
+from seqbench.report.baselines import CONTROL
 from seqbench.report.reading import of_entry, suite_task
-from seqbench.report.table import Score, Task, abilities, grouped, overall
-from seqbench.report.tables import Cell, Table, at_least
+from seqbench.report.table import Score, Task, abilities, average, grouped, overall
+from seqbench.report.tables import Cell, Table, at_least, listed
 from seqbench.runner.suites import Suite, load_suite, suite_names
 from seqbench_baselines.registry import MIXERS
 
-_FIRST = ("ladder-v2", "frontier-v2")
+_FIRST = ("ladder-v2", "classic-v1", "frontier-v2")
 _LONGEST = "at longest length"
+_CLOSE, _ENOUGH_LAYERS = 0.1, 5
 _EASILY_MISTAKEN = ("gla", "gla-s6", "s6", "mamba2", "deltanet", "gated-deltanet")
 
 
@@ -118,12 +120,22 @@ class Board(NamedTuple):
         return " to ".join(map(str, dict.fromkeys(self.ranks(row) or ["unranked"])))
 
     @property
+    def close_tasks(self) -> list[str]:
+        """Those that do not separate the layers."""
+        layers = [row for row in self.rows if row.overall and row.name != CONTROL]
+        keys = [task.key for task in self.suite.tasks] if len(layers) >= _ENOUGH_LAYERS else []
+        means = {key: [average(key, [row.scores[key]]).mean for row in layers] for key in keys}
+        return [key for key, found in means.items() if max(found) - min(found) <= _CLOSE]
+
+    @property
     def notes(self) -> list[str]:
-        failed = [f"{row.name} had failures, which count as 0 ({row.failures})." for row in self.rows if row.failures]
+        close = self.close_tasks
+        notes = [f"At this size, all layers but the control are within {_CLOSE} on {listed(close)}."] if close else []
+        notes += [f"{row.name} had failures, which count as 0 ({row.failures})." for row in self.rows if row.failures]
         over = [row.name for row in self.rows if any(score.size.is_over_budget for score in row.scores.values())]
-        failed += [f"{name} has more parameters than the suite's budget." for name in over]
+        notes += [f"{name} has more parameters than the suite's budget." for name in over]
         models = {mixer.name for row in self.rows for mixer in row.entry.submission.model.mixers if not mixer.file}
-        return failed + [f"{name}: {MIXERS[name].summary}." for name in _EASILY_MISTAKEN if name in models]
+        return notes + [f"{name}: {MIXERS[name].summary}." for name in _EASILY_MISTAKEN if name in models]
 
     @property
     def hardware(self) -> list[str]:
@@ -170,7 +182,13 @@ def boards(entries: Sequence[Entry]) -> list[Board]:
     entered = grouped(entries, lambda entry: entry.submission.suite)
     suites = [suite for suite in map(load_suite, dict.fromkeys([*_FIRST, *suite_names()])) if suite.ranked]
     found = [_board(suite, entered.get(suite.name, [])) for suite in suites]
-    return sorted(found, key=lambda board: (not board.rows, board.suite.name not in _FIRST, -len(board.suite.tasks)))
+    return sorted(found, key=lambda board: not board.rows)
+
+
+def by_page(boards: Sequence[Board]) -> tuple[list[Board], list[Board]]:
+    """Today's boards, and the superseded ones that have entries."""
+    earlier = [board for board in boards if board.suite.superseded_by and board.rows]
+    return [board for board in boards if not board.suite.superseded_by], earlier
 
 
 def read_boards(folder: Path, must_exist: bool = True) -> list[Board]:

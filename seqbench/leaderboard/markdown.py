@@ -4,11 +4,12 @@ import re
 from pathlib import Path
 
 from seqbench.core.files import read_text, write_text
-from seqbench.leaderboard.board import Board
+from seqbench.leaderboard.board import Board, by_page
 from seqbench.report.baselines import CONTROL, HEADLINE
 from seqbench.report.tables import Cell, Table, markdown_text
 
 _END = "<!-- to here -->"
+_PAGES = {"README.md": "Leaderboard", "superseded.md": "Superseded boards"}
 _BEST = 3
 
 
@@ -25,19 +26,21 @@ def _section(board: Board) -> str:
     notes = [f"Tokens/s are for training on: {markdown_text(hardware)}."] if hardware else []
     notes += [markdown_text(note) for note in board.notes]
     body = [board.table(hardware).markdown(), " ".join(notes)] if board.rows else ["Nobody has submitted a run."]
-    return "\n\n".join(filter(None, [f"### {board.suite.name}", f"{board.suite.summary}.", *body]))
+    return "\n\n".join(filter(None, [f"### {board.suite.name}", board.suite.description, *body]))
 
 
-def board_readme(boards: list[Board], path: Path) -> str:
-    page = read_text(path) if path.exists() else "# Leaderboard\n"
-    shown = (board for board in boards if board.rows or not board.suite.superseded_by)
-    return with_section(page, "seqbench leaderboard build", "\n\n".join(map(_section, shown)))
+def board_pages(boards: list[Board], folder: Path) -> dict[Path, str]:
+    pages = {}
+    for (name, title), shown in zip(_PAGES.items(), by_page(boards), strict=True):
+        page = read_text(folder / name) if (folder / name).exists() else f"# {title}\n"
+        pages[folder / name] = with_section(page, "seqbench leaderboard build", "\n\n".join(map(_section, shown)))
+    return pages
 
 
-def write_readme(boards: list[Board], path: Path) -> None:
-    text = board_readme(boards, path)
-    if not path.exists() or text != read_text(path):
-        write_text(path, text)
+def write_pages(boards: list[Board], folder: Path) -> None:
+    for path, text in board_pages(boards, folder).items():
+        if not path.exists() or text != read_text(path):
+            write_text(path, text)
 
 
 def headline(board: Board) -> str:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from seqbench.core.files import read_text, write_text
 from seqbench.leaderboard.board import read_boards
-from seqbench.leaderboard.markdown import board_readme, headline, with_section
+from seqbench.leaderboard.markdown import board_pages, headline, with_section
 from seqbench.leaderboard.predictions import judge, predictions_markdown, tally
 from seqbench.records.entry import SCHEMAS
 
@@ -23,7 +23,7 @@ def derived_files(repository: Path) -> dict[Path, str]:
     board, readme = repository / "leaderboard", repository / "README.md"
     found = read_boards(board)
     predictions = judge(found)
-    files = {board / "README.md": board_readme(found, board / "README.md")}
+    files = board_pages(found, board)
     for name, form in SCHEMAS.items():
         files[board / "schema" / f"{name}.json"] = json.dumps(_DIALECT | form.model_json_schema(), indent=2) + "\n"
     files[readme] = with_section(read_text(readme), _COMMAND, f"{headline(found[0])}\n\n{tally(predictions)}")

@@ -44,7 +44,7 @@ def _rerun(entry: Entry, suite: Suite, by: str, out: Path, machines: Machines) -
     """Only the files that the entry lists are run, from a copy."""
     model = entry.submission.model
     files = [str(entry.folder / SOURCE / file) for file in model.files]
-    code = f"{', '.join(files)}, with your rights" if files else "only seqbench's own baselines"
+    code = f"{model.fla_layer or ', '.join(files)}, with your rights" if files else "only seqbench's own baselines"
     print(f"This will execute the entry's code: {code}.", file=sys.stderr, flush=True)
     source = out.resolve() / f"{SOURCE}-{entry.content_hash[:10]}"
     for file in model.files:

@@ -12,7 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from seqbench.core.errors import BadInput
 from seqbench.core.files import write_text
 from seqbench.leaderboard import svg
-from seqbench.leaderboard.board import Board, Row, state_of
+from seqbench.leaderboard.board import Board, Row, by_page, state_of
 from seqbench.records.entry import SUBMISSIONS
 from seqbench.records.ladder import SOLVED
 from seqbench.report.points import undominated
@@ -31,16 +31,18 @@ def _is_ours(page: Path) -> bool:
 
 
 def _csv(board: Board) -> str:
-    """An ability and a task may share a name. A new column goes last, for users' scripts."""
+    """An ability may have a task's name, so it is also `ability.NAME`. A new column goes last, for users' scripts."""
     keys, rows = [task.key for task in board.suite.tasks], []
     for row in board.rows:
         about, (best, worst) = row.entry.submission, board.ranks(row) or ("unranked", None)
         cells = [best, row.name, *board.figures(row).values(), row.parameters, row.ess, row.tss, row.speed]
         cells += [row.status, row.hardware, about.author, about.description]
         cells += [row.scores[key].mean if key in row.scores else None for key in keys]
-        rows.append([*cells, row.state_cell, row.failures, worst])
+        abilities = [row.abilities[name].mean if row.abilities else None for name in board.groups]
+        rows.append([*cells, row.state_cell, row.failures, worst, *abilities])
     header = ["rank", "entry", *board.figure_names, "parameters", "ESS", "TSS", "tokens/s", "status", "hardware"]
-    return Table([*header, "author", "description", *keys, board.state_name, "failed", "worst rank"], rows).csv() + "\n"
+    header += ["author", "description", *keys, board.state_name, "failed", "worst rank"]
+    return Table([*header, *(f"ability.{name}" for name in board.groups)], rows).csv() + "\n"
 
 
 def _task_table(board: Board, row: Row) -> Table:
@@ -109,7 +111,9 @@ def write_site(boards: list[Board], out: Path, overwrite: bool) -> None:
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     pages.globals |= {"script": script, "script_hash": digest, "mark": _MARK, "SOLVED": SOLVED, "TIE": TIE}
     pages.globals |= {"number": number, "average": average, "undominated": undominated, "svg": svg, "pairs": _pairs}
-    files = {out / "index.html": pages.get_template("index.html").render(boards=boards, most_paired=_MOST_PAIRED)}
+    (current, earlier), index = by_page(boards), pages.get_template("index.html", globals={"most_paired": _MOST_PAIRED})
+    files = {out / "index.html": index.render(boards=current, superseded=False)}
+    files[out / "superseded.html"] = index.render(boards=earlier, superseded=True)
     entry_page = pages.get_template("entry.html")
     for board in boards:
         files[out / f"{board.suite.name}.csv"] = _csv(board)

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
 from seqbench.core.files import json_hash
+from seqbench.core.sources import text_hash
 from seqbench.records.result import Result, Throughput, hardware_text
 
 NAME_PATTERN = r"^[A-Za-z0-9]([A-Za-z0-9._+-]{0,62}[A-Za-z0-9])?$"
@@ -124,6 +125,13 @@ class ModelSource(Strict):
     trainer: int = Field(default=1, ge=1)
     """The declared version of seqbench's trainer."""
 
+    @property
+    def fla_layer(self) -> str | None:
+        """What --model takes for it, if its whole source is the line that imports one of FLA's layers."""
+        name = self.mixers[0].name
+        line = text_hash([f"from fla.layers import {name}\n".encode()])
+        return f"fla.layers:{name}" if len(self.mixers) == 1 and list(self.files.values()) == [line] else None
+
 
 class TaskSummary(Strict):
     lr: float
@@ -188,8 +196,9 @@ class Entry(NamedTuple):
 
     def model_name(self, source: Path) -> str:
         """What --model takes, with the entry's files in `source`."""
-        mixers = self.submission.model.mixers
-        return ",".join(f"{(source / m.file).as_posix()}:{m.name}" if m.file else m.name for m in mixers)
+        model = self.submission.model
+        names = (f"{(source / m.file).as_posix()}:{m.name}" if m.file else m.name for m in model.mixers)
+        return model.fla_layer or ",".join(names)
 
 
 def holds_entries(path: Path) -> bool:

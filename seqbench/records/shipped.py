@@ -33,7 +33,8 @@ def _baselines_in(home: Path) -> dict[str, Entry]:
 def _is_baseline(submission: Submission) -> bool:
     model = submission.model
     named = submission.name == baseline_name([mixer.name for mixer in model.mixers], model.options)
-    return named and not model.files and submission.score is not None
+    is_flas = bool(model.fla_layer) and submission.name.startswith("fla-") and not model.options
+    return (is_flas or (named and not model.files)) and submission.score is not None
 
 
 def baseline_name(mixers: Iterable[str], options: Mapping[str, object]) -> str | None:

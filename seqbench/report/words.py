@@ -28,6 +28,8 @@ _MEANINGS = {
     "forgetting": "keeping only the latest value of a key",
     "copying": "repeating earlier tokens in order",
     "fixed kernels": "moving inputs by a fixed rule, such as a delay",
+    "recall and memory": "holding tokens, and giving them back",
+    "long-range reasoning": "evaluating a nested expression, and tracing a path",
     "routing by content": "picking out inputs by what they hold",
     "state tracking": "following a state that each step changes, such as parity",
     "composition": "chaining several steps, such as from one variable to the next",

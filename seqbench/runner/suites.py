@@ -60,6 +60,8 @@ class SuiteTask(Frozen):
     ladder: bool = False
     version: int = 1
     """Of the task, or of the ladder's protocol."""
+    recipe: str | None = None
+    """In place of the ladder's own."""
     variant: str | None = None
     """What tells it from the suite's other entries of the same name."""
     group: str
@@ -89,12 +91,15 @@ class SuiteTask(Frozen):
     def load(self) -> Task | Ladder:
         if not self.ladder:
             return get_task(self.name, self.version, **self.task)
-        return load_ladder(f"v1/{self.name}" if self.version == 1 else self.name, self.task)
+        ladder = load_ladder(f"v1/{self.name}" if self.version == 1 else self.name, self.task)
+        return ladder._replace(recipe=self.recipe or ladder.recipe)
 
 
 class Suite(Frozen):
     name: str
     summary: str
+    note: str = ""
+    """What a reader of its board must know. Of a superseded suite, what was wrong with it."""
     ranked: bool
     superseded_by: str | None = None
     look_at: str | None = None
@@ -110,6 +115,11 @@ class Suite(Frozen):
     model: dict[str, Any] = {}
     train: dict[str, Any] = {}
     tasks: tuple[SuiteTask, ...]
+
+    @property
+    def description(self) -> str:
+        superseded = self.superseded_by and f"It is superseded by {self.superseded_by}."
+        return " ".join(filter(None, [f"{self.summary}.", superseded, self.note]))
 
     @property
     def has_ladders(self) -> bool:
@@ -165,6 +175,6 @@ def load_suite(name: str) -> Suite:
         changes = {"name": name, "ranked": False, "widen": False, "seeds": full.seeds[:1], "tasks": tuple(tasks)}
         return full.model_copy(update=table | changes)
     if "ladders" in table:
-        shared = {"ladder": True, "version": int(name.rpartition("-v")[2])}
+        shared = {"ladder": True, "version": int(name.rpartition("-v")[2])} | table.pop("each", {})
         table["tasks"] = [entry | shared for entry in table.pop("ladders")]
     return Suite.model_validate(table | {"name": name})

@@ -1,11 +1,10 @@
 import copy
 
-import numpy as np
 import pytest
 from scipy import stats
 
 from seqbench.leaderboard.board import boards
-from seqbench.leaderboard.predictions import judge
+from seqbench.leaderboard.predictions import judge, tally
 from seqbench.records.shipped import shipped_entries
 
 
@@ -14,36 +13,48 @@ def comparisons(*entries):
 
 
 def test_the_evidence_is_the_entry_s_own_and_a_failed_run_counts_as_nothing():
-    dlr, attention = (copy.deepcopy(shipped_entries("ladder-v1")[name]) for name in ("dlr", "attention"))
-    first, *others = dlr.chosen("shift")
+    negative, attention = (
+        copy.deepcopy(shipped_entries("ladder-v2")[name]) for name in ("deltanet-negative", "attention")
+    )
+    first, *others = negative.chosen("parity")
     first.rungs, first.score = [], None
-    found = comparisons(dlr, attention)
-    assert found["dlr on shift at 256 steps"].found.value == pytest.approx(np.sum([r.rungs[-1] for r in others]) / 3)
-    sides = ([run.score for run in entry.chosen("recall")] for entry in (attention, dlr))
+    found = comparisons(negative, attention, block := shipped_entries("ladder-v2")["gla-block"])
+    assert found["deltanet-negative at 128 steps"].found.value == pytest.approx(sum(r.rungs[-1] for r in others) / 3)
+    sides = ([run.score for run in entry.chosen("recall")] for entry in (attention, block))
     welch = stats.ttest_ind(*sides, equal_var=False).confidence_interval()
-    assert found["attention − dlr"].found[1:] == pytest.approx(tuple(welch), abs=0.005)
-    assert (found["attention − dlr"].status, found["attention − gla"].status) == ("held", "undecided")
+    assert found["attention − gla-block"].found[1:] == pytest.approx(tuple(welch), abs=0.005)
+    assert (found["attention − gla-block"].status, found["attention − retnet"].status) == ("held", "undecided")
 
 
 def test_without_entries_nothing_is_decided():
-    assert [claim.status for claim in judge(boards([]))] == ["undecided"] * 8
+    assert [claim.status for claim in judge(boards([]))] == ["undecided"] * 5
 
 
-def test_each_undecided_comparison_of_scores_has_its_command():
-    found = comparisons(
-        *(
-            entry
-            for suite in ("ladder-v1", "frontier-v1", "ladder-extra-v1")
-            for entry in shipped_entries(suite).values()
-        )
-    )
-    assert all((each.outcome == "undecided") == each.to_decide.startswith("seqbench eval") for each in found.values())
-    assert "--model gla-block --suite ladder-v1 --only recall --seeds" in found["attention − gla-block"].to_decide
+def with_a_stalled_seed(name):
+    entry = copy.deepcopy(shipped_entries("ladder-v2")[name])
+    entry.chosen("recall")[-1].score = 0.1
+    return entry
+
+
+def test_an_undecided_comparison_has_its_command():
+    found = comparisons(shipped_entries("ladder-v2")["attention"], with_a_stalled_seed("gla-block"))
+    assert "--model gla-block --suite ladder-v2 --only recall --seeds" in found["attention − gla-block"].to_decide
+    assert found["attention at 128 steps"].to_decide == ""
 
 
 def test_further_seeds_decide_a_prediction():
-    found = boards([shipped_entries("ladder-v1")[name] for name in ("attention", "gla-block")])
+    found = boards([shipped_entries("ladder-v2")["attention"], with_a_stalled_seed("gla-block")])
     stalling = next(row for row in found[0].rows if row.name == "gla-block").scores["recall"]
     more = stalling.with_scores(stalling.scores * 4)._replace(model=stalling.model._replace(entry=None, folder="more"))
     outcomes = [{c.text: c.outcome for c in judge(found, runs)[0].comparisons} for runs in ([], [more])]
     assert [each["attention − gla-block"] for each in outcomes] == ["undecided", "ahead"]
+
+
+def test_the_headline_counts_the_published_orders():
+    entries = [copy.deepcopy(shipped_entries("ladder-v2")[name]) for name in ("attention", "gla-block", "mamba2-block")]
+    for run in entries[-1].chosen("recall"):
+        run.score = 1.0
+    said = tally(judge(boards(entries)))
+    assert said.endswith(
+        "15 orders of two layers at recall. The board reproduces 1 of them, contradicts 1 and leaves 13 undecided."
+    )

@@ -52,7 +52,8 @@ def test_somebody_s_own_page_is_not_replaced(board):
 def test_the_csv_keeps_its_released_columns_in_their_places(site):
     released = "rank,entry,score,spread,fixed-kernel,recall and memory,parameters,ESS,TSS,tokens/s,status,hardware,"
     header, *rows = (site / "tiny-v1.csv").read_text(encoding="utf-8").splitlines()
-    assert header == released + "author,description,cumsum,selective-copy,total TSS,failed,worst rank"
+    released += "author,description,cumsum,selective-copy,total TSS,failed,worst rank,"
+    assert header == released + "ability.fixed-kernel,ability.recall and memory"
     empty = (site / "paper-v1.csv").read_text(encoding="utf-8")
     assert (empty.count("\n"), ",parameters,ESS,TSS," in empty, ",mqar," in empty) == (1, True, True)
     gla = next(row for row in csv.DictReader([header, *rows]) if row["entry"] == "gla")

@@ -43,6 +43,7 @@ def test_a_rate_must_gain_a_hundredth_and_one_at_the_edge_widens_the_grid(scores
     ("name", "digest"),
     [
         ("ladder-v2", "f344cfe1c2552fbd"),
+        ("classic-v1", "145d369c05d2219d"),
         ("frontier-v2", "00c1d1f09f4b3ebe"),
         ("ladder-v1", "00ec94358008cc76"),
         ("frontier-v1", "39fd1df0f284947e"),
@@ -212,3 +213,18 @@ def test_a_hybrid_is_ranked_and_compared_with_attention_and_its_own_recurrence(c
         len(json.loads(Path("leaderboard/submissions/rungs-v2/mine/submission.json").read_text())["model"]["mixers"])
         == 2
     )
+
+
+def test_the_classic_suite_has_the_sixteen_tasks_and_shares_the_runs_of_layers_at_equal_state():
+    def ids(suite, model, options):
+        return {trial.entry.key: trial.base.id for trial in plan_suite(load_suite(suite), model, options, CPU)}
+
+    def shared(model, options={}):  # noqa: B006
+        return {key for key, _ in ids("classic-v1", model, options).items() & ids("ladder-v2", model, {}).items()}
+
+    tasks = {entry.load().top.name for entry in load_suite("classic-v1").tasks}
+    assert tasks == {entry.stem for entry in load_suite("paper-v2").tasks}
+    assert (
+        shared("gla") == shared("dlr", {"model.state": 8}) == {"recall", "selective-copy", "shift", "reverse", "select"}
+    )
+    assert shared("dlr") == set()

@@ -111,7 +111,7 @@ def test_a_superseded_suite_runs_and_says_so(cli, tiny_suite, inline, caplog):
     assert [load_suite(name).superseded_by for name in ("mad-v1", "paper-v1", "mini-v1")] == [
         "mad-v2",
         "paper-v2",
-        None,
+        "classic-v1",
     ]
 
 
