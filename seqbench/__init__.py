@@ -7,7 +7,9 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from seqbench.api import compare as compare
     from seqbench.api import evaluate as evaluate
+    from seqbench.api import inspect as inspect
     from seqbench.api import load_model as load_model
     from seqbench.api import load_results as load_results
     from seqbench.data.loaders import torch_dataset as torch_dataset
@@ -39,10 +41,12 @@ _MODULES = {
     "OwnTask": "seqbench.tasks.own",
     "ProjectedMixer": "seqbench_baselines.mixers.base",
     "Recurrence": "seqbench_baselines.operators.recurrence",
+    "compare": "seqbench.api",
     "evaluate": "seqbench.api",
     "get_mixer": "seqbench.layers.build",
     "get_task": "seqbench.tasks.lookup",
     "head_norm": "seqbench_baselines.functional",
+    "inspect": "seqbench.api",
     "load_model": "seqbench.api",
     "load_results": "seqbench.api",
     "measure_ess": "seqbench.ess.measure",

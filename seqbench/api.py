@@ -9,12 +9,14 @@ import os
 import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
 from seqbench.core.errors import BadInput
-from seqbench.core.names import validate
-from seqbench.core.settings import Settings, flatten, section
+from seqbench.core.files import json_hash
+from seqbench.core.names import choose, fold, validate
+from seqbench.core.settings import SECTIONS, Settings, flatten, section
 from seqbench.core.user_code import forget_files
 from seqbench.records.folder import RESULT_NAME
 from seqbench.records.result import Result, require_none_leaked
@@ -31,7 +33,9 @@ if TYPE_CHECKING:
     import pyarrow as pa
     from torch import nn
 
+    from seqbench.comparing.differences import Differences
     from seqbench.layers.classes import Loaded, ModelArgument
+    from seqbench.report.inspection import Inspection
     from seqbench.runner.machines import Machines
     from seqbench.train.logs import Callback
 
@@ -90,8 +94,7 @@ def evaluate(  # type: ignore[misc]
         raise BadInput('give a model, such as "gla" or your class')
     if callback is not None and (slurm or not callable(callback)):
         raise BadInput("callback must be a function of one dict, and cannot hear from Slurm: there, use train.wandb")
-    if workers is not None and not (isinstance(workers, int) and 1 <= workers <= 1024):
-        raise BadInput(f"workers={workers!r} must be a whole number from 1 to 1024")
+    _require_workers(workers)
     if suite is None and (only or seeds is not None):
         raise BadArguments("`only` and `seeds` go with `suite`")
     if not many and (workers or slurm):
@@ -101,14 +104,7 @@ def evaluate(  # type: ignore[misc]
     if slurm and out is None and within is None:
         raise BadArguments("`slurm` needs `out`, a folder that the cluster's nodes can see")
 
-    def machines() -> Machines:
-        """From here on, torch is loaded."""
-        from seqbench.layers.classes import look_again
-        from seqbench.runner.machines import Machines
-
-        look_again()
-        return Machines(str(device), workers, Path(slurm) if slurm else None, callback)
-
+    machines = partial(_machines, device, workers, slurm, callback)
     forget_files()
     folder = None if out is None else Path(out)
     if sweep is not None:
@@ -131,6 +127,22 @@ def evaluate(  # type: ignore[misc]
     result, folder = check_and_run(spec, place, chosen_device, overwrite, callback)
     _remember(result, spec, folder)
     return ShownResult.showing(result, folder)
+
+
+def _require_workers(workers: object) -> None:
+    if workers is not None and not (isinstance(workers, int) and 1 <= workers <= 1024):
+        raise BadInput(f"workers={workers!r} must be a whole number from 1 to 1024")
+
+
+def _machines(
+    device: str, workers: int | None = None, slurm: Place | None = None, callback: Callback | None = None
+) -> Machines:
+    """From here on, torch is loaded."""
+    from seqbench.layers.classes import look_again
+    from seqbench.runner.machines import Machines
+
+    look_again()
+    return Machines(str(device), workers, Path(slurm) if slurm else None, callback)
 
 
 def _remember(result: Result, spec: RunSpec, out: Path | None) -> None:
@@ -184,6 +196,72 @@ def _sweep(
     return ShownResults(map(ShownResult.showing, results))
 
 
+def compare(
+    *models: ModelArgument,
+    vary: Mapping[str, Sequence[Any]] | None = None,
+    only: str | Sequence[str] = (),
+    settings: Mapping[str, Any] | None = None,
+    equal_state: str | None = None,
+    minutes: float = 30.0,
+    device: str = "auto",
+    workers: int | None = None,
+    slurm: Place | None = None,
+    out: Place | None = None,
+    within: Path | None = None,
+) -> Differences:
+    """Which of the models is better at each ability, as `seqbench compare` finds it. A list is one hybrid.
+
+    `vary` has the values of each setting, as in {"model.width": [32, 64]}. Without `out` nothing is kept.
+    The finished runs of the suites `within` that folder are reused too.
+    """
+    varied = flatten({_model_key(key): values for key, values in (vary or {}).items()})
+    if not all(isinstance(values, list | tuple | range) for values in varied.values()):
+        raise BadInput('vary needs a list for each key, as in {"model.width": [32, 64]}')
+    if not (isinstance(minutes, int | float) and minutes >= 0):
+        raise BadInput(f"the budget of {minutes!r} minutes must be a number, at least 0")
+    if slurm and out is None:
+        raise BadInput("slurm needs out, a folder that the cluster's nodes can see")
+    _require_workers(workers)
+    forget_files()
+    given, machines = flatten(settings or {}), _machines(device, workers, slurm)
+    key = equal_state and next(iter(flatten({_model_key(equal_state): None}, ["model"])))
+
+    from seqbench.comparing import running
+
+    ladders, elsewhere = [only] if isinstance(only, str) else only, sorted(within.glob("*/runs")) if within else []
+    with tempfile.TemporaryDirectory() as scratch:
+        found = running.compare(models, given, varied, ladders, key, minutes, machines, Path(out or scratch), elsewhere)
+    name = f"compare-{json_hash([str(given), list(found.states), list(ladders)])[:10]}.png"
+    found.picture = Path(out, name) if out and found.plot(Path(out, name)) else None
+    return found
+
+
+def _model_key(key: str) -> str:
+    """A key without a section is the model's."""
+    return key if fold(key.partition(".")[0]) in SECTIONS else f"model.{key}"
+
+
+def inspect(
+    run: Result | Place,
+    model: ModelArgument | None = None,
+    *,
+    task: str | type[OwnTask] | None = None,
+    only: str | None = None,
+    rung: float | None = None,
+    split: str = "test",
+    device: str = "auto",
+) -> Inspection:
+    """Where a finished run fails, as `seqbench inspect` shows it. `run` and `model` are as for `load_model`."""
+    split = choose(split, ("test", "validation"), "split")
+    forget_files()
+    chosen_device = _machines(device).local_device()
+
+    from seqbench.report.inspecting import inspect_run, run_in
+
+    folder, model = _located(run, model)
+    return inspect_run(run_in(folder, only), model, task, rung, split, chosen_device)
+
+
 def load_results(*folders: Place | Sequence[Place]) -> pa.Table:
     """One row for each run under these folders, and a column for each figure, such as "memory.ess"."""
     import pyarrow as pa
@@ -202,22 +280,28 @@ def load_model(run: Result | Place, model: ModelArgument | None = None) -> nn.Mo
     It is refused if that code no longer gives the outputs that the run's model gave.
     """
     from seqbench.core.devices import same_random_numbers_after
-    from seqbench.layers.classes import adopt, look_again, relocated
+    from seqbench.layers.classes import look_again, relocated
     from seqbench.train.stored import checked_model, stored_run
 
     forget_files()
     look_again()
-    if isinstance(run, Result):
-        if run.id not in _made:
-            raise BadInput("this result's weights were not kept: pass out= to evaluate, or name the run's folder")
-        out, parts, builders = _made[run.id]
-        adopt(builders)
-        folder, model = _folder_of(run, out), parts if model is None else model
-    else:
-        folder = Path(run)
+    folder, model = _located(run, model)
     spec = relocated(stored_run(folder)[0], model, "model=")
     with same_random_numbers_after():
         return checked_model(folder, spec).eval()
+
+
+def _located(run: Result | Place, model: ModelArgument | None) -> tuple[Path, ModelArgument | None]:
+    """A run's folder and its code. That of a result from this process need not be named."""
+    from seqbench.layers.classes import adopt
+
+    if not isinstance(run, Result):
+        return Path(run), model
+    if run.id not in _made:
+        raise BadInput("this result's weights were not kept: pass out= to evaluate, or name the run's folder")
+    out, parts, builders = _made[run.id]
+    adopt(builders)
+    return _folder_of(run, out), parts if model is None else model
 
 
 def _folder_of(result: Result, out: Path) -> Path:

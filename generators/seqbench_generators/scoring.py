@@ -2,11 +2,12 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
+from seqbench_generators.facts import Facts
 from seqbench_generators.rng import Array
 
 if TYPE_CHECKING:
@@ -35,6 +36,8 @@ class Scoring(ABC):
 
     metric: ClassVar[str]
     lowest: ClassVar[float]
+    each_target: ClassVar[str]
+    """The metric that `errors` come to, which any group of targets has."""
     layout: ClassVar[str]
     """How targets are stored, for a dataset's card."""
 
@@ -72,11 +75,30 @@ class Scoring(ABC):
     @abstractmethod
     def metrics(self) -> Metrics: ...
 
+    @abstractmethod
+    def errors(self, targets: Array, predictions: Array) -> Array:
+        """One for each scored position, in order."""
+
+    @property
+    def error_scale(self) -> float:
+        """What errors are divided by, given the batches so far."""
+        return 1.0
+
+    @staticmethod
+    def from_error(mean: float) -> float:
+        return 1 - mean
+
+    def facts(self, inputs: Array, targets: Array) -> Facts:
+        """The task's, at each scored position in order."""
+        rows, mask = list(map(self.task.facts, inputs, targets)), self.scored(targets)[0]
+        return {name: np.stack([row[name] for row in rows])[mask] for name in rows[0]}
+
 
 class R2(Scoring):
     """Trained by MSE. R² = 1 - MSE(prediction, y) / MSE(mean(y), y), with one scalar mean."""
 
     metric, lowest, layout = "r2", -math.inf, "Targets align with the last steps."
+    each_target = "r2"
 
     def __init__(self, task: "Task") -> None:
         super().__init__(task)
@@ -111,23 +133,33 @@ class R2(Scoring):
         self.row_sums.append(np.stack([y.sum(1), np.square(y).sum(1), np.square(guess - y).sum(1)]))
         self.values += targets.size
 
+    def _variance_and_mse(self) -> tuple[float, float]:
+        mean, mean_square, mse = (math.fsum(row) / self.values for row in np.concatenate(self.row_sums, 1))
+        return mean_square - mean**2, mse
+
     def metrics(self) -> Metrics:
-        sums = np.concatenate(self.row_sums, 1)
-        mean, mean_square, mse = (math.fsum(row) / self.values for row in sums)
-        variance = mean_square - mean**2
+        variance, mse = self._variance_and_mse()
         return {"r2": 1 - mse / variance if variance > 0 else float(mse == 0), "mse": mse}
+
+    def errors(self, targets: Array, predictions: Array) -> Array:
+        return np.asarray(np.square(predictions - targets.astype(np.float64)).mean(-1)[~np.isnan(targets[..., 0])])
+
+    @property
+    def error_scale(self) -> float:
+        return max(0.0, self._variance_and_mse()[0]) or 1.0
 
 
 class Accuracy(Scoring):
     """Trained by cross-entropy. Averages are over the classes that occur."""
 
     metric, lowest, layout = "accuracy", 0.0, f"A target of {IGNORE} is not scored."
+    each_target = "accuracy"
 
     def __init__(self, task: "Task") -> None:
         super().__init__(task)
         self.hits, self.truths, self.guesses = np.zeros((3, task.outputs), np.int64)
         self.rows = self.exact_rows = 0
-        self.groups: dict[str, dict[str, Array]] = defaultdict(dict)
+        self.groups: dict[str, Counter[tuple[Any, bool]]] = defaultdict(Counter)
 
     def scored(self, targets: Array) -> tuple[Array, Array]:
         mask = targets != IGNORE
@@ -163,10 +195,11 @@ class Accuracy(Scoring):
             counts[: len(found)] += found
         self.rows += int(scored.any(1).sum())
         self.exact_rows += int((scored.any(1) & (right | ~scored).all(1)).sum())
-        for kind, (groups, names) in self.task.breakdowns(inputs).items():
-            tallies = [np.bincount(groups[mask], minlength=len(names)) for mask in (scored & right, scored)]
-            for name, tally in zip(names, np.stack(tallies, 1), strict=True):
-                self.groups[kind][name] = self.groups[kind].get(name, 0) + tally
+        for name, values in self.facts(inputs, targets).items() if self.task.facts_in_metrics else ():
+            self.groups[name].update(zip(values.tolist(), right[scored].tolist(), strict=True))
+
+    def errors(self, targets: Array, predictions: Array) -> Array:
+        return np.asarray((predictions != targets)[targets != IGNORE], np.float64)
 
     def mean_recall(self) -> float:
         present = self.truths > 0
@@ -179,8 +212,8 @@ class Accuracy(Scoring):
             "class_accuracy": self.mean_recall(),
         }
         return metrics | {
-            f"accuracy_by_{kind}": {name: float(hits / total) for name, (hits, total) in tallies.items() if total}
-            for kind, tallies in self.groups.items()
+            f"accuracy_by_{name}": {str(v): own[v, True] / (own[v, True] + own[v, False]) for v, _ in sorted(own)}
+            for name, own in self.groups.items()
         }
 
 

@@ -12,6 +12,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
+from seqbench_generators.facts import Facts
 from seqbench_generators.rng import Array, streams
 from seqbench_generators.scoring import IGNORE, Accuracy, Scoring
 
@@ -92,6 +93,8 @@ class Task(BaseModel):
     """Whether the one target, at the last position, is read from the mean of all positions' hidden vectors."""
     next_token: ClassVar[bool] = False
     """Whether training predicts every next token, though only the targets are scored."""
+    facts_in_metrics: ClassVar[bool] = False
+    """Whether every result has the accuracy by each of `facts`."""
     floor_rows: ClassVar[int] = 16_384
     """The most rows that an estimated floor draws."""
     fills_everything: ClassVar[bool] = False
@@ -147,9 +150,13 @@ class Task(BaseModel):
         """The natural log of about how many different rows there are."""
         return math.inf
 
-    def breakdowns(self, inputs: Array) -> dict[str, tuple[Array, list[str]]]:
-        """Ways to split accuracy: for each, the group of every target and the groups' names."""
+    def facts(self, inputs: Array, targets: Array) -> Facts:
+        """What is known of one row's targets, such as the distance to their sources: by name, a value for each step."""
         return {}
+
+    def mistake(self, inputs: Array, targets: Array, position: int, given: int) -> str | None:
+        """The kind of mistake that it is to give that label there, in one row."""
+        return None
 
     def word(self, token: int) -> str:
         """An input token as a person would read it."""

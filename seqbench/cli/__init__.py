@@ -9,7 +9,7 @@ from typing import Any
 
 import typer
 
-from seqbench.cli import catalog, data, leaderboard, report, runs
+from seqbench.cli import catalog, data, leaderboard, questions, report, runs
 from seqbench.cli.output import results_only
 from seqbench.core.errors import BadInput, CheckFailed, explain_error
 from seqbench.core.names import fold
@@ -27,7 +27,7 @@ app = typer.Typer(
 _COMMANDS = (
     *(catalog.list_, catalog.show),
     *(data.generate, data.download, data.import_, data.verify),
-    *(runs.check, runs.eval_, runs.score, report.ess, runs.distill),
+    *(runs.check, runs.eval_, questions.compare, questions.inspect, questions.score, report.ess, runs.distill),
     *(runs.sweep, report.report, runs.study),
 )
 for command in _COMMANDS:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from seqbench.core.errors import BadInput
+from seqbench.core.files import refuse_to_replace
 from seqbench.core.names import fold
 from seqbench.core.settings import gather, section
 
@@ -29,10 +30,19 @@ Workers = Annotated[int | None, option("--workers", "W", "How many work side by 
 Device = Annotated[str, option("--device", "D", "auto, cpu, cuda, cuda:N or mps.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what seqbench wrote there before.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Plot = Annotated[Path | None, option("--plot", "FILE.pdf|svg|png", "Draw a figure, with its data.")]
 ModelName = Annotated[str, option("--model", "MODEL", "A baseline, file.py:NAME or module:NAME; a,b for a hybrid.")]
 OwnModel = Annotated[str | None, option("--model", "MODEL", "Where your own class is, if the run is of one.")]
 Slurm = Annotated[Path | None, option("--slurm", "FILE.toml", "Send the runs to Slurm with these job settings.")]
 Only = Annotated[list[str] | None, option("--only", "TASK", "Only this task of the suite. Repeatable.")]
+
+
+def require_free_plot(plot: Path | None, overwrite: bool) -> None:
+    if plot:
+        from seqbench.report.figures import check_picture_path
+
+        check_picture_path(plot, overwrite)
+        refuse_to_replace(plot.with_suffix(".csv"), overwrite)
 
 
 def task_or_ladder(

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from seqbench.cli.options import AsJson, Overwrite, OwnModel, option
+from seqbench.cli.options import AsJson, Overwrite, OwnModel, Plot, option, require_free_plot
 from seqbench.cli.output import emit
 from seqbench.core.errors import BadInput
 from seqbench.core.files import refuse_to_replace, write_text
@@ -25,7 +25,7 @@ def report(
     against: Annotated[str | None, option("--against", "NAME,NAME", "Add these baselines, or all.")] = None,
     reference: Annotated[str | None, option("--reference", "ROW", "The row that marks refer to.")] = None,
     groups: Annotated[bool, typer.Option("--groups", help="A column for each ability, not each task.")] = False,
-    plot: Annotated[Path | None, option("--plot", "FILE.pdf|svg|png", "Draw a figure, with its data.")] = None,
+    plot: Plot = None,
     figure: Annotated[str | None, option("--figure", "KIND", "ladders, frontier, length, speed or ess.")] = None,
     out: Annotated[Path | None, option("--out", "FILE", "Write it here.")] = None,
     overwrite: Overwrite = False,
@@ -71,13 +71,9 @@ def report(
 def _check_outputs(out: Path | None, plot: Path | None, figure: str | None, overwrite: bool) -> None:
     if figure and not plot:
         raise BadInput(f"--figure needs a file to draw in, as in --plot {figure}.pdf")
-    if plot:
-        from seqbench.report.figures import check_picture_path
-
-        check_picture_path(plot, overwrite)
-        refuse_to_replace(plot.with_suffix(".csv"), overwrite)
-        if out and out.resolve() in (plot.resolve(), plot.with_suffix(".csv").resolve()):
-            raise BadInput(f"--plot writes {out} too: give --out another name")
+    require_free_plot(plot, overwrite)
+    if plot and out and out.resolve() in (plot.resolve(), plot.with_suffix(".csv").resolve()):
+        raise BadInput(f"--plot writes {out} too: give --out another name")
     if out:
         refuse_to_replace(out, overwrite)
 

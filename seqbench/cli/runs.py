@@ -1,6 +1,5 @@
 """The commands that check, train and score models."""
 
-import json
 import os
 import re
 from pathlib import Path
@@ -180,18 +179,3 @@ def distill(
 
     found = distill(run, layer, settings, out, pick_device(device), model, overwrite)
     emit(distilled_summary(found, out / RECORD_NAME))
-
-
-def score(
-    data: Annotated[Path, typer.Option("--data", metavar="DIR", help="A dataset folder.")],
-    predictions: Annotated[Path, typer.Option("--predictions", metavar="FILE.npy", help="One for each row.")],
-    split: Annotated[str, typer.Option("--split", help="train, validation or test.")] = "test",
-    as_json: options.AsJson = False,
-) -> None:
-    """Score predictions that were made elsewhere."""
-    from seqbench.data.folder import Folder
-    from seqbench.data.predictions import score_predictions
-    from seqbench.report.summary import metric_rows
-
-    metrics = score_predictions(Folder(data), split, predictions)
-    emit(json.dumps(metrics, indent=2) if as_json else Table(["", ""], metric_rows(metrics)).text())

@@ -47,6 +47,16 @@ Each row is stored flat: reshape it as above. {targets}
 
 `manifest.json` has each shard's SHA-256, and `seqbench verify` checks them. {ending}
 """
+TRAINING = "\n## Training on it\n"
+_ALREADY_SHIFTED = """
+**The targets are already shifted**: the model's output at a step must give the target at that same step. A Hugging Face
+model shifts its `labels` once more, and would learn nothing from these in silence. So compute the loss yourself:
+
+```python
+logits = model(input_ids=inputs).logits
+loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
+```
+"""
 _AGAIN = "To make the same rows again:\n\n```\nseqbench generate {} --out data {}\n```"
 
 
@@ -66,6 +76,7 @@ def card(manifest: Manifest) -> str:
     if isinstance(task, Imported):
         origin, made, params = "imported", "Made by `seqbench import`, with the parameters", task.params
         ending = f"`{VOCABULARY}` has the words and the labels that the ids stand for."
+    has_token_targets = task.tokens and task.target_column.shape == (task.length,) and not task.bottleneck
     return _CARD.format(
         origin=origin,
         made=made,
@@ -78,7 +89,7 @@ def card(manifest: Manifest) -> str:
         splits="\n".join(f"| {name} | {count:,} |" for name, count in rows.items()),
         columns="\n".join(f"| `{name}` | {c.dtype} | {c.shape} |" for name, c in manifest.columns.items()),
         targets=task.scoring.layout,
-    )
+    ) + (TRAINING + _ALREADY_SHIFTED if has_token_targets else "")
 
 
 def indexes(manifest: Manifest) -> dict[str, Any]:

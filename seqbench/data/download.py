@@ -30,7 +30,7 @@ from seqbench.core.limits import size_text
 from seqbench.core.progress import Bar, progress
 from seqbench.data import output
 from seqbench.data.folder import is_intact, sha256
-from seqbench.data.manifest import MANIFEST, Manifest, Shard, parse_manifest
+from seqbench.data.manifest import MANIFEST, Manifest, Shard, parse_manifest, rungs_by_folder
 from seqbench.data.verify import row_faults
 from seqbench.tasks.ladders import Ladder
 
@@ -59,7 +59,7 @@ class Dropped(Exception):
 def download(ladder: Ladder, out: Path, source: str, overwrite: bool = False) -> dict[Path, Manifest]:
     """Copy the datasets from `source`, whatever their seeds and row counts."""
     read, manifests = open_source(source), {}
-    for folder, rung in output.rungs_by_folder(ladder).items():
+    for folder, rung in rungs_by_folder(ladder).items():
         where = join(source.partition("?")[0], folder).rstrip("/")
         text = with_retries(partial(_read_manifest, read, folder), f"{MANIFEST} from {where}")
         manifest = manifests[folder] = parse_manifest(text, f"the {MANIFEST} at {where}")

@@ -13,7 +13,7 @@ from seqbench.core.limits import require_memory
 from seqbench.core.progress import progress
 from seqbench.data import output
 from seqbench.data.folder import is_intact, read_shard, sha256, write_shard
-from seqbench.data.manifest import Manifest
+from seqbench.data.manifest import Manifest, rungs_by_folder
 from seqbench.data.pins import pinned_hash
 from seqbench.data.stream import Batch, ContentHash, Span, batch_memory, cut, make
 from seqbench.tasks.ladders import Ladder
@@ -36,7 +36,7 @@ def generate(
 ) -> dict[Path, Manifest]:
     """`counts` replace the official row counts, by split. An untrained rung never has training rows."""
     datasets: dict[str, tuple[Task, Rows]] = {}
-    for folder, rung in output.rungs_by_folder(ladder).items():
+    for folder, rung in rungs_by_folder(ladder).items():
         rows = rung.official_rows._replace(**counts or {})
         if not rung.trained:
             rows = rows._replace(train=0)
@@ -56,7 +56,7 @@ def generate(
 
 def build_official(ladder: Ladder, out: Path, workers: int | None, overwrite: bool) -> dict[Path, Manifest]:
     """Generate only what has a pinned hash to be checked against."""
-    if not all(pinned_hash(rung.task, 0, rung.official_rows) for rung in output.rungs_by_folder(ladder).values()):
+    if not all(pinned_hash(rung.task, 0, rung.official_rows) for rung in rungs_by_folder(ladder).values()):
         raise BadInput(
             f"{ladder.label} has no official dataset at these parameters: use `seqbench generate`, or --from"
         )

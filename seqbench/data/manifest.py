@@ -1,6 +1,7 @@
 """manifest.json says which rows a dataset folder holds, and ladder.json which such folders a ladder's holds."""
 
 import json
+import re
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +15,8 @@ from seqbench.core.limits import size_text
 from seqbench.core.names import explain
 from seqbench.data.pins import pinned_hash
 from seqbench.records.spec import TaskSpec
-from seqbench.records.stored import is_newer, read_stored
+from seqbench.records.stored import Json, is_newer, migration, read_stored
+from seqbench.tasks.ladders import Ladder, Rung, ladder_names, load_ladder
 from seqbench_generators.task import MAX_INDEX, SPLITS, Rows, Task
 
 SHARD_BYTES = 2**28
@@ -141,9 +143,36 @@ class Manifest(_Record):
 
 
 class Index(BaseModel):
-    format: Literal[1, 2] = 2
+    format: Literal[1, 2, 3] = 3
     name: str
     rungs: list[Annotated[str, Field(pattern=r"^(rung|primer)-[\w.+-]+$")]] = Field(min_length=1)
+    longer: list[str] = []
+    """Those that are scored apart."""
+
+    @property
+    def tested(self) -> dict[str, int | float]:
+        """The folders of the tested rungs, from the lowest level up."""
+        found = {name: re.fullmatch(r"rung-(\d+(\.\d+)?(e[+-]\d+)?)", name) for name in self.rungs}
+        levels = {
+            name: int(match[1]) if match[1].isdecimal() else float(match[1]) for name, match in found.items() if match
+        }
+        return dict(sorted(levels.items(), key=lambda item: item[1]))
+
+
+def rungs_by_folder(ladder: Ladder) -> dict[str, Rung]:
+    """Each rung gets a folder inside the one that the user named. A plain task gets that folder itself."""
+    if ladder.single:
+        return {"": ladder.rungs[0]}
+    rungs = {f"rung-{rung.level}{'' if rung.tested else '-untested'}": rung for rung in ladder.rungs}
+    return rungs | {f"primer-{place}": primer for place, primer in enumerate(ladder.primers, 1)}
+
+
+@migration(Index, format=2)
+def _longer_as_built_in(index: Json, _: Path) -> None:
+    """Format 2 did not say which rungs are scored apart. A built-in ladder of the same rungs tells."""
+    if index["name"] in ladder_names():
+        rungs = rungs_by_folder(load_ladder(index["name"]))
+        index["longer"] = [name for name, rung in rungs.items() if rung.longer and list(rungs) == index["rungs"]]
 
 
 def _shard_path(split: str, index: int, count: int) -> str:

@@ -7,23 +7,24 @@ from pathlib import Path
 from seqbench.core.errors import BadInput, CheckFailed
 from seqbench.core.files import PARTIAL_SUFFIX, atomic, locked, read_text, write_json, write_text
 from seqbench.core.limits import require_disk
-from seqbench.data.card import CARD, VOCABULARY, card, indexes
+from seqbench.data.card import CARD, TRAINING, VOCABULARY, card, indexes
 from seqbench.data.folder import shard_files, size_fault
-from seqbench.data.manifest import INDEX, MANIFEST, UNFINISHED, Index, Manifest, parse_manifest, rung_folders
+from seqbench.data.manifest import (
+    INDEX,
+    MANIFEST,
+    UNFINISHED,
+    Index,
+    Manifest,
+    parse_manifest,
+    rung_folders,
+    rungs_by_folder,
+)
 from seqbench.tasks.imported import PRESET
-from seqbench.tasks.ladders import Ladder, Rung
+from seqbench.tasks.ladders import Ladder
 from seqbench.tasks.own import is_same_task
 
 FETCHING = ".seqbench-{}.fetching"
 """The start of a shard that is being downloaded, named after its SHA-256."""
-
-
-def rungs_by_folder(ladder: Ladder) -> dict[str, Rung]:
-    """Each rung gets a folder inside the one that the user named. A plain task gets that folder itself."""
-    if ladder.single:
-        return {"": ladder.rungs[0]}
-    rungs = {f"rung-{rung.level}{'' if rung.tested else '-untested'}": rung for rung in ladder.rungs}
-    return rungs | {f"primer-{place}": primer for place, primer in enumerate(ladder.primers, 1)}
 
 
 def prepare(out: Path, ladder: Ladder, sizes: Mapping[str, int], overwrite: bool) -> None:
@@ -39,7 +40,8 @@ def prepare(out: Path, ladder: Ladder, sizes: Mapping[str, int], overwrite: bool
     with locked(out):
         if not overwrite and rung_folders(out) not in ([], folders):
             raise BadInput(f"{out} holds other rungs: choose another --out, or pass --overwrite")
-        write_json(out / INDEX, Index(name=ladder.name, rungs=list(sizes)).model_dump())
+        longer = [name for name, rung in rungs_by_folder(ladder).items() if rung.longer]
+        write_json(out / INDEX, Index(name=ladder.name, rungs=list(sizes), longer=longer).model_dump())
 
 
 def write_folder(out: Path, wanted: Manifest, write: Callable[[Path, Manifest], None], overwrite: bool) -> Manifest:
@@ -123,7 +125,9 @@ def _files(folder: Path, manifest: Manifest) -> list[Path]:
 
 
 def _card_is_edited(folder: Path, manifest: Manifest) -> bool:
-    return (folder / CARD).exists() and (folder / CARD).read_bytes() != card(manifest).encode()
+    """The cards of earlier releases end before the section on training."""
+    ours = [text.encode() for text in (card(manifest), card(manifest).partition(TRAINING)[0])]
+    return (folder / CARD).exists() and (folder / CARD).read_bytes() not in ours
 
 
 def _is_whole(folder: Path, manifest: Manifest) -> bool:

@@ -1,5 +1,6 @@
-"""The metrics of predictions that were made outside the harness."""
+"""Scoring predictions that were made outside the harness."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -7,15 +8,41 @@ import numpy as np
 from seqbench.core.arrays import read_array
 from seqbench.core.errors import BadInput
 from seqbench.core.names import choose
+from seqbench.data.breakdown import Breakdown, Predicted
 from seqbench.data.folder import Folder
+from seqbench.data.manifest import INDEX, Index
+from seqbench.records.result import RungResult, ladder_metrics
+from seqbench.records.stored import read_stored
 from seqbench_generators.scoring import Metrics
 from seqbench_generators.task import SPLITS
 
 
-def score_predictions(folder: Folder, split: str, path: Path) -> Metrics:
-    """`path` holds one prediction for each row of the split, in order."""
-    task, split = folder.task, choose(split, SPLITS, "split")
-    rows, predictions = getattr(folder.rows, split), read_array(path)
+def score_predictions(data: Path, split: str, path: Path) -> tuple[Metrics, Breakdown]:
+    """`path` holds one prediction for each row of the split, in order. For a ladder, it is a folder of such files."""
+    split = choose(split, SPLITS, "split")
+    if not (data / INDEX).is_file():
+        found = Breakdown((folder := Folder(data)).task.scoring)
+        return found.add(folder.task, _batches(folder, split, path)), found
+    index = read_stored(Index, data / INDEX)
+    if missing := [f"{name}.npy" for name in index.tested if not (path / f"{name}.npy").is_file()]:
+        raise BadInput(f"{data} holds a ladder, so --predictions must be a folder that has {', '.join(missing)}")
+    folders = {name: Folder(data / name) for name in index.tested}
+    found, rungs = Breakdown(next(iter(folders.values())).task.scoring), []
+    for name, level in index.tested.items():
+        folder, task = folders[name], folders[name].task
+        metrics = found.add(task, _batches(folder, split, path / f"{name}.npy"), level)
+        about = {
+            "level": level,
+            "length": task.length,
+            "trained": folder.rows.train > 0,
+            "longer": name in index.longer,
+        }
+        rungs.append(RungResult(**about, floor=task.floor(), score=metrics[task.metric]))
+    return ladder_metrics(rungs) | {"rungs": {f"{rung.level:g}": rung.score for rung in rungs}}, found
+
+
+def _batches(folder: Folder, split: str, path: Path) -> Iterator[Predicted]:
+    task, rows, predictions = folder.task, getattr(folder.rows, split), read_array(path)
     if not rows:
         raise BadInput(f"{folder.path} has no {split} rows")
     scoring = task.scoring(task)
@@ -24,12 +51,11 @@ def score_predictions(folder: Folder, split: str, path: Path) -> Metrics:
         raise BadInput(
             f"{path} has shape {list(predictions.shape)}, and the {split} split of {task.label} needs {wanted}"
         )
-    step = max(1, 2**22 // predictions[:1].size)
+    step = max(1, 2**22 // max(task.length, predictions[:1].size))
     for start in range(0, rows, step):
         inputs, targets = folder.take(split, np.arange(start, min(start + step, rows)))
         guesses, valid, rule = scoring.from_file(predictions[start : start + step], targets)
         if not valid.all():
             row, position = np.argwhere(~valid)[0][:2]
             raise BadInput(f"{path}: the prediction for row {start + row}, target {position} {rule}")
-        scoring.add(inputs, targets, guesses)
-    return scoring.metrics() | {"floor": task.floor()}
+        yield inputs, targets, guesses

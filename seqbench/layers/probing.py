@@ -181,7 +181,12 @@ def built_probe(spec: RunSpec, model: Model, device: torch.device) -> Probe:
         return {}
     marks = [mark for layer in mixers_of(model) for mark in optimizer_marks(layer).values()]
     probe["marks"] = (0.0, float(int(json_hash(str(marks))[:8], 16)))
-    if isinstance(task, Described) and not spec.data:
-        rows = [_flat(torch.tensor(part)) for part in task.batch("train", 0, _OWN_ROWS)]
-        probe[f"rows {json_hash(spec.task.without_code)[:8]}"] = _signature([rows], _ON_CPUS)
-    return probe
+    return probe | rows_probe(spec)
+
+
+def rows_probe(spec: RunSpec) -> Probe:
+    """Of the rows that a user's task makes."""
+    if not isinstance(task := spec.task.load(), Described) or spec.data:
+        return {}
+    rows = [_flat(torch.tensor(part)) for part in task.batch("train", 0, _OWN_ROWS)]
+    return {f"rows {json_hash(spec.task.without_code)[:8]}": _signature([rows], _ON_CPUS)}

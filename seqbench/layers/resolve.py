@@ -121,7 +121,7 @@ def _model_spec(
         backbone = _backbone(task, len(parts), recipes[0], given)
 
     for key in given:
-        if not (backbone and _is_backbone_key(key)):
+        if not (backbone and is_backbone_key(key)):
             _require_option(parts, key)
     resolved = tuple(
         _with_options(part, recipe | told_options(ladder, train, backbone, not part.location), given, backbone)
@@ -133,7 +133,7 @@ def _model_spec(
 
 def _backbone(task: Task, mixers: int, recipe: Settings, given: Settings) -> BackboneConfig:
     usual = {key: value for key, value in recipe.items() if key in _BACKBONE_KEYS}
-    given = {choose(key, _BACKBONE_KEYS, "model key"): value for key, value in given.items() if _is_backbone_key(key)}
+    given = {choose(key, _BACKBONE_KEYS, "model key"): value for key, value in given.items() if is_backbone_key(key)}
     backbone = validate(BackboneConfig, {"bidirectional": not task.causal, "conv_skip": True} | usual | given, "model")
     if backbone.bidirectional and task.causal:
         raise Forbidden(f"model.bidirectional=true would let the model see the future, and {task.name} is causal")
@@ -166,7 +166,7 @@ def _with_options(part: Part, offered: Settings, given: Settings, backbone: Back
     reserved = () if arguments.whole_model else _BACKBONE_KEYS
     own = {}
     for key in sorted(given, key=lambda key: "." in key):  # A key that names its part comes last, and so wins.
-        if reserved and _is_backbone_key(key):
+        if reserved and is_backbone_key(key):
             if arguments.declares(key):
                 text = f"model.{key} goes to the backbone: {part.name}'s own is model.{part.name}.{key}"
                 warnings.warn(text, stacklevel=2)
@@ -211,7 +211,7 @@ def _require_option(parts: list[Part], key: str) -> None:
             warnings.warn(f"model.{key} goes to {with_kwargs[0]}'s **kwargs. Did you mean model.{near}?", stacklevel=2)
 
 
-def _is_backbone_key(key: str) -> bool:
+def is_backbone_key(key: str) -> bool:
     return fold(key) in map(fold, _BACKBONE_KEYS)
 
 
@@ -224,7 +224,7 @@ def _part_takes(part: Part, key: str) -> bool:
 
 def takes(parts: list[Part], key: str) -> bool:
     """Whether the model has that `model.*` key."""
-    return any(_part_takes(part, key) for part in parts) or (_is_backbone_key(key) and not has_whole_model(parts))
+    return any(_part_takes(part, key) for part in parts) or (is_backbone_key(key) and not has_whole_model(parts))
 
 
 def has_whole_model(parts: list[Part]) -> bool:

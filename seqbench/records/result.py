@@ -326,7 +326,7 @@ class Result(Record, OnLadder):
         if not (self.ladder and self.has_longer):
             return self
         rungs = [rung for rung in self.rungs if rung.longer == longer]
-        return self.model_copy(update={"rungs": rungs, "metrics": _ladder_metrics(rungs)})
+        return self.model_copy(update={"rungs": rungs, "metrics": _area_and_reach(rungs)})
 
     @property
     def primed(self) -> bool:
@@ -361,12 +361,16 @@ def _metrics(spec: RunSpec, rungs: Sequence[RungResult]) -> dict[str, Any]:
     """A plain task's one rung is stored as the run's metrics."""
     if not spec.ladder:
         return (rungs[0].metrics if rungs else {spec.metric: None}) | {"floor": spec.task.load().floor()}
+    return ladder_metrics(rungs)
+
+
+def ladder_metrics(rungs: Sequence[RungResult]) -> dict[str, Any]:
     longer = [rung for rung in rungs if rung.longer]
-    apart = {f"longer_{key}": _ladder_metrics(longer)[key] for key in ("area", "reach") if longer}
-    return _ladder_metrics([rung for rung in rungs if not rung.longer]) | apart
+    apart = {f"longer_{key}": _area_and_reach(longer)[key] for key in ("area", "reach") if longer}
+    return _area_and_reach([rung for rung in rungs if not rung.longer]) | apart
 
 
-def _ladder_metrics(rungs: Sequence[RungResult]) -> dict[str, Any]:
+def _area_and_reach(rungs: Sequence[RungResult]) -> dict[str, Any]:
     if not rungs:
         return {"area": None, "reach": None, "floor": 0.0}
     levels, scores, floors = ([getattr(rung, key) for rung in rungs] for key in ("level", "score", "floor"))

@@ -17,7 +17,7 @@ from seqbench.core.errors import BadInput
 from seqbench.core.files import write_text
 from seqbench.records.flat import columns
 from seqbench.report.figures import literal, log_axis, new_figure, save_figure
-from seqbench.report.points import KINDS, Kind, Point, gaps, undominated
+from seqbench.report.points import KINDS, Point, gaps, undominated
 from seqbench.report.table import Score, grouped
 from seqbench.report.tables import Table, number
 
@@ -64,13 +64,15 @@ def _lines(axes: Axes, points: list[Point], styles: dict[str, Style], form: str)
     axes.set(xlabel=literal(number(first.x_name)), ylabel=first.y_name)
     if form != "curves":
         log_axis(axes)
-    if form == "lines" and len(levels) <= 8:
+    if form in ("lines", "differences") and len(levels) <= 8:
         ticks = levels[::2] if sum(len(f"{level:g}") for level in levels) > 14 else levels
         axes.set(xticks=ticks, xlim=(levels[0] / 1.2, levels[-1] * 1.2))
     if form == "frontier":
         axes.set_xlim(levels[0] / 1.5, levels[-1] * 1.5)
         axes.xaxis.set_major_locator(LogLocator(2, numticks=5))
-    if first.y_name not in ("tokens/s", "ESS", "perplexity"):
+    if form == "differences":
+        axes.axhline(0, color="#999999", linewidth=0.6, zorder=0)
+    elif first.y_name not in ("tokens/s", "ESS", "perplexity"):
         axes.set_ylim(max(-1, min(0, low)) - 0.03, 1.03)
     elif high > 30 * low > 0:
         axes.set_yscale("log")
@@ -118,7 +120,7 @@ def _legend(figure: Figure, points: list[Point], styles: dict[str, Style], form:
 
 @matplotlib.rc_context(_TYPE)
 def draw(
-    points: list[Point], kind: Kind, order: Iterable[str] = (), notes: Sequence[str] = (), faint: Container[str] = ()
+    points: list[Point], form: str, order: Iterable[str] = (), notes: Sequence[str] = (), faint: Container[str] = ()
 ) -> Figure | None:
     """None if there is no point to show. `order` lists models, and `faint` the series to draw in grey with no name.
 
@@ -131,20 +133,20 @@ def draw(
     styles = {name: _style(place) for place, name in enumerate(name for name in series if name not in faint)}
     across = 2 if len(panels) == 4 else min(4, len(panels))
     down, height = math.ceil(len(panels) / across), 2.3 if across <= 2 else 1.6
-    height = 0.7 + 0.15 * len(styles) if kind.form == "bars" else height
+    height = 0.7 + 0.15 * len(styles) if form == "bars" else height
     figure = new_figure(_COLUMN_INCHES if across == 1 else _PAGE_INCHES, down * height + 0.1, dpi=200)
     for place, (title, own) in enumerate(panels.items()):
         axes = figure.add_subplot(down, across, place + 1)
-        if kind.form == "bars":
+        if form == "bars":
             _bars(axes, own, list(styles))
         else:
-            _lines(axes, own, styles, kind.form)
+            _lines(axes, own, styles, form)
         axes.set_title("\n".join(literal(number(line)) for line in title.split("\n")))
         axes.spines[["top", "right"]].set_visible(False)
-        axes.tick_params(labelsize=7, labelleft=kind.form != "bars" or place % across == 0)
+        axes.tick_params(labelsize=7, labelleft=form != "bars" or place % across == 0)
         if place % across and len({each.y_name for each in shown}) == 1:
             axes.set_ylabel("")
-    _legend(figure, shown, styles, kind.form)
+    _legend(figure, shown, styles, form)
     width = int(17 * figure.get_figwidth())
     if lines := [line for note in (*notes, *gaps(points)) for line in textwrap.wrap(number(note), width)]:
         figure.suptitle(literal("\n".join(lines)), fontsize=7)
@@ -153,16 +155,24 @@ def draw(
 
 
 def save_plot(scores: Sequence[Score], name: str, path: Path, order: Iterable[str], notes: Sequence[str]) -> None:
-    """The figure, and its points as CSV."""
     kind = KINDS[name]
     points = list(dict.fromkeys(kind.points(scores)))
-    if (figure := draw(points, kind, order, notes)) is None:
+    if all(each.x is None for each in points):
         raise BadInput(" ".join([f"the {name} figure needs {kind.needs}, and these results have none.", *gaps(points)]))
     named = {each.model for each in points}
     if missing := [label for label in dict.fromkeys(score.model.label for score in scores) if label not in named]:
         warnings.warn(f"the {name} figure leaves out {missing}: it needs {kind.needs}", stacklevel=2)
     for sentence in gaps(points):
         warnings.warn(sentence, stacklevel=2)
+    save_points(points, kind.form, path, order, notes)
+
+
+def save_points(
+    points: list[Point], form: str, path: Path, order: Iterable[str] = (), notes: Sequence[str] = ()
+) -> None:
+    """The figure, and its points as CSV."""
+    figure = draw(points, form, order, notes)
+    assert figure is not None
     with matplotlib.rc_context({"pdf.fonttype": 42, "savefig.dpi": 300}):  # Publishers refuse the default, Type 3.
         save_figure(figure, path)
     blank = dict.fromkeys(("y", "low", "high", "failed"))

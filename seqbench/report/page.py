@@ -32,7 +32,7 @@ def charts(scores: Sequence[Score]) -> Iterator[Chart]:
             named = {each.model for each in points}
             lacking = (score for score in scores if score.model.label not in named)
             points += [absent(score, names[score.task.column], f"it needs {kind.needs}") for score in lacking]
-            yield Chart(kind.title, draw([each for each in points if each.x is not None], kind), gaps(points))
+            yield Chart(kind.title, draw([each for each in points if each.x is not None], kind.form), gaps(points))
 
 
 def _breakdowns(scores: Sequence[Score]) -> Table:

@@ -180,7 +180,7 @@ class Kind(NamedTuple):
     points: Callable[[Sequence[Score]], Iterator[Point]]
     needs: str = "a finished run"
     form: str = "lines"
-    """Or "curves", on a plain axis; "frontier", whose lines skip what a smaller state beats; or "bars"."""
+    """Or "curves", on a plain axis; "frontier", which skips what a smaller state beats; "differences"; or "bars"."""
 
 
 KINDS = {

@@ -35,7 +35,7 @@ def _budget(backbone: Mapping[str, Any], train: Mapping[str, Any]) -> dict[str, 
     return budget | {"train.decay_penalty_layers": tuple(budget["train.decay_penalty_layers"])}
 
 
-def _seed(run: Result) -> Seed:
+def seed_of(run: Result) -> Seed:
     rungs, memory = [rung.score for rung in run.rungs], run.memory
     return Seed(run.score, rungs, run.score_at_length, memory.ess, memory.tss, memory.total_tss, run, run.primed)
 
@@ -58,7 +58,7 @@ def _score_of(runs: Sequence[Result], longer: bool = False) -> Score:
         variant = f"{first.ladder.name}-{LONGER}" if longer else ""
         task = _with_rungs(task._replace(name=variant or first.ladder.name, variant=variant), first.ladder)
     model = Model(first.model.name, budget=_budget(first.model.params, first.train))
-    return Score(model, task, [_seed(run) for run in runs], first.train["lr"], Size.of(runs))
+    return Score(model, task, [seed_of(run) for run in runs], first.train["lr"], Size.of(runs))
 
 
 def _chosen_rate(by_rate: Mapping[float, Sequence[Result]]) -> float:
@@ -117,7 +117,7 @@ def _of_task(task: TaskVerdict, results: Mapping[str, Result], model: Model, sui
     runs, ladder = [results.get(key) for key in task.chosen], task.ladder
     seeds = []
     for place, (score, run) in enumerate(zip(task.scores, runs, strict=True)):
-        seed = _seed(run) if run else Seed(score)
+        seed = seed_of(run) if run else Seed(score)
         rungs, primed = (ladder.scores[place] or (), place not in ladder.unprimed) if ladder else ((), True)
         seeds.append(seed._replace(score=score, rungs=rungs, primed=primed))
     about, size = Task(task.task, task.task, "", task.metric, task.floor), Size()

@@ -45,7 +45,7 @@ def describe(ladder: Ladder, row: int, seed: int) -> str:
     shared = "  ".join(f"{key}={value}" for key, value in tasks[0].settable.items() if key not in varied)
     if ladder.single:
         heading = textwrap.fill(f"{shared}  (floor: {ladder.metric} {ladder.floor:.3g})", _COLUMNS)
-        return f"{_title(ladder)}\n{heading}\n\n{_body(*_row(ladder.top, 'train', row, seed))}"
+        return f"{_title(ladder)}\n{heading}\n\n{row_text(*_row(ladder.top, 'train', row, seed))}"
 
     rows = [
         [rung.level, use, rung.task.length, rung.task.floor(), *(setting_text(rung.task.settable[k]) for k in varied)]
@@ -54,7 +54,7 @@ def describe(ladder: Ladder, row: int, seed: int) -> str:
     heading = textwrap.fill(f"{ladder.top.name}  {shared}", _COLUMNS)
     parts = [f"{_title(ladder)}\n{heading}", Table([ladder.unit, "use", "length", "floor", *varied], rows).text()]
     for rung in ladder.tested[:2]:
-        body = _body(*_row(rung.task, "test", row, seed))
+        body = row_text(*_row(rung.task, "test", row, seed))
         parts.append(f"A test row at {rung.level:,g} {number(ladder.unit)}:\n{body}")
     return "\n\n".join(parts)
 
@@ -65,32 +65,42 @@ def _use(rung: Rung) -> str:
     return "untrained" if not rung.trained else "trained" if rung.tested else "trained, not tested"
 
 
-def _body(task: Task, inputs: Array, targets: Array) -> str:
-    if isinstance(task, PathfinderGrid):
-        return _grid(task, inputs, targets)
-    return (_tokens if task.tokens else _numbers if inputs.ndim == 2 else _pixels)(task, inputs, targets)
+def row_text(task: Task, inputs: Array, targets: Array, given: Array | None = None) -> str:
+    """`given` is what a model answered. Of labels, only the wrong ones are shown."""
+    if task.tokens and not isinstance(task, PathfinderGrid) and targets.shape == inputs.shape:
+        return _tokens(task, inputs, targets, given)
+    if inputs.ndim == 2 and targets.ndim == 2:
+        return _numbers(task, inputs, targets, given)
+    picture = _grid if isinstance(task, PathfinderGrid) else _pixels
+    answered = (
+        [] if given is None else ["The model gives:", picture(task, inputs, np.where(targets < 0, targets, given))]
+    )
+    return "\n\n".join([picture(task, inputs, targets), *answered])
 
 
-def _grid(task: PathfinderGrid, inputs: Array, targets: Array) -> str:
-    cells = [task.word(x) if y == IGNORE else "ab"[y] for x, y in zip(inputs, targets, strict=True)]
+def _grid(task: Any, inputs: Array, targets: Array) -> str:
+    cells = [task.word(x) if y == IGNORE else "ab"[y] if y < 2 else "?" for x, y in zip(inputs, targets, strict=True)]
     lines = [" ".join(cells[start : start + task.size]) for start in range(0, len(cells), task.size)]
     return "\n".join([*lines, "", "A and B are the marks. The input has # for a and b, which are the targets 0 and 1."])
 
 
-def _tokens(task: Task, inputs: Array, targets: Array) -> str:
-    """Each target stands under its input. A long row keeps its start, and the lines with its first targets."""
+def _tokens(task: Task, inputs: Array, targets: Array, given: Array | None) -> str:
+    """Each target stands under its input. A long row keeps its start, and its first targets or mistakes."""
     width = max(len(task.word(token)) for token in (*np.unique(inputs[:4096]).tolist(), task.outputs - 1)) + 1
     per_line = (_COLUMNS - 8) // width
-    scored_lines = np.unique(np.flatnonzero(targets != IGNORE) // per_line).tolist()
+    under = {"target": targets}
+    if given is not None:
+        under["given"] = np.where((targets == IGNORE) | (given == targets), IGNORE, given.astype(np.int64))
+    scored_lines = np.unique(np.flatnonzero(under.get("given", targets) != IGNORE) // per_line).tolist()
     lines = range(math.ceil(len(inputs) / per_line))
     shown = sorted(list(dict.fromkeys([*lines[:3], *scored_lines[:_MOST_LINES], *lines[:_MOST_LINES]]))[:_MOST_LINES])
     blocks = []
     for line, following in zip(shown, [*shown[1:], len(lines)], strict=True):
         part = slice(line * per_line, (line + 1) * per_line)
         blocks.append("input  " + "".join(task.word(int(token)).rjust(width) for token in inputs[part]))
-        if line in scored_lines:
-            words = ("" if y == IGNORE else task.word(int(y)) for y in targets[part])
-            blocks.append("target " + "".join(word.rjust(width) for word in words).rstrip())
+        for name, labels in under.items():
+            if text := "".join(("" if y == IGNORE else task.word(int(y))).rjust(width) for y in labels[part]).rstrip():
+                blocks.append(f"{name:7}{text}")
         if following > line + 1:
             blocks.append(f"... {min(len(inputs), following * per_line) - part.stop:,} more positions")
     return "\n".join(blocks)
@@ -101,10 +111,10 @@ def _signal(task: Task, inputs: Array) -> Array:
     return inputs[:, :-2] if isinstance(task, AtomicTask) else inputs
 
 
-def _numbers(task: Task, inputs: Array, targets: Array) -> str:
+def _numbers(task: Task, inputs: Array, targets: Array, given: Array | None) -> str:
     """A step to a line. A long row keeps both of its ends."""
     offset, half = len(inputs) - len(targets), _MOST_STEPS // 2
-    signal = _signal(task, inputs)
+    signal, beside = _signal(task, inputs), {"target": targets} | ({} if given is None else {"given": given})
 
     def cells(values: Array) -> str:
         return " ".join(f"{value:5.2f}" for value in values[:12]) + (" ..." if len(values) > 12 else "")
@@ -112,9 +122,9 @@ def _numbers(task: Task, inputs: Array, targets: Array) -> str:
     rows: list[list[Any]] = []
     for i in sorted({*range(min(half, len(inputs))), *range(max(0, len(inputs) - half), len(inputs))}):
         if rows and rows[-1][0] != i - 1:
-            rows.append([None, "  ...", ""])
-        rows.append([i, cells(signal[i]), cells(targets[i - offset]) if i >= offset else ""])
-    return Table(["step", "input", "target"], rows).text()
+            rows.append([None, "  ...", *[""] * len(beside)])
+        rows.append([i, cells(signal[i]), *(cells(y[i - offset]) if i >= offset else "" for y in beside.values())])
+    return Table(["step", "input", *beside], rows).text()
 
 
 def _pixels(task: Task, inputs: Array, targets: Array) -> str:

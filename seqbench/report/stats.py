@@ -98,8 +98,11 @@ class Mean(NamedTuple):
 
     @property
     def interval(self) -> Interval:
+        return self.within(CONFIDENCE)
+
+    def within(self, confidence: float) -> Interval:
         """Student's, or for a difference Welch's. scipy.stats has the same, and takes a hundred times as long."""
-        margin = float(special.stdtrit(self.error.freedom, (1 + CONFIDENCE) / 2)) * math.sqrt(self.error.variance)
+        margin = float(special.stdtrit(self.error.freedom, (1 + confidence) / 2)) * math.sqrt(self.error.variance)
         return Interval(self.value, self.value - margin, self.value + margin)
 
 

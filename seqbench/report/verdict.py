@@ -169,4 +169,4 @@ def picture(finished: Finished, label: str) -> "Figure | None":
         scores += [score._replace(task=mine.task).named(shown) for score, mine in zip(theirs, own, strict=True)]
     kind = KINDS["frontier" if is_frontier(verdict.suite) else "ladders"]
     title = f"{label} on {verdict.suite}. A bar is the range of the seeds. {_other_depth(verdict.suite, own)}"
-    return draw(list(kind.points(scores)), kind, [label, *named, _NO_MIXING], [title], rivals.keys() - named)
+    return draw(list(kind.points(scores)), kind.form, [label, *named, _NO_MIXING], [title], rivals.keys() - named)

@@ -17,7 +17,7 @@ ByName = Mapping[str, Sequence[Score]]
 _COLUMNS = 110
 _LARGER = 1.05  # A size counts as larger from this ratio on.
 _LEAST_LEAD = 0.005
-_AGAINST: dict[Outcome, str] = {
+AGAINST: dict[Outcome, str] = {
     "ahead": "ahead of",
     "tied": "tied with",
     "behind": "behind",
@@ -67,7 +67,7 @@ class Ability(NamedTuple):
         by_outcome = grouped(self.headline, lambda match: match.gap.outcome())
         parts = [
             f"{words} {listed(HEADLINE[match.rival.model.name] for match in by_outcome[outcome])}"
-            for outcome, words in _AGAINST.items()
+            for outcome, words in AGAINST.items()
             if outcome in by_outcome
         ]
         return ", and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
@@ -127,7 +127,7 @@ def _against_itself(found: Sequence[Ability]) -> Iterator[str]:
     own = [(ability.name, match) for ability in found[:-1] or found for match in ability.matches if match.is_own]
     for name, pairs in grouped(own, lambda pair: pair[1].rival.model.name).items():
         by_outcome = grouped(pairs, lambda pair: pair[1].gap.outcome())
-        parts = [f"{each} at {listed(a for a, _ in by_outcome[each])}" for each in _AGAINST if each in by_outcome]
+        parts = [f"{each} at {listed(a for a, _ in by_outcome[each])}" for each in AGAINST if each in by_outcome]
         yield f"Against {name} alone, it is {'; '.join(parts)}."
 
 
@@ -159,7 +159,7 @@ def _match_row(own: Score, match: Match) -> list[str]:
     # An end that rounds to zero keeps its sign, which says whether the interval holds zero.
     interval = f"{value:+z.2f} [{max(low, -1):+.2f}, {min(high, 1):+.2f}]"
     scores = [f"{own.mean:.2f}", f"{rival.mean:.2f}", interval]
-    return [f"  {_AGAINST[outcome]} {rival.model.name}", *scores, "; ".join(notes)]
+    return [f"  {AGAINST[outcome]} {rival.model.name}", *scores, "; ".join(notes)]
 
 
 def _commands(found: Sequence[Ability]) -> Iterator[str]:

@@ -1,8 +1,11 @@
 """A set of runs in one folder: each trained at most once, side by side, and timed afterwards, one at a time."""
 
+import math
 import re
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -74,11 +77,17 @@ class Machines(NamedTuple):
         return ["cpu"] * (self.workers or max(1, min(usable_cores() // threads, machine_memory() // largest)))
 
 
+class OutOfTime(Exception):
+    """Some runs were not started, as the runner's deadline had passed."""
+
+
 class Runner:
     """A run that raises does not stop the others of its stage. CheckFailed reports it when they have ended."""
 
     def __init__(self, folders: RunFolders, pool: LocalPool | SlurmPool) -> None:
         self.folders, self.pool = folders, pool
+        self.deadline = math.inf
+        """By `time.monotonic`. A cluster's stage that has begun by then goes on to its end."""
         self.asked: dict[str, RunSpec] = {}
         self.results: dict[str, Result] = {}
         """Both by the id of the spec that was asked for, which does not yet say how the model behaves."""
@@ -106,7 +115,7 @@ class Runner:
         asked = {place.spec.id: key for key, place in places.items()}
         jobs = [Job(place.spec, place.folder, timed, pack(place.spec)) for place in places.values()]
         with progress(len(jobs), label, "run") as bar:
-            for job, outcome in self.pool.perform(jobs):
+            for job, outcome in self.pool.perform(takewhile(lambda _: time.monotonic() < self.deadline, jobs)):
                 if isinstance(outcome, Crash):
                     crashes.append(f"{job.folder}: {outcome.text}")
                 else:
@@ -115,6 +124,8 @@ class Runner:
         if crashes:
             counts = f"{len(crashes)} of {len(jobs)} runs did not finish, and repeating the command tries them again"
             raise CheckFailed(f"{counts}. The first was in {crashes[0]}")
+        if not self.results.keys() >= places.keys():
+            raise OutOfTime
 
 
 @contextmanager

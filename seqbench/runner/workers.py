@@ -12,8 +12,7 @@ import signal
 import sys
 import threading
 import traceback
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, suppress
 from functools import lru_cache
 from multiprocessing.connection import Connection, wait
@@ -170,25 +169,29 @@ class LocalPool(AbstractContextManager["LocalPool"]):
         self.idle: list[_Worker] = []
         self.busy: dict[_Worker, Job] = {}
 
-    def perform(self, jobs: list[Job]) -> Iterator[tuple[Job, Outcome]]:
-        """Timed jobs run one at a time. So does the retry of a job that another may have starved of memory."""
+    def perform(self, jobs: Iterable[Job]) -> Iterator[tuple[Job, Outcome]]:
+        """A job is taken from `jobs` when a worker is free for it.
+
+        Timed jobs run one at a time. So does the retry of a job that another may have starved of memory.
+        """
         again = []
-        for job, outcome in self._perform(jobs, alone=any(job.timed for job in jobs)):
+        for job, outcome in self._perform(iter(jobs), alone=False):
             starved = self.shared and isinstance(outcome, Result) and outcome.status == "out-of-memory"
             if starved or outcome == _KILLED:
                 again.append(job)
             else:
                 yield job, outcome
-        yield from self._perform(again, alone=True)
+        yield from self._perform(iter(again), alone=True)
 
-    def _perform(self, jobs: list[Job], alone: bool) -> Iterator[tuple[Job, Outcome]]:
-        waiting = deque(jobs)
-        while waiting or self.busy:
-            while waiting and (self.idle or self.unstarted) and not (alone and self.busy):
+    def _perform(self, jobs: Iterator[Job], alone: bool) -> Iterator[tuple[Job, Outcome]]:
+        while True:
+            while (self.idle or self.unstarted) and not (alone and self.busy) and (job := next(jobs, None)):
                 worker = self.idle.pop() if self.idle else _Worker(self.unstarted.pop(0))
-                self.busy[worker] = waiting.popleft()
+                self.busy[worker], alone = job, alone or job.timed
                 with suppress(ConnectionError):  # It was killed while it was idle, as `_collect` will find.
-                    worker.pipe.send(self.busy[worker])
+                    worker.pipe.send(job)
+            if not self.busy:
+                return
             ready = wait([worker.pipe for worker in self.busy])
             worker = next(worker for worker in self.busy if worker.pipe in ready)
             if (outcome := self._collect(worker)) is not None:

@@ -4,7 +4,7 @@ from matplotlib.figure import Figure
 
 from seqbench.core.settings import Settings
 from seqbench.report import drawing
-from seqbench.report.points import KINDS, Point
+from seqbench.report.points import Point
 from seqbench.report.stats import Claim, Comparison
 from seqbench.studies.lab import Lab
 from seqbench.studies.rows import Row, Rows
@@ -50,4 +50,4 @@ def draw(rows: Rows) -> Figure | None:
     for (state, model, length), own in rows.by("state", "model", "length").items():
         mean, scores = own.mean("score").value, own.column("score")
         points.append(Point(f"N = {state}", model, "length", length, "test R²", mean, min(scores), max(scores)))
-    return drawing.draw(points, KINDS["length"])
+    return drawing.draw(points, "lines")

@@ -157,6 +157,7 @@ class Perplexity(Accuracy):
     """A prediction is the natural log of the probability that was given to the target."""
 
     metric, layout = "perplexity", f"A target is the next token, or {IGNORE} on padding."
+    each_target = "perplexity"
 
     def __init__(self, task: Task) -> None:
         super().__init__(task)
@@ -193,9 +194,16 @@ class Perplexity(Accuracy):
         self.losses -= np.bincount(kinds, predictions[scored].astype(np.float64), 2)
         self.counts += np.bincount(kinds, minlength=2)
 
+    def errors(self, targets: Array, predictions: Array) -> Array:
+        return -np.asarray(predictions[targets != IGNORE], np.float64)
+
+    @staticmethod
+    def from_error(mean: float) -> float:
+        return math.exp(min(_LARGEST_LOSS, mean))
+
     def metrics(self) -> Metrics:
         def perplexity(loss: float, count: int) -> float | None:
-            return math.exp(min(_LARGEST_LOSS, loss / count)) if count else None
+            return self.from_error(loss / count) if count else None
 
         loss, count = float(self.losses.sum()), int(self.counts.sum())
         return {

@@ -21,6 +21,7 @@ from seqbench.core.fingerprint import builder_code
 from seqbench.core.names import validate
 from seqbench.core.sources import module_code, text_hash
 from seqbench.core.user_code import find_class, is_named_file
+from seqbench_generators.facts import Facts
 from seqbench_generators.floors import accuracy_floor, r2_floor
 from seqbench_generators.rng import Array, streams
 from seqbench_generators.scoring import IGNORE, R2, Accuracy
@@ -52,6 +53,14 @@ class OwnTask(BaseModel):
 
     def floor(self) -> float | None:
         """The score of the best predictor that ignores the input. None has it estimated."""
+        return None
+
+    def facts(self, inputs: Any, targets: Any) -> Mapping[str, Any]:
+        """For `seqbench inspect`: by name, a number or a word for each step of one row, or one for all its steps."""
+        return {}
+
+    def mistake(self, inputs: Any, targets: Any, position: int, given: int) -> str | None:
+        """For `seqbench inspect`: the kind of mistake that it is to give that label there, in one row."""
         return None
 
 
@@ -133,6 +142,22 @@ class Described(Task):
             raise ValueError(f"{self.name} has no parameter seq_len")
         return cast(Self, describe(self.own_class, self.settable | {"seq_len": length}))
 
+    def facts(self, inputs: Array, targets: Array) -> Facts:
+        found = _own(self).facts(_widened(inputs), _widened(targets)) if self.can_draw else {}
+        try:
+            facts = {str(name): np.broadcast_to(values, self.steps) for name, values in dict(found).items()}
+            if all(values.dtype.kind in "biuU" or np.isfinite(values).all() for values in facts.values()):
+                return facts
+        except (TypeError, ValueError):
+            pass
+        raise BadInput(
+            f"{self.name}: facts must give a dict, with a finite number or a word for all {self.steps} steps"
+        )
+
+    def mistake(self, inputs: Array, targets: Array, position: int, given: int) -> str | None:
+        kind = _own(self).mistake(_widened(inputs), _widened(targets), position, given) if self.can_draw else None
+        return None if kind is None else str(kind)
+
     def rngs(self, stream: object, rows: Array) -> Array:
         """Neither the floor nor an edit to the file changes what a row is drawn from."""
         own = self.own_class.model_validate_json(self.options)
@@ -141,7 +166,7 @@ class Described(Task):
         return streams([self.name, own.model_dump_json(exclude=unused) if unused else self.options, stream], rows)
 
     def fill(self, rngs: Array, inputs: Array, targets: Array) -> None:
-        own = self.own_class(**self.settable)
+        own = _own(self)
         for key, *places in zip(rngs, inputs, targets, strict=True):
             for what, found, place in zip(("inputs", "targets"), _sample(own, key), places, strict=True):
                 if found.shape != place.shape:
@@ -153,6 +178,15 @@ class Described(Task):
                 elif not (np.abs(found) <= np.finfo(np.float32).max).all():
                     raise BadInput(f"{self.name}: {what} must be finite in float32")
                 place[:] = found
+
+
+def _own(task: Described) -> OwnTask:
+    return task.own_class(**task.settable)
+
+
+def _widened(row: Array) -> Array:
+    """Stored tokens may be bytes, on which a user's arithmetic would wrap around."""
+    return row if row.dtype.kind == "f" else row.astype(np.int64)
 
 
 @cache

@@ -6,7 +6,7 @@ import math
 from bisect import bisect_right
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -50,9 +50,15 @@ class Stage:
     def inputs(self, samples: int, device: torch.device) -> Tensor:
         return ess_inputs(self.spec, self.task, self.source, samples).to(device)
 
+    def rows(self, split: str) -> int:
+        return int(getattr(self.spec.train, f"{split}_rows") or getattr(self.task.rows, split))
+
     def score(self, learner: Learner, split: str, size: int | None = None) -> Metrics | None:
-        rows = getattr(self.spec.train, f"{split}_rows") or getattr(self.task.rows, split)
-        return learner.score(self.task, self.source, split, rows, size)
+        return learner.score(self.task, self.source, split, self.rows(split), size)
+
+    def result(self, **found: Any) -> RungResult:
+        about = self.rung.model_dump(include={"level", "longer"}) | {"trained": self.rung.trained and not self.refusal}
+        return RungResult(**about, length=self.task.length, floor=self.task.floor(), **found)
 
     def require_causal(self, learner: Learner, brief: bool = False) -> None:
         inputs = self.inputs(min(8, learner.eval_rows), learner.device)
@@ -106,17 +112,17 @@ class Course:
         first = (step % starts[-1] - starts[place]) * size
         return self.trained[place], np.arange(first, first + size) % counts[place]
 
-    def _rows_at_once(self, stage: Stage, learner: Learner) -> int:
+    def rows_at_once(self, stage: Stage, learner: Learner) -> int:
         """As many tokens as a batch of the main rung has."""
         return max(1, learner.eval_rows * self.main.task.length // stage.task.length)
 
     def _score(self, stage: Stage, learner: Learner, split: str) -> Metrics | None:
-        return stage.score(learner, split, self._rows_at_once(stage, learner))
+        return stage.score(learner, split, self.rows_at_once(stage, learner))
 
     def primer_score(self, primer: Stage, learner: Learner) -> float:
         """On a few validation rows, from 0 at its floor to 1."""
         task, rows = primer.task, _PRIMER_BATCHES * primer.spec.train.batch_size
-        metrics = learner.score(task, primer.source, "validation", rows, self._rows_at_once(primer, learner))
+        metrics = learner.score(task, primer.source, "validation", rows, self.rows_at_once(primer, learner))
         return normalized(metrics[task.metric], task.floor()) if metrics else 0.0
 
     def validate(self, learner: Learner) -> float | None:
@@ -141,9 +147,7 @@ class Course:
         return rungs
 
     def _test_rung(self, stage: Stage, learner: Learner) -> RungResult:
-        task, trained = stage.task, stage in self.trained
-        about = stage.rung.model_dump(include={"level", "longer"})
-        rung = partial(RungResult, **about, trained=trained, length=task.length, floor=task.floor())
+        task, trained, rung = stage.task, stage in self.trained, stage.result
         if stage.refusal:
             return rung(reason=stage.refusal)
         try:

@@ -4,6 +4,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ from seqbench.layers.build import require_fit
 from seqbench.layers.classes import held
 from seqbench.layers.probing import built_probe, steady_model
 from seqbench.layers.resolve import chosen_options
-from seqbench.records.folder import SPEC_NAME, final_result, read_spec, take_over
+from seqbench.records.folder import RESULT_NAME, SPEC_NAME, final_result, read_spec, take_over
 from seqbench.records.probe import same_model
 from seqbench.records.result import Result
 from seqbench.records.spec import Part, RunSpec
@@ -29,6 +30,7 @@ from seqbench.train.stored import behaves_as_it_did, gives_its_outputs, ignored_
 from seqbench_baselines.mixers.bidirectional import Bidirectional
 
 _BEHAVES = "the model gave other outputs, so something that it reads has changed"
+_RUN_FOLDER = f"*-{'[0-9a-f]' * 10}"
 _EDITED = "the source has changed"
 
 
@@ -148,12 +150,14 @@ class Place(NamedTuple):
 class RunFolders:
     """The runs side by side in one folder, each named after the id that it began with."""
 
-    def __init__(self, parent: Path, device: torch.device) -> None:
+    def __init__(self, parent: Path, device: torch.device, elsewhere: Iterable[Path] = ()) -> None:
+        """A finished run in one of the folders `elsewhere` counts too."""
         self.parent, self.device = parent, device
         self.stored: dict[str, list[Path]] = defaultdict(list)
         self.models: dict[str, RunSpec] = {}
         self.places: dict[str, Place] = {}
-        for path in sorted(parent.glob(f"*-{'[0-9a-f]' * 10}/{SPEC_NAME}")):
+        finished = (sorted(folder.glob(f"{_RUN_FOLDER}/{RESULT_NAME}")) for folder in elsewhere)
+        for path in chain(sorted(parent.glob(f"{_RUN_FOLDER}/{SPEC_NAME}")), *finished):
             with suppress(BadInput):
                 self.stored[read_spec(path.parent).settings_hash].append(path.parent)
 

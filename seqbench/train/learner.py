@@ -1,6 +1,6 @@
 """A model on its device, and the two things that it does: a training step and a prediction."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from seqbench.train.batches import Batch, Source, make_batches
 from seqbench.train.optimizer import make_optimizer, take_step
 from seqbench.train.penalty import decay_terms
 from seqbench_baselines.operators.base import with_same_listeners
+from seqbench_generators.rng import Array
 from seqbench_generators.scoring import Metrics
 from seqbench_generators.task import Task
 
@@ -80,17 +81,24 @@ class Learner:
         """Rows in an evaluation batch: by default as many as one piece of a training batch has."""
         return self.config.eval_batch_size or max(1, self.config.batch_size // (self.cut.pieces * self.ranks))
 
-    def score(self, task: Task, source: Source, split: str, rows: int, size: int | None = None) -> Metrics | None:
-        """The metrics on the split's first `rows`, taken `size` at a time; None if an output is not finite."""
+    def predictions(
+        self, task: Task, source: Source, split: str, rows: int, size: int | None = None
+    ) -> Iterator[tuple[Array, Array, Array | None]]:
+        """Inputs, targets and predictions of the split's first `rows`, `size` at a time; None if one is not finite."""
         self.model.eval()
         scoring, size = task.scoring(task), size or self.eval_rows
         for start in range(0, rows, size):
             inputs, targets = source(split, np.arange(start, min(start + size, rows)))
             (batch,) = make_batches(task, inputs, targets)
             outputs = self.predict(batch.to(self.device))
-            if not outputs.sum().isfinite():
+            yield inputs, targets, scoring.from_outputs(outputs, targets) if outputs.sum().isfinite() else None
+
+    def score(self, task: Task, source: Source, split: str, rows: int, size: int | None = None) -> Metrics | None:
+        scoring = task.scoring(task)
+        for inputs, targets, predictions in self.predictions(task, source, split, rows, size):
+            if predictions is None:
                 return None
-            scoring.add(inputs, targets, scoring.from_outputs(outputs, targets))
+            scoring.add(inputs, targets, predictions)
         return scoring.metrics()
 
     def autocast(self) -> AbstractContextManager[Any]:

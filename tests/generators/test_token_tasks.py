@@ -134,11 +134,8 @@ def test_listops_paper_has_the_published_statistics():
 
 def test_listops_breaks_accuracy_down_by_operator_and_height():
     row = np.array([[11, 2, 6, 12, 13, 3, 1, 6, 14, 8, 3, 14, 4, 5, 14]], np.uint8)
-    found = {
-        kind: [names[i] for i in groups[row == 14]]
-        for kind, (groups, names) in get_task("listops").breakdowns(row).items()
-    }
-    assert found == {"operator": ["SM", "MED", "MAX"], "height": ["1", "2", "3"]}
+    found = {kind: values[row[0] == 14].tolist() for kind, values in get_task("listops").facts(row[0], None).items()}
+    assert found == {"operator": ["SM", "MED", "MAX"], "height": [1, 2, 3]}
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from pydantic import Field
 
 from seqbench_generators.atomic import AtomicTask, atomic_presets, noise
 from seqbench_generators.exact import cos_sin
+from seqbench_generators.facts import Facts
 from seqbench_generators.floors import r2_floor
 from seqbench_generators.jit import kernel
 from seqbench_generators.rng import Array, below
@@ -23,6 +24,10 @@ class ContextShift(AtomicTask):
 
     def floor(self) -> float:
         return r2_floor(self)
+
+    def facts(self, inputs: Array, targets: Array) -> Facts:
+        turns = np.arctan2(inputs[1, 0], inputs[0, 0]) / (2 * np.pi)
+        return {"distance": np.full(self.length, round(turns * self.length) % self.length)}
 
     def fill_signal(self, rngs: Array, inputs: Array, targets: Array) -> None:
         _fill(rngs, inputs, targets)

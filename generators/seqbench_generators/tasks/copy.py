@@ -4,8 +4,10 @@ import math
 from string import ascii_lowercase
 from typing import ClassVar, Self
 
+import numpy as np
 from pydantic import Field
 
+from seqbench_generators.facts import Facts, neighbour, of_sources
 from seqbench_generators.jit import kernel
 from seqbench_generators.rng import Array, below
 from seqbench_generators.scoring import IGNORE
@@ -59,6 +61,12 @@ class Copy(Task):
 
     def at_length(self, length: int) -> Self:
         return self._with(letters=(length - 1) // 2)
+
+    def facts(self, inputs: Array, targets: Array) -> Facts:
+        return of_sources(np.arange(self.length) - self.letters)
+
+    def mistake(self, inputs: Array, targets: Array, position: int, given: int) -> str:
+        return neighbour(inputs, targets, position, given)
 
     def fill(self, rngs: Array, inputs: Array, targets: Array) -> None:
         cue = self.letters + 1

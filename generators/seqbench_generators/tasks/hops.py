@@ -6,6 +6,7 @@ from typing import ClassVar, Literal, Self
 import numpy as np
 from pydantic import Field, model_validator
 
+from seqbench_generators.facts import Facts
 from seqbench_generators.jit import kernel
 from seqbench_generators.rng import Array, below, distinct, shuffle
 from seqbench_generators.scoring import IGNORE
@@ -19,6 +20,7 @@ class Hops(Task):
     """Follow the edges of a shuffled cycle for a given number of hops."""
 
     name = "hops"
+    facts_in_metrics = True
     presets: ClassVar[Presets] = {
         "mini": Preset({"nodes": 8, "hops": 2, "vocab_size": 12}, recipe="mini-small"),
         "paper": Preset({"nodes": 128, "hops": 8, "vocab_size": 1024}, Rows(100_000, 1000, 2000), "large"),
@@ -78,9 +80,8 @@ class Hops(Task):
     def at_length(self, length: int) -> Self:
         return self._with(nodes=length // 5)
 
-    def breakdowns(self, inputs: Array) -> dict[str, tuple[Array, list[str]]]:
-        counts = np.roll(inputs.astype(np.int64), 1, 1) - self.vocab_size - 1
-        return {"hops": (counts, [str(count + 1) for count in range(self.hops)])}
+    def facts(self, inputs: Array, targets: Array) -> Facts:
+        return {"hops": np.roll(inputs.astype(np.int64), 1) - self.vocab_size}
 
     def fill(self, rngs: Array, inputs: Array, targets: Array) -> None:
         _fill(rngs, inputs, targets, self.vocab_size, 1, self.hops)

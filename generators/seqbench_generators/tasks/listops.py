@@ -12,6 +12,7 @@ from typing import ClassVar, Literal, Self
 import numpy as np
 from pydantic import Field, model_validator
 
+from seqbench_generators.facts import Facts
 from seqbench_generators.floors import accuracy_floor
 from seqbench_generators.jit import kernel
 from seqbench_generators.rng import Array, below, uniform
@@ -34,6 +35,7 @@ class ListOps(Task):
     """Evaluate every sub-expression of a nested list operation."""
 
     name = "listops"
+    facts_in_metrics = True
     presets: ClassVar[Presets] = {
         "mini": Preset({"min_len": 24, "max_len": 32, "max_depth": 4, "max_args": 4}, recipe="mini-small"),
         "paper": _published("listops"),
@@ -101,12 +103,9 @@ class ListOps(Task):
     def at_length(self, length: int) -> Self:
         return self._with(min_len=max(1, self.min_len * length // self.max_len), max_len=length)
 
-    def breakdowns(self, inputs: Array) -> dict[str, tuple[Array, list[str]]]:
-        operators, heights = _describe_brackets(inputs, self.max_depth)
-        return {
-            "operator": (operators, [word[1:] for word in WORDS[MIN:CLOSE]]),
-            "height": (heights, [str(height) for height in range(self.max_depth)]),
-        }
+    def facts(self, inputs: Array, targets: Array) -> Facts:
+        (operators,), (heights,) = _describe_brackets(inputs[None], self.max_depth)
+        return {"operator": np.array([word[1:] for word in WORDS[MIN:CLOSE]])[operators], "height": heights}
 
     def _table(self) -> Array:
         return _cached_length_table(self.max_len, self.max_depth, self.max_args)

@@ -8,6 +8,7 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from seqbench_generators import exact
+from seqbench_generators.facts import Facts, last_places, of_sources, other_token
 from seqbench_generators.jit import kernel
 from seqbench_generators.rng import Array, below, distinct, uniform
 from seqbench_generators.scoring import IGNORE
@@ -100,6 +101,12 @@ class MQAR(TokenTask):
 
     def floor(self) -> float:
         return 1 / self._values
+
+    def facts(self, inputs: Array, targets: Array) -> Facts:
+        return of_sources(last_places(inputs, range(0, 2 * self.kv_pairs, 2)) + 1)
+
+    def mistake(self, inputs: Array, targets: Array, position: int, given: int) -> str:
+        return "another key's value" if given in inputs[1 : 2 * self.kv_pairs : 2] else other_token(inputs, given)
 
     def fill(self, rngs: Array, inputs: Array, targets: Array) -> None:
         targets.fill(IGNORE)

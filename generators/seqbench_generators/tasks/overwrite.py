@@ -6,6 +6,7 @@ from typing import ClassVar, Self
 import numpy as np
 from pydantic import Field, model_validator
 
+from seqbench_generators.facts import Facts, last_places, of_sources, other_token
 from seqbench_generators.jit import kernel
 from seqbench_generators.rng import Array, below, distinct, shuffle
 from seqbench_generators.scoring import IGNORE
@@ -74,6 +75,16 @@ class Overwrite(Task):
 
     def at_length(self, length: int) -> Self:
         return self._with(writes=(length - self.keys) // 2)
+
+    def facts(self, inputs: Array, targets: Array) -> Facts:
+        writes = np.bincount(inputs[: 2 * self.writes : 2], minlength=self.tokens)
+        return of_sources(last_places(inputs, range(0, 2 * self.writes, 2)) + 1) | {"overwritten": writes[inputs] - 1}
+
+    def mistake(self, inputs: Array, targets: Array, position: int, given: int) -> str:
+        keys, values = inputs[: 2 * self.writes].reshape(-1, 2).T
+        if given in values[keys == inputs[position]]:
+            return "a stale value"
+        return "another key's value" if given in values else other_token(inputs, given)
 
     def fill(self, rngs: Array, inputs: Array, targets: Array) -> None:
         targets.fill(IGNORE)

@@ -11,6 +11,7 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from seqbench_generators import exact
+from seqbench_generators.facts import Facts
 from seqbench_generators.floors import macro_f1_floor
 from seqbench_generators.jit import kernel
 from seqbench_generators.paths import Geometry, place_distractors, place_mains, shape_count, turn_table
@@ -148,6 +149,9 @@ class Pathfinder(Task):
     def floor(self) -> float:
         # Distractors come last and change no label, but take most of the time.
         return macro_f1_floor(self.model_copy(update={"distractors": 0}))
+
+    def facts(self, inputs: Array, targets: Array) -> Facts:
+        return {"label": targets}
 
     def fill(self, rngs: Array, inputs: Array, targets: Array) -> None:
         square = (len(rngs), self.size, self.size)

@@ -6,6 +6,7 @@ from typing import ClassVar
 import numpy as np
 from pydantic import Field
 
+from seqbench_generators.facts import Facts, of_sources, other_token
 from seqbench_generators.jit import kernel
 from seqbench_generators.rng import Array, below, uniform
 from seqbench_generators.scoring import IGNORE
@@ -33,6 +34,18 @@ class Recall(TokenTask):
 
     def floor(self) -> float:
         return 1 / (self.vocab_size - self.vocab_size // 2)
+
+    def facts(self, inputs: Array, targets: Array) -> Facts:
+        sources, seen = np.zeros((2, self.seq_len), np.int64)
+        latest: dict[int, int] = {}
+        for at, key in zip(range(0, self.seq_len, 2), inputs[::2].tolist(), strict=True):
+            if key in latest:
+                sources[at], seen[at] = latest[key] + 1, seen[latest[key]] + 1
+            latest[key] = at
+        return of_sources(sources) | {"seen": seen}
+
+    def mistake(self, inputs: Array, targets: Array, position: int, given: int) -> str:
+        return "another key's value" if given in inputs[1:position:2] else other_token(inputs[: position + 1], given)
 
     def fill(self, rngs: Array, inputs: Array, targets: Array) -> None:
         _fill(rngs, inputs, targets, self.vocab_size, 1, 0.0)

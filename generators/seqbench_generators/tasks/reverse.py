@@ -2,7 +2,10 @@
 
 from typing import ClassVar
 
+import numpy as np
+
 from seqbench_generators.atomic import AtomicTask, atomic_presets, noise
+from seqbench_generators.facts import Facts, of_sources
 from seqbench_generators.jit import kernel
 from seqbench_generators.rng import Array
 from seqbench_generators.task import Presets
@@ -17,6 +20,9 @@ class Reverse(AtomicTask):
     @property
     def signal_shape(self) -> tuple[int, int]:
         return 2 * self.seq_len, 1
+
+    def facts(self, inputs: Array, targets: Array) -> Facts:
+        return of_sources(np.arange(self.length)[::-1])
 
     def fill_signal(self, rngs: Array, inputs: Array, targets: Array) -> None:
         _fill(rngs, inputs, targets)

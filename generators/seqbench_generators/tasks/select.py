@@ -6,6 +6,7 @@ import numpy as np
 from pydantic import Field
 
 from seqbench_generators.atomic import AtomicTask, atomic_presets, noise
+from seqbench_generators.facts import Facts, of_sources
 from seqbench_generators.jit import kernel
 from seqbench_generators.rng import Array, distinct
 from seqbench_generators.task import MAX_LENGTH, Presets
@@ -35,6 +36,9 @@ class Select(AtomicTask):
     def mark_rngs(self, rngs: Array) -> Array:
         """Where each row's marks are drawn from."""
         return rngs
+
+    def facts(self, inputs: Array, targets: Array) -> Facts:
+        return of_sources(np.pad(np.flatnonzero(inputs[:, 1]), (self.length - self.selected, 0)))
 
     def fill_signal(self, rngs: Array, inputs: Array, targets: Array) -> None:
         _fill(rngs, self.mark_rngs(rngs), inputs, targets)

@@ -6,6 +6,7 @@ from typing import ClassVar, Literal, Self
 import numpy as np
 from pydantic import Field, model_validator
 
+from seqbench_generators.facts import Facts, neighbour, of_sources
 from seqbench_generators.jit import kernel
 from seqbench_generators.rng import Array, below, distinct
 from seqbench_generators.scoring import IGNORE
@@ -57,6 +58,13 @@ class SelectiveCopy(TokenTask):
 
     def floor(self) -> float:
         return 1 / (self.vocab_size - 2)
+
+    def facts(self, inputs: Array, targets: Array) -> Facts:
+        places = np.flatnonzero(inputs < self.vocab_size - 2)
+        return of_sources(np.pad(places, (self.seq_len - len(places), 0)))
+
+    def mistake(self, inputs: Array, targets: Array, position: int, given: int) -> str:
+        return neighbour(inputs, targets, position, given)
 
     def fill(self, rngs: Array, inputs: Array, targets: Array) -> None:
         inputs.fill(self.vocab_size - 2)

@@ -6,6 +6,7 @@ from typing import ClassVar, Literal, Self
 import numpy as np
 from pydantic import Field, model_validator
 
+from seqbench_generators.facts import Facts, other_token
 from seqbench_generators.jit import kernel
 from seqbench_generators.rng import Array, distinct, shuffle
 from seqbench_generators.scoring import IGNORE
@@ -16,6 +17,7 @@ class Variables(Task):
     """Resolve each variable to the constant at the start of its chain of assignments."""
 
     name = "variables"
+    facts_in_metrics = True
     presets: ClassVar[Presets] = {
         "mini": Preset({"depth": 2, "chains": 3, "names": 32, "constants": 16}, recipe="mini-small"),
         "paper": Preset({"depth": 16, "chains": 8, "names": 512, "constants": 128}, Rows(100_000, 1000, 2000), "large"),
@@ -73,9 +75,11 @@ class Variables(Task):
     def at_length(self, length: int) -> Self:
         return self._with(depth=length // (3 * self.chains))
 
-    def breakdowns(self, inputs: Array) -> dict[str, tuple[Array, list[str]]]:
-        levels = np.broadcast_to(np.arange(self.length) // (3 * self.chains), inputs.shape)
-        return {"depth": (levels, [str(level + 1) for level in range(self.depth)])}
+    def facts(self, inputs: Array, targets: Array) -> Facts:
+        return {"depth": np.arange(self.length) // (3 * self.chains) + 1}
+
+    def mistake(self, inputs: Array, targets: Array, position: int, given: int) -> str:
+        return "another chain's constant" if given in inputs[1 : 3 * self.chains : 3] else other_token(inputs, given)
 
     def fill(self, rngs: Array, inputs: Array, targets: Array) -> None:
         targets.fill(IGNORE)

@@ -45,10 +45,10 @@ class SlurmPool(AbstractContextManager["SlurmPool"]):
         """With `cluster = "local"`, whose jobs end with the command."""
         self.warned_of: set[str] = set()
 
-    def perform(self, jobs: list[Job]) -> Iterator[tuple[Job, Outcome]]:
+    def perform(self, given: Iterable[Job]) -> Iterator[tuple[Job, Outcome]]:
         if not self.local and (self.folder / "jobs.json").exists():
             self.tickets = read_stored(Tickets, self.folder / "jobs.json").runs
-        jobs = [job._replace(folder=job.folder.resolve()) for job in jobs]
+        jobs = [job._replace(folder=job.folder.resolve()) for job in given]
         while jobs:
             self._submit(self._take_up(jobs))
             # A job of an earlier command, which was asked to measure something else, must end before its run's next.

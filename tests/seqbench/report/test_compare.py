@@ -13,7 +13,7 @@ from seqbench.records.verdict import Size
 from seqbench.report.baselines import baselines, beside
 from seqbench.report.compare import Comparison
 from seqbench.report.drawing import draw
-from seqbench.report.points import KINDS, Point
+from seqbench.report.points import Point
 from seqbench.report.table import Model, Score, Seed, Task
 
 BOARD = Path(__file__).parents[3] / "leaderboard/submissions"
@@ -161,7 +161,7 @@ def test_each_figure_has_its_data_beside_it(cli, grid):
 
 def test_lines_differ_in_more_than_colour():
     points = [Point("", f"_{place}$", "length", 8, "score", 0.5, 0.5, 0.5) for place in range(25)]
-    lines = draw(points, KINDS["length"]).legends[0].get_lines()
+    lines = draw(points, "lines").legends[0].get_lines()
     assert len({(line.get_marker(), str(line._unscaled_dash_pattern)) for line in lines}) == 25
 
 

@@ -1,0 +1,1 @@
+"""`seqbench compare`: which models meet, how many seeds they get, and what is shown."""
