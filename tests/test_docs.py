@@ -110,6 +110,32 @@ def test_from_an_operator_s_file_to_its_scores(cli):
     assert Path("first.png").exists()
 
 
+@pytest.mark.usefixtures("inline", "brief")
+def test_from_a_verdict_to_the_fault_and_to_a_better_layer(cli, tiny_suite, capsys):  # noqa: F811
+    """With one rate and a sixth of the steps."""
+    suite = tiny_suite / "ladder-v2.toml"
+    short = "steps = 150, evaluations = 1, ess_budget = 0, test_rows = 32,"
+    changes = {"[5e-3, 1e-2, 2e-2]": "[1e-2]", "widen = true": "", "train = {": f"train = {{ {short}"}
+    for old, new in changes.items():
+        suite.write_text(suite.read_text().replace(old, new))
+    Path("chunked.py").write_text(blocks("comparing", "python")[0])
+    _, inspected, compared = (cli(*line.split()[1:]).out for line in blocks("comparing", "sh")[0].splitlines())
+    assert ("It divides best at position 32:" in inspected, Path("fails.png").exists()) == (True, True)
+    assert "Chunked carry=True is ahead at recall" in compared
+    assert len(list(Path("runs/compare").rglob("result.json"))) % 3 == 2  # The verdict's run was reused.
+
+
+def test_a_hugging_face_model_learns_by_the_loop_of_the_docs_and_of_the_card(cli):
+    place = "data#scoring-a-model-trained-elsewhere"
+    (loop,), (generate, score) = blocks(place, "python"), blocks(place, "sh")
+    run(cli, [generate])
+    on_the_card = re.search(r"```python\n(.*)\nloss = (.*)", Path("data/easy/README.md").read_text())
+    assert all(line in loop for line in on_the_card.groups())
+    torch.manual_seed(0)
+    exec(loop, {})
+    assert json.loads(cli(*score.split()[1:], "--json").out)["accuracy"] > 0.9
+
+
 def test_from_a_task_s_file_to_its_scores(cli, monkeypatch):
     monkeypatch.setenv("SEQBENCH_TASKS", "")
     follow(cli, "tasks#your-own-task", "majority.py", BRIEF + UNMEASURED)
@@ -166,7 +192,7 @@ def test_measuring_a_finished_run(cli):
     ("page", "made"),
     [
         ("tasks#tasks", "targets"),
-        ("data", "loader"),
+        ("data#reading-a-dataset", "loader"),
         ("models", "state"),
         ("state", "small"),
         ("machines", "y"),

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import math
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -55,7 +56,7 @@ class Side(NamedTuple):
     def planned(self, ladders: Suite, machines: Machines) -> "Side":
         """With the suite's protocol, under its own settings."""
         given = self.settings | self.options | self.at
-        shared = {key: value for key, value in given.items() if _is_shared(key)}
+        shared = {key: value for key, value in given.items() if is_shared(key)}
         changes = {name: getattr(ladders, name) | section(shared, name) for name in ("model", "train")}
         changes["tasks"] = tuple(each.model_copy(update={"task": section(shared, "task")}) for each in ladders.tasks)
         suite = ladders.model_copy(update=changes)
@@ -65,13 +66,13 @@ class Side(NamedTuple):
         return self._replace(trials=trials, suite=suite)
 
 
-def _is_shared(key: str) -> bool:
+def is_shared(key: str) -> bool:
     """Whether it is a setting of the backbone, the training or the task, and no option of a mixer."""
     return not key.startswith("model.") or is_backbone_key(key.removeprefix("model."))
 
 
 def has_option(parts: list[Part], key: str) -> bool:
-    return _is_shared(key) or takes(parts, key.removeprefix("model."))
+    return is_shared(key) or takes(parts, key.removeprefix("model."))
 
 
 def chosen_ladders(only: Sequence[str]) -> Suite:
@@ -91,8 +92,9 @@ def chosen_ladders(only: Sequence[str]) -> Suite:
 def _names(models: Sequence[list[Part]]) -> list[str]:
     """Namesakes are called by their files, or else numbered."""
     names = [",".join(part.name for part in parts) for parts in models]
-    by_file = [",".join(Path(plain_name(part)).name for part in parts) for parts in models]
-    names = [longer if names.count(name) > 1 else name for name, longer in zip(names, by_file, strict=True)]
+    places = [",".join(map(plain_name, parts)).replace(os.path.join(os.getcwd(), ""), "") for parts in models]
+    is_told = [names.count(name) > 1 and places.count(place) == 1 for name, place in zip(names, places, strict=True)]
+    names = [place if told else name for name, place, told in zip(names, places, is_told, strict=True)]
     return [f"{name} #{place}" if names.count(name) > 1 else name for place, name in enumerate(names, 1)]
 
 
@@ -123,9 +125,9 @@ def sides_of(models: Sequence[ModelArgument], settings: Settings, vary: Mapping[
     settings, rivals = settings | _depth(located, [*settings, *vary]), []
     for name, parts in zip(_names(located), located, strict=True):
         own = {key: value for key, value in settings.items() if has_option(parts, key)}
-        options = {key: values for key, values in vary.items() if has_option(parts, key) and not _is_shared(key)}
+        options = {key: values for key, values in vary.items() if has_option(parts, key) and not is_shared(key)}
         rivals += [Side(name, parts, own, each, {}) for each in _combinations(options)]
-    shared = _combinations({key: values for key, values in vary.items() if _is_shared(key)})
+    shared = _combinations({key: values for key, values in vary.items() if is_shared(key)})
     if len(rivals) > 1:
         return [side._replace(at=at) for at in shared for side in rivals]
     if not rivals or len(shared) < 2:

@@ -6,7 +6,7 @@ from functools import cache
 
 import torch
 
-from seqbench.comparing.sides import Side, has_option
+from seqbench.comparing.sides import Side, has_option, is_shared
 from seqbench.core.errors import BadInput, optional
 from seqbench.records.result import ModelState
 from seqbench.records.spec import RunSpec
@@ -54,8 +54,8 @@ def _nearest(numbers: Callable[[int], int | None], wanted: int) -> int | None:
 def with_equal_state(rivals: Sequence[Side], key: str, ladders: Suite, machines: Machines) -> list[Side]:
     """The first rival that lacks the option sets the state, or else the first of all. The others get a value of it."""
     movable = [side for side in rivals if has_option(side.parts, key) and key not in side.settings | side.options]
-    if not movable or key in rivals[0].at:
-        raise BadInput(f"--equal-state needs an option that one of the models has and that is not set, unlike {key}")
+    if not movable or is_shared(key):
+        raise BadInput(f"--equal-state needs an option of one of the mixers that is not set, unlike {key}")
     model = next((side for side in rivals if side not in movable), rivals[0])
     one = ladders.model_copy(update={"tasks": ladders.tasks[:1]})
 

@@ -27,6 +27,7 @@ _PAGE_INCHES, _COLUMN_INCHES = 6.75, 3.4
 # Okabe and Ito's colours. Their count, the markers' and the dashes' share no factor, so neighbours differ in all three.
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#56b4e9", "#cc79a7")
 _MARKERS, _DASHES = "osD^vPX<>*p", ("-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1)))
+_MOST_MARKERS = 100
 _FAINT: Style = {"color": "#d4d4d4", "linewidth": 0.6, "marker": "", "zorder": 1}
 _CROSS: Style = {"marker": "x", "markersize": 7, "markeredgewidth": 1.4, "linestyle": "", "zorder": 4, "clip_on": False}
 _TYPE: Any = {"font.size": 8, "axes.titlesize": 8, "xtick.labelsize": 7, "ytick.labelsize": 7}
@@ -47,7 +48,7 @@ def _series(axes: Axes, points: list[Point], style: Style, form: str) -> None:
 
     plot(undominated(points) if form == "frontier" else points, marker="")
     plot((each for each in points if each.failed), **_CROSS)
-    if style is _FAINT:
+    if style is _FAINT or len(points) > _MOST_MARKERS:
         return
     plot((each for each in points if not each.note), linestyle="")
     plot((each for each in points if each.note), linestyle="", markerfacecolor="white")
