@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import tempfile
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
@@ -207,7 +207,7 @@ def compare(
     workers: int | None = None,
     slurm: Place | None = None,
     out: Place | None = None,
-    within: Path | None = None,
+    within: Place | None = None,
 ) -> Differences:
     """Which of the models is better at each ability, as `seqbench compare` finds it. A list is one hybrid.
 
@@ -215,8 +215,9 @@ def compare(
     The finished runs of the suites `within` that folder are reused too.
     """
     varied = flatten({_model_key(key): values for key, values in (vary or {}).items()})
-    if not all(isinstance(values, list | tuple | range) for values in varied.values()):
+    if not all(isinstance(values, Iterable) and not isinstance(values, str) for values in varied.values()):
         raise BadInput('vary needs a list for each key, as in {"model.width": [32, 64]}')
+    varied = {key: [x.item() if hasattr(x, "item") else x for x in values] for key, values in varied.items()}
     if not (isinstance(minutes, int | float) and minutes >= 0):
         raise BadInput(f"the budget of {minutes!r} minutes must be a number, at least 0")
     if slurm and out is None:
@@ -228,10 +229,13 @@ def compare(
 
     from seqbench.comparing import running
 
-    ladders, elsewhere = [only] if isinstance(only, str) else only, sorted(within.glob("*/runs")) if within else []
+    ladders, elsewhere = (
+        [only] if isinstance(only, str) else only,
+        sorted(Path(within).glob("*/runs")) if within else [],
+    )
     with tempfile.TemporaryDirectory() as scratch:
         found = running.compare(models, given, varied, ladders, key, minutes, machines, Path(out or scratch), elsewhere)
-    name = f"compare-{json_hash([str(given), list(found.states), list(ladders)])[:10]}.png"
+    name = f"compare-{json_hash([str(given), list(found.sizes), list(ladders)])[:10]}.png"
     found.picture = Path(out, name) if out and found.plot(Path(out, name)) else None
     return found
 

@@ -120,7 +120,7 @@ def test_from_a_verdict_to_the_fault_and_to_a_better_layer(cli, tiny_suite, caps
         suite.write_text(suite.read_text().replace(old, new))
     Path("chunked.py").write_text(blocks("comparing", "python")[0])
     _, inspected, compared = (cli(*line.split()[1:]).out for line in blocks("comparing", "sh")[0].splitlines())
-    assert ("It divides best at position 32:" in inspected, Path("fails.png").exists()) == (True, True)
+    assert ("Rung 16 divides best at position 48:" in inspected, Path("fails.png").exists()) == (True, True)
     assert "Chunked carry=True is ahead at recall" in compared
     assert len(list(Path("runs/compare").rglob("result.json"))) % 3 == 2  # The verdict's run was reused.
 

@@ -8,12 +8,13 @@ import typer
 from seqbench.cli import options
 from seqbench.cli.options import option
 from seqbench.cli.output import emit
-from seqbench.core.errors import BadInput
+from seqbench.core.errors import BadInput, CheckFailed
 from seqbench.core.limits import keep_freed_memory
 from seqbench.core.names import choose
 from seqbench.core.settings import gather, parse_value
 
 _FORMATS = ("table", "json", "latex", "csv")
+_OwnTask = Annotated[str | None, option("--task", "FILE.py:NAME", "Your own task's class, if it is on one.")]
 
 
 def compare(
@@ -49,13 +50,13 @@ def compare(
     found = compare(*models, **what, **where)  # type: ignore[arg-type]
     emit(found.render("json" if as_json else form))
     if plot and not found.plot(plot):
-        raise BadInput(f"nothing has a score yet to draw in {plot}: repeat the command, or raise --minutes")
+        raise CheckFailed(f"nothing has a score yet to draw in {plot}: repeat the command, or raise --minutes")
 
 
 def inspect(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder; or a suite's, with --only.")],
     model: options.OwnModel = None,
-    task: Annotated[str | None, option("--task", "FILE.py:NAME", "Your own task's class, if it is on one.")] = None,
+    task: _OwnTask = None,
     only: Annotated[str | None, option("--only", "LADDER", "Of a suite, the run on this.")] = None,
     rung: Annotated[float | None, option("--rung", "LEVEL", "Of a ladder, only this rung.")] = None,
     split: Annotated[str, option("--split", "SPLIT", "test or validation.")] = "test",
@@ -78,6 +79,7 @@ def inspect(
 def score(
     data: Annotated[Path, option("--data", "DIR", "A dataset's folder, or a ladder's.")],
     predictions: Annotated[Path, option("--predictions", "FILE.npy|DIR", "One for each row; for a ladder, a folder.")],
+    task: _OwnTask = None,
     split: Annotated[str, option("--split", "SPLIT", "train, validation or test.")] = "test",
     as_json: options.AsJson = False,
     plot: options.Plot = None,
@@ -89,7 +91,7 @@ def score(
     from seqbench.data.predictions import score_predictions
     from seqbench.report.inspection import Inspection
 
-    found = Inspection("", *score_predictions(data, split, predictions))
+    found = Inspection("", *score_predictions(data, split, predictions, task))
     if plot:
         found.plot(plot)
     emit(found.json_text() if as_json else found)

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from seqbench.comparing.looks import LOOKS, Pair, interval
 from seqbench.comparing.sides import SUITE, Side
-from seqbench.comparing.state import ALIKE
-from seqbench.records.result import ModelState
+from seqbench.comparing.state import unequal
+from seqbench.records.verdict import Size
 from seqbench.report.points import KINDS, Point
 from seqbench.report.stats import TIE, Interval, Outcome
 from seqbench.report.table import Model, Score, grouped
@@ -64,8 +64,10 @@ class Differences:
     found: Sequence[Difference]
     scores: Sequence[Sequence[Score]]
     """Each side's, on each ladder, with all its seeds."""
-    states: Mapping[str, ModelState | None]
+    sizes: Mapping[str, Size]
     """By side, on the first ladder."""
+    runs: Mapping[str, Mapping[str, str]]
+    """By side and ladder, the folder of one run, unless all are the board's."""
     minutes: float
     left_out: Sequence[str]
     picture: Path | None = None
@@ -73,26 +75,6 @@ class Differences:
     @property
     def differences(self) -> list[dict[str, Any]]:
         return [each.record() for each in self.found]
-
-    def _sizes(self) -> dict[str, dict[str, Any]]:
-        found = {}
-        for first, *_ in self.scores:
-            state = self.states[first.model.name]
-            numbers = {"state": state and state.numbers, "lower_bound": bool(state and state.lower_bound)}
-            found[first.model.name] = {"parameters": first.size.parameters} | numbers
-        return found
-
-    def _unequal(self, a: str, b: str) -> Iterator[str]:
-        sizes = self._sizes()
-        if unsure := [name for name in (a, b) if sizes[name]["state"] is None or sizes[name]["lower_bound"]]:
-            yield f"The state may differ, as that of {listed(unsure)} could not be counted in full."
-        for what in ("parameters",) if unsure else ("state", "parameters"):
-            less, more = sorted((a, b), key=lambda name: sizes[name][what] or 0)
-            if sizes[less][what] is not None and sizes[more][what] > ALIKE * sizes[less][what]:
-                counts = f"{more} has {sizes[more][what]:,} and {less} has {sizes[less][what]:,}"
-                yield (
-                    f"The state differs: {counts} numbers." if what == "state" else f"The parameters differ: {counts}."
-                )
 
     def changes(self) -> list[str]:
         """Where one pair's decided outcomes differ between the values of a shared setting."""
@@ -106,12 +88,14 @@ class Differences:
         return found
 
     def notes(self) -> Iterator[str]:
-        if self.found[0].a.at:
+        if self.found[0].a.at and sum(each.outcome != "undecided" for each in self.found) > 1:
             yield from self.changes() or [f"No decided order changes with {listed(self.found[0].a.at)}."]
         yield from self.left_out
         for score in (score for own in self.scores for score in own):
             if said := ", ".join(filter(None, [score.failure, *score.remarks])):
-                yield f"{score.model.name} on {score.task.name}: {said}."
+                reason = next((f" ({run.reason})" for run in score.runs if run.reason), "")
+                counted = ", which counts as 0" if score.failure else ""
+                yield f"{score.model.name} on {score.task.name}: {said}{reason}{counted}."
         whole = Counter(task.group for task in load_suite(SUITE).tasks)
         for ability, own in grouped(self.scores[0], lambda score: str(score.task.group)).items():
             if len(own) < whole[ability]:
@@ -119,20 +103,24 @@ class Differences:
         if any(each.outcome == "undecided" and each.seeds < LOOKS[-1] for each in self.found):
             yield f"The budget of {self.minutes:g} minutes ran out. Repeat the command to go on from here."
         yield (
-            f"Scores are on test rows, from 0 for guessing to 1. Tied means within {TIE}. An interval allows for "
-            f"looks at {listed(map(str, LOOKS))} seeds, and all of them hold together with a confidence of 95%."
+            f"Scores are on test rows, from 0 for guessing to 1. Tied means within {TIE}. Each interval by itself has "
+            f"a confidence of 95%, which allows for looking at it after {listed(map(str, LOOKS))} seeds."
         )
 
     def _sections(self) -> Iterator[Section]:
         for (a, b), own in grouped(self.found, lambda each: (each.a.label, each.b.label)).items():
             by_outcome = grouped(own, lambda each: each.outcome)
             parts = [f"{key} at {listed(d.ability for d in by_outcome[key])}" for key in AGAINST if key in by_outcome]
-            opening = paragraph(" ".join([f"Against {b}, {a} is {'; '.join(parts)}.", *self._unequal(a, b)]))
+            opening = paragraph(" ".join([f"Against {b}, {a} is {'; '.join(parts)}.", *unequal(self.sizes, a, b)]))
             header = ["", a, b, "difference [95% interval]", "outcome", "seeds"]
             yield Section("", Table(header, [each.cells() for each in own]), opening=opening)
-        rows = [[name, s["parameters"], at_least(s["state"], s["lower_bound"])] for name, s in self._sizes().items()]
+        first = self.scores[0][0].task.name
+        rows = [
+            [name, s.parameters, at_least(s.state, s.lower_bound), self.runs[name].get(first)]
+            for name, s in self.sizes.items()
+        ]
         drawn = [number(f"drawn in {self.picture}")] if self.picture else []
-        table = Table([f"on {self.scores[0][0].task.name}", "parameters", "state"], rows)
+        table = Table([f"on {first}", "parameters", "state", "a run to inspect"], rows)
         yield Section("", table, "\n".join([*map(paragraph, self.notes()), *drawn]))
 
     def __repr__(self) -> str:
@@ -143,11 +131,12 @@ class Differences:
 
     def _every_note(self) -> list[str]:
         pairs = dict.fromkeys((each.a.label, each.b.label) for each in self.found)
-        return list(dict.fromkeys([*(note for pair in pairs for note in self._unequal(*pair)), *self.notes()]))
+        return list(dict.fromkeys([*(note for pair in pairs for note in unequal(self.sizes, *pair)), *self.notes()]))
 
     def json(self) -> dict[str, Any]:
         differences = [each.record() | {"at": each.a.at} for each in self.found]
-        return {"format": 1, "differences": differences, "sizes": self._sizes(), "notes": self._every_note()}
+        sizes = {name: size.model_dump(exclude={"budget"}) for name, size in self.sizes.items()}
+        return {"format": 1, "differences": differences, "sizes": sizes, "runs": self.runs, "notes": self._every_note()}
 
     def __getitem__(self, key: str) -> Any:
         return self.json()[key]

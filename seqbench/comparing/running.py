@@ -10,7 +10,7 @@ from typing import Any
 from seqbench.comparing.differences import Difference, Differences
 from seqbench.comparing.looks import LOOKS, Pair, look
 from seqbench.comparing.sides import SUITE, Side, chosen_ladders, require_all_differ, sides_of
-from seqbench.comparing.state import state_of, with_equal_state
+from seqbench.comparing.state import size_of, unequal, with_equal_state
 from seqbench.core.errors import CheckFailed
 from seqbench.core.settings import Settings
 from seqbench.layers.classes import ModelArgument, plain_name
@@ -57,6 +57,7 @@ class _Ladder:
         task = task._replace(name=Path(task.name).stem, fingerprint=self.spec.fingerprint)
         self.score = (_on_the_board(side, trial) or Score(Model(""), task, []))._replace(task=task)
         self.score, self.shipped = self.score._replace(model=Model(side.label)), len(self.score.seeds)
+        self.folder = ""
 
     def wanted(self, seeds: int) -> Search:
         return (
@@ -74,6 +75,7 @@ def _extend(runner: Runner, ladders: Sequence[_Ladder], seeds: int) -> None:
         runs, score = [runner.results[spec.id].part(ladder.score.task.longer) for spec in chosen], ladder.score
         every = [*score.seeds[: ladder.shipped], *map(seed_of, runs)]
         ladder.score = score._replace(seeds=every, lr=chosen[0].train.lr, size=Size.of(runs))
+        ladder.folder = runner.folders.of(chosen[0]).folder.as_posix()
 
 
 def _usable(sides: Sequence[Side], machines: Machines, notes: list[str]) -> list[str]:
@@ -122,10 +124,10 @@ def compare(
     for ladder in itertools.chain(*ladders):
         if not ladder.shipped and not folders.of(ladder.spec).result:
             preflight(ladder.spec, device, here=not machines.slurm)
-    states = {
-        side.label: state_of(own[0].spec.with_train(state_budget=None), device)
-        for side, own in zip(sides, ladders, strict=True)
-    }
+    questions = list(_questions(sides, list(grouped(ladders[0], lambda each: str(each.score.task.group)))))
+    sizes = {side.label: size_of(own[0].spec, device) for side, own in zip(sides, ladders, strict=True)}
+    for note in dict.fromkeys(note for a, b, _ in questions for note in unequal(sizes, sides[a].label, sides[b].label)):
+        log.warning(note)
     log.warning(
         "comparing on %d seeds, and on up to %d where that leaves it undecided. No run starts after %g minutes",
         *(LOOKS[0], LOOKS[-1], minutes),
@@ -141,7 +143,6 @@ def compare(
         a, b = ([each.score._replace(seeds=each.score.seeds[:seeds]) for each in own] for own in both)
         return (overall(a), overall(b)) if ability == OVERALL else (average(ability, a), average(ability, b))
 
-    questions = list(_questions(sides, list(grouped(ladders[0], lambda each: str(each.score.task.group)))))
     with running(out, machines, [each.spec for own in ladders for each in own], folders) as runner:
         runner.deadline = deadline
         found = look(questions, scores)
@@ -149,4 +150,8 @@ def compare(
         Difference(sides[a], sides[b], name, found.get((a, b, name)))
         for a, b, name in sorted(questions, key=lambda each: each[:2])
     ]
-    return Differences(differences, [[each.score for each in own] for own in ladders], states, minutes, notes)
+    runs = {
+        side.label: {e.score.task.name: e.folder for e in own if e.folder}
+        for side, own in zip(sides, ladders, strict=True)
+    }
+    return Differences(differences, [[each.score for each in own] for own in ladders], sizes, runs, minutes, notes)

@@ -42,6 +42,8 @@ class Side(NamedTuple):
     """The varied settings that tell it from its rivals."""
     at: Settings
     """The varied settings that it shares with them."""
+    matched: Settings = {}
+    """The option that makes its state equal to theirs."""
     trials: Sequence[Trial] = ()
     suite: Suite | None = None
 
@@ -51,11 +53,12 @@ class Side(NamedTuple):
 
     @property
     def label(self) -> str:
-        return Model(self.name, self.options | self.at).label
+        return Model(self.name, self.options | self.matched | self.at).label
 
     def planned(self, ladders: Suite, machines: Machines) -> "Side":
         """With the suite's protocol, under its own settings."""
-        given = self.settings | self.options | self.at
+        given = self.settings | self.options | self.matched | self.at
+        given = {key: value for key, value in given.items() if has_option(self.parts, key)}
         shared = {key: value for key, value in given.items() if is_shared(key)}
         changes = {name: getattr(ladders, name) | section(shared, name) for name in ("model", "train")}
         changes["tasks"] = tuple(each.model_copy(update={"task": section(shared, "task")}) for each in ladders.tasks)
@@ -72,7 +75,7 @@ def is_shared(key: str) -> bool:
 
 
 def has_option(parts: list[Part], key: str) -> bool:
-    return is_shared(key) or takes(parts, key.removeprefix("model."))
+    return not key.startswith("model.") or takes(parts, key.removeprefix("model."))
 
 
 def chosen_ladders(only: Sequence[str]) -> Suite:

@@ -1,33 +1,47 @@
-"""The sides' state, counted before they are trained, and the value of an option that makes it equal."""
+"""The sides' sizes, counted before they are trained, and the value of an option that makes their state equal."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 
 import torch
 
 from seqbench.comparing.sides import Side, has_option, is_shared
 from seqbench.core.errors import BadInput, optional
-from seqbench.records.result import ModelState
 from seqbench.records.spec import RunSpec
+from seqbench.records.verdict import Size
+from seqbench.report.tables import listed
 from seqbench.runner.machines import Machines
 from seqbench.runner.suites import Suite
 from seqbench.train.checkpoint import new_model
 from seqbench.train.conditions import conditions
 from seqbench.train.course import Course
 from seqbench.train.state import measure_states
+from seqbench_baselines.backbones import parameter_count
 
 ALIKE = 1.05
 """Sizes count as equal up to this ratio."""
 _LARGEST = 1024
 
 
-def state_of(spec: RunSpec, device: torch.device) -> ModelState | None:
+def size_of(spec: RunSpec, device: torch.device) -> Size:
     """On the ladder's longest trained rung."""
-    with optional(f"{spec.model.name} has no measured state"), conditions(spec, device):
-        inputs = Course(spec, device).main.inputs(2, device)
-        return measure_states(spec, new_model(spec).to(device), inputs)[1]
-    return None
+    with conditions(spec, device):
+        size = Size(parameters=parameter_count(model := new_model(spec)))
+        with optional(f"{spec.model.name} has no measured state"):
+            inputs = Course(spec, device).main.inputs(2, device)
+            state = measure_states(spec.with_train(state_budget=None), model.to(device), inputs)[1]
+            size.state, size.lower_bound = state.numbers, state.lower_bound
+    return size
+
+
+def unequal(sizes: Mapping[str, Size], a: str, b: str) -> Iterator[str]:
+    if unsure := [name for name in (a, b) if sizes[name].state is None or sizes[name].lower_bound]:
+        yield f"The state may differ, as that of {listed(unsure)} could not be counted in full."
+    for what, start in [("state", "The state differs"), ("parameters", "The parameters differ")][bool(unsure) :]:
+        (less, smaller), (more, larger) = sorted((getattr(sizes[name], what), name) for name in (a, b))
+        if more > ALIKE * less:
+            yield f"{start}: {larger} has {more:,} and {smaller} has {less:,}{' numbers' * (what == 'state')}."
 
 
 def _nearest(numbers: Callable[[int], int | None], wanted: int) -> int | None:
@@ -60,14 +74,14 @@ def with_equal_state(rivals: Sequence[Side], key: str, ladders: Suite, machines:
     one = ladders.model_copy(update={"tasks": ladders.tasks[:1]})
 
     def numbers(side: Side) -> int | None:
-        state = state_of(side.planned(one, machines).trials[0].base, machines.local_device())
-        return state.numbers if state and not state.lower_bound else None
+        size = size_of(side.planned(one, machines).trials[0].base, machines.local_device())
+        return None if size.lower_bound else size.state
 
     def adjusted(side: Side, wanted: int) -> Side:
         @cache
         def at(value: int) -> int | None:
             try:
-                changed = side._replace(options=side.options | {key: value})
+                changed = side._replace(matched={key: value})
                 new_model(changed.planned(one, machines).trials[0].base)
             except Exception:
                 return None
@@ -77,7 +91,7 @@ def with_equal_state(rivals: Sequence[Side], key: str, ladders: Suite, machines:
         if not value or not 1 / ALIKE <= (at(value) or 0) / wanted <= ALIKE:
             nearest = f"the nearest is {at(value):,}, at {key}={value}" if value else "it takes no whole number there"
             raise BadInput(f"no {key} gives {side.rival} the {wanted:,} numbers of {model.rival}'s state: {nearest}")
-        return side._replace(options=side.options | {key: value})
+        return side._replace(matched={key: value})
 
     if not (wanted := numbers(model)):
         raise BadInput(f"the state of {model.rival} could not be counted: give it a method state_size")

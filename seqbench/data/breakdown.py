@@ -14,6 +14,7 @@ Predicted = tuple[Array, Array, Array]
 """Inputs, targets and predictions."""
 
 _SHOWN_ROWS, _WRONG = 3, 0.1
+_LEAST_STEP, _LEAST_DEVIATIONS = 0.05, 5
 _MOST_MISTAKES = 2**14  # That are sorted into kinds, on each rung.
 
 
@@ -23,6 +24,13 @@ class WrongRow(NamedTuple):
     arrays: Predicted
 
 
+class Step(NamedTuple):
+    value: float
+    below: float
+    from_there: float
+    rung: float | None
+
+
 class Breakdown:
     """Of a task, or pooled over a ladder's rungs."""
 
@@ -30,6 +38,7 @@ class Breakdown:
         self.scoring = scoring
         self.sums: dict[str, dict[Any, Array]] = defaultdict(dict)
         """For each value of each fact: the sum of its targets' errors, and their number."""
+        self.by_rung: dict[float | None, dict[str, dict[Any, Array]]] = {}
         self.kinds: Counter[str] = Counter()
         self.by_chance: Counter[str] = Counter()
         """The kinds of the same mistakes, if each had given another target, at random."""
@@ -51,9 +60,11 @@ class Breakdown:
             if scoring.each_target == "accuracy" and targets.shape == mask.shape and self.kinds.total() < limit:
                 self._sort(task, (inputs, targets, predictions), zip(rows[wrong], positions[wrong], strict=True))
             first += len(inputs)
+        self.by_rung[rung] = own.sums
         for name, sums in own.sums.items():
-            for value, pair in sums.items():
-                self.sums[name][value] = self.sums[name].get(value, 0) + pair / (scoring.error_scale, 1)
+            for value in sums:
+                sums[value] = sums[value] / (scoring.error_scale, 1)
+                self.sums[name][value] = self.sums[name].get(value, 0) + sums[value]
         return scoring.metrics() | {"floor": task.floor()}
 
     def _count(self, name: str, values: Array, errors: Array) -> None:
@@ -75,6 +86,22 @@ class Breakdown:
     def score(self, pair: Array) -> float:
         return self.scoring.from_error(float(pair[0] / pair[1]))
 
+    def step(self, name: str) -> Step | None:
+        """The cut that explains most of one rung's errors. Over all rungs, a harder rung would pass for a step."""
+        found = []
+        for rung, own in self.by_rung.items():
+            if len(values := sorted(own[name])) < 2 or isinstance(values[0], str | bool):
+                continue
+            running = np.cumsum([own[name][value] for value in values], 0)
+            below, above, (error, count) = running[:-1], running[-1] - running[:-1], running[-1]
+            gaps = below[:, 0] / below[:, 1] - above[:, 0] / above[:, 1]
+            explained = gaps**2 * below[:, 1] * above[:, 1] / count / max(0.25, (error / count) ** 2)
+            if abs(gaps[best := explained.argmax()]) >= _LEAST_STEP and explained[best] >= _LEAST_DEVIATIONS**2:
+                found.append(
+                    (explained[best], Step(values[best + 1], self.score(below[best]), self.score(above[best]), rung))
+                )
+        return max(found)[1] if found else None
+
     def json(self) -> dict[str, Any]:
         by = {
             name: [
@@ -87,4 +114,5 @@ class Breakdown:
             | {"by_chance": self.by_chance[kind] / max(1, self.by_chance.total())}
             for kind, count in self.kinds.most_common()
         ]
-        return {"scored_by": self.scoring.each_target, "by": by, "errors": errors}
+        steps = {name: step._asdict() for name in self.sums if (step := self.step(name))}
+        return {"scored_by": self.scoring.each_target, "by": by, "steps": steps, "errors": errors}

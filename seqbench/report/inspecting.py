@@ -18,8 +18,9 @@ from seqbench.records.result import Result, ladder_metrics
 from seqbench.records.spec import RunSpec, TaskSpec
 from seqbench.records.stored import read_stored
 from seqbench.records.verdict import VERDICT_PATTERN, Verdict
+from seqbench.report.collect import model_label
 from seqbench.report.inspection import Inspection
-from seqbench.tasks.own import Described, OwnTask, describe
+from seqbench.tasks.own import Described, OwnTask, named_again
 from seqbench.train.batches import with_its_rows
 from seqbench.train.conditions import conditions
 from seqbench.train.course import Course, Stage
@@ -30,13 +31,19 @@ _MOST_TOKENS, _ESS_SECONDS = 2**20, 2.0
 
 
 def run_in(folder: Path, only: str | None) -> Path:
-    """Of a suite's folder, the first seed's run on that task, by the newest verdict that has it."""
-    paths = sorted(folder.glob(VERDICT_PATTERN), key=lambda path: path.stat().st_mtime)
+    """Of a suite's folder or a verdict in it, the first seed's run on that task, by the newest verdict that has it."""
+    paths = (
+        [folder] if folder.is_file() else sorted(folder.glob(VERDICT_PATTERN), key=lambda path: path.stat().st_mtime)
+    )
     if (folder / SPEC_NAME).exists() or not paths:
-        if only:
-            raise BadInput(f"--only picks a run from the folder of a suite, and {folder} has no verdict: leave it out")
+        if only and folder.exists():
+            raise BadInput(f"{folder} has no verdict for --only to pick from: name one run, as `compare` lists them")
         return folder
-    tasks = {task.task.partition("/")[0]: task for path in paths for task in read_stored(Verdict, path).tasks}
+    verdicts, folder = [read_stored(Verdict, path) for path in paths], paths[0].parent
+    if len(set(labels := list(map(model_label, verdicts)))) > 1:
+        found = "".join(f"\n  {path}  ({label})" for path, label in zip(paths, labels, strict=True))
+        raise BadInput(f"{folder} holds several models. Name one verdict in its place:{found}")
+    tasks = {task.task.partition("/")[0]: task for verdict in verdicts for task in verdict.tasks}
     if not only:
         raise BadInput(f"{folder} holds a suite: add --only and one of {', '.join(tasks)}")
     task = tasks[choose(only, tasks, f"task of {folder}:")]
@@ -48,9 +55,7 @@ def _with_task(spec: RunSpec, source: str | type[OwnTask]) -> RunSpec:
     """With the user's task as it is now, which may have gained its facts since, so long as it makes the same rows."""
 
     def again(stored: TaskSpec) -> TaskSpec:
-        if not isinstance(old := stored.load(), Described) or (new := describe(source, old.settable)).name != old.name:
-            raise BadInput(f"--task must name the class of your own task, and this run is on {stored.label}")
-        return TaskSpec.of(new)
+        return TaskSpec.of(named_again(stored.load(), source))
 
     def rungs(key: str) -> tuple[object, ...]:
         return tuple(rung.model_copy(update={"task": again(rung.task)}) for rung in getattr(spec.ladder, key))
@@ -128,4 +133,6 @@ def _inspect(course: Course, learner: Learner, folder: Path, level: float | None
     elif len(stages) > 1:
         notes.append(f"ESS is on rung {measured.rung.level:g}, and the scores are over all rungs: --rung picks one.")
     where = spec.label + ("" if level is None else f", rung {level:g}")
-    return Inspection(f"{spec.model.name} on {where}, seed {spec.seed}, {split} rows", metrics, found, ess, notes)
+    return Inspection(
+        f"{spec.model.name} on {where}, seed {spec.seed}, {split} rows, from {folder.name}", metrics, found, ess, notes
+    )

@@ -13,7 +13,7 @@ from seqbench.data.breakdown import Breakdown
 from seqbench.records.ladder import SOLVED
 from seqbench.report.samples import row_text
 from seqbench.report.summary import metric_name, metric_rows
-from seqbench.report.tables import Cell, Table, number
+from seqbench.report.tables import Cell, Table, listed, number, setting_text
 from seqbench.tasks.imported import PRESET
 from seqbench_generators.rng import Array
 from seqbench_generators.scoring import Metrics
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from seqbench.report.points import Point
 
 _MOST_LINES, _MOST_POINTS = 16, 64
-_LEAST_STEP, _LEAST_DEVIATIONS = 0.05, 5
 
 
 @dataclass(repr=False)
@@ -39,29 +38,14 @@ class Inspection:
         sums = self.breakdown.sums[name]
         values = sorted(sums)
         size = -(-len(values) // most) if not isinstance(values[0], str) else 1
-        step = values.index(found[0]) if (found := self.step(name)) else 0
+        step = values.index(found[0]) if (found := self.breakdown.step(name)) else 0
         starts = sorted({0, *range(step % size, len(values), size)})
         runs = [values[start:stop] for start, stop in zip(starts, [*starts[1:], len(values)], strict=True)]
         return [(run, np.sum([sums[value] for value in run], 0)) for run in runs]
 
-    def step(self, name: str) -> tuple[Any, float, float] | None:
-        """The value that best divides the targets in two, and the scores below it and from it on, if they differ."""
-        sums = self.breakdown.sums[name]
-        if len(values := sorted(sums)) < 2 or isinstance(values[0], str):
-            return None
-        running = np.cumsum([sums[value] for value in values], 0)
-        below, above, (error, count) = running[:-1], running[-1] - running[:-1], running[-1]
-        gaps = below[:, 0] / below[:, 1] - above[:, 0] / above[:, 1]
-        best = int((explained := gaps**2 * below[:, 1] * above[:, 1] / count).argmax())
-        if abs(gaps[best]) < _LEAST_STEP or explained[best] < _LEAST_DEVIATIONS**2 * max(0.25, (error / count) ** 2):
-            return None
-        return values[best + 1], self.breakdown.score(below[best]), self.breakdown.score(above[best])
-
     def json(self) -> dict[str, Any]:
-        found = {name: step for name in self.breakdown.sums if (step := self.step(name))}
-        steps = {name: dict(zip(("value", "below", "from_there"), step, strict=True)) for name, step in found.items()}
         ess = {layer: [{"position": at, "ess": ess} for at, ess in own.items()] for layer, own in self.ess.items()}
-        return {"format": 1} | self.metrics | self.breakdown.json() | {"steps": steps, "ess": ess, "notes": self.notes}
+        return {"format": 1} | self.metrics | self.breakdown.json() | {"ess": ess, "notes": self.notes}
 
     def json_text(self) -> str:
         return json.dumps(self.json(), indent=2, allow_nan=False)
@@ -73,14 +57,18 @@ class Inspection:
         metric = metric_name(self.breakdown.scoring.each_target)
         for name in (name for name, sums in self.breakdown.sums.items() if len(sums) > 1):
             rows: list[list[Cell]] = [
-                [" to ".join(map(str, dict.fromkeys([run[0], run[-1]]))), self.breakdown.score(sums), int(sums[1])]
+                [
+                    " to ".join(str(setting_text(end)) for end in dict.fromkeys([run[0], run[-1]])),
+                    self.breakdown.score(sums),
+                    int(sums[1]),
+                ]
                 for run, sums in self._ranges(name, _MOST_LINES)
             ]
             lines = [Table([name, metric, "targets"], rows).text()]
-            if step := self.step(name):
-                lines += [
-                    number(f"It divides best at {name} {step[0]}: {step[1]:.2f} below, and {step[2]:.2f} from there.")
-                ]
+            if step := self.breakdown.step(name):
+                where = "It" if step.rung is None else f"Rung {step.rung:g}"
+                scores = f"{step.below:.2f} below, and {step.from_there:.2f} from there"
+                lines += [number(f"{where} divides best at {name} {step.value:g}: {scores}.")]
             yield "\n".join(lines)
         if errors := self.breakdown.json()["errors"]:
             rows = [[each["kind"], each["share"], each["by_chance"]] for each in errors]
@@ -117,4 +105,8 @@ class Inspection:
     def plot(self, path: str | Path) -> None:
         from seqbench.report.drawing import save_points
 
-        save_points(list(self._points()), "curves", Path(path), notes=[self.title, *self.notes])
+        points, notes = list(self._points()), [self.title, *self.notes]
+        if words := sorted(self.breakdown.sums.keys() - {"rung", *(each.x_name for each in points)}):
+            notes.append(f"The score by {listed(words)} is in the text alone.")
+        notes += ["A score below -1 is off the axis."] if min(each.y for each in points) < -1 else []
+        save_points(points, "curves", Path(path), notes=notes)

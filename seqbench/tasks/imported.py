@@ -12,6 +12,7 @@ from pydantic import Field
 
 from seqbench.core.errors import BadInput
 from seqbench.core.names import validate
+from seqbench_generators.facts import Facts
 from seqbench_generators.rng import Array
 from seqbench_generators.scoring import IGNORE, R2, Accuracy, Metrics, Scoring, Tensor
 from seqbench_generators.task import MAX_LENGTH, MAX_VOCAB, Column, Preset, Presets, Task, integers
@@ -20,6 +21,7 @@ PRESET = "imported"
 
 Goal = Literal["row-label", "step-labels", "row-numbers", "step-numbers", "next"]
 GOALS: tuple[Goal, ...] = get_args(Goal)
+_FEW_LABELS = 32
 _LARGEST_LOSS = 700.0  # Its exponential is still finite.
 
 
@@ -80,6 +82,10 @@ class Imported(Task):
     @property
     def can_draw(self) -> bool:
         return False
+
+    def facts(self, inputs: Array, targets: Array) -> Facts:
+        is_few = "label" in self.goal and self.outputs <= _FEW_LABELS
+        return {"label": np.broadcast_to(targets.astype(str), self.steps)} if is_few else {}
 
     def at_length(self, length: int) -> Self:
         raise ValueError("imported rows have one length: import them again with --length")

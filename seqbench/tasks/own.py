@@ -9,6 +9,7 @@ import sys
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache
 from types import ModuleType
 from typing import Annotated, Any, ClassVar, Self, cast
@@ -143,15 +144,22 @@ class Described(Task):
         return cast(Self, describe(self.own_class, self.settable | {"seq_len": length}))
 
     def facts(self, inputs: Array, targets: Array) -> Facts:
-        found = _own(self).facts(_widened(inputs), _widened(targets)) if self.can_draw else {}
-        try:
-            facts = {str(name): np.broadcast_to(values, self.steps) for name, values in dict(found).items()}
-            if all(values.dtype.kind in "biuU" or np.isfinite(values).all() for values in facts.values()):
+        """Only the scored steps are read. The others get the value of the first of those."""
+        if not self.can_draw:
+            return {}
+        found, scored = (
+            _own(self).facts(_widened(inputs), _widened(targets)),
+            self.scoring(self).scored(targets[None])[0][0],
+        )
+        steps = np.where(scored, np.arange(self.steps), scored.argmax())
+        with suppress(TypeError, ValueError):
+            facts = {str(k): np.array(np.broadcast_to(v, self.steps)[steps].tolist()) for k, v in dict(found).items()}
+            is_sound = all(values.dtype.kind in "biuU" or np.isfinite(values).all() for values in facts.values())
+            if is_sound and not {"position", "rung"} & facts.keys() and facts.keys() == _fact_names(self):
                 return facts
-        except (TypeError, ValueError):
-            pass
         raise BadInput(
-            f"{self.name}: facts must give a dict, with a finite number or a word for all {self.steps} steps"
+            f"{self.name}: facts must give the same names in every row, other than position and rung, each with a "
+            f"finite number or a word for the row or for all {self.steps} steps"
         )
 
     def mistake(self, inputs: Array, targets: Array, position: int, given: int) -> str | None:
@@ -182,6 +190,11 @@ class Described(Task):
 
 def _own(task: Described) -> OwnTask:
     return task.own_class(**task.settable)
+
+
+@cache
+def _fact_names(task: Described) -> set[str]:
+    return set(map(str, _own(task).facts(*(_widened(part[0]) for part in task.draw("facts", np.arange(1))))))
 
 
 def _widened(row: Array) -> Array:
@@ -261,6 +274,13 @@ def describe(source: str | type[OwnTask], params: Mapping[str, Any]) -> Describe
     _classes[_register(source)] = source  # A copy of the file may read other settings beside it.
     rows = text_hash(part.tobytes() for key in range(4) for part in _sample(own, np.full(2, key, np.uint64)))
     return _describe(own.model_dump_json(), source, rows)
+
+
+def named_again(stored: Task, source: str | type[OwnTask]) -> Described:
+    """A stored task from its class as it is now, which may have gained its facts since."""
+    if not isinstance(stored, Described) or (new := describe(source, stored.settable)).name != stored.name:
+        raise BadInput(f"--task must name the class of your own task, and these rows are of {stored.label}")
+    return new
 
 
 @cache

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from seqbench.train.batches import Batch
@@ -32,6 +32,8 @@ class Trace(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.on_host: list[str] = []
+        self.calls: list[object] = []
+        """Each operation with the numbers that it was given."""
         self.made: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self.read: set[torch.UntypedStorage] = set()
         """The memory from before the block. A graph goes on reading it, even after a cache has dropped it."""
@@ -41,8 +43,10 @@ class Trace(TorchDispatchMode):
         given, made = tensors_in([args, *(kwargs or {}).values()]), tensors_in([result])
         self.read.update(memory for memory in _memory(given) if memory not in self.made)
         self.made.update(memory for memory in _memory(made) if memory not in self.read)
-        if func.namespace == "aten" and involves_host(func, given + made):
-            self.on_host.append(str(func))
+        if func.namespace == "aten":
+            constants = [x.item() for x in given if x.is_cpu and x.ndim == 0 and x.is_floating_point()]
+            self.calls.append((func, repr([x for x in args if isinstance(x, int | float)] + constants)))
+            self.on_host += [str(func)] if involves_host(func, given + made) else []
         return result
 
 
@@ -155,8 +159,9 @@ class _Slot:
 class CapturedSteps:
     """`Learner.train_step` with a graph for each shape of batch, as a ladder has several.
 
-    Two eager steps of a shape come first. The first may fill the model's caches. If the second changes anything in
-    Python or involves the host, all steps of all shapes are eager from then on, and `explain` is told why.
+    Two eager steps of a shape come first, and three before any graph. The first may fill the model's caches. If a later
+    one changes anything in Python, involves the host or differs from the last, all steps of all shapes are eager from
+    then on, and `explain` is told why.
     """
 
     def __init__(self, learner: Learner, explain: Callable[[str], None]) -> None:
@@ -165,7 +170,7 @@ class CapturedSteps:
         if reason := obstacle(learner):
             self._give_up(reason)
         else:
-            self.graphs, self.state = Graphs(), PythonState(learner.model)
+            self.graphs, self.state = Graphs(), PythonState(nn.Module())
             self.lr, self.loss = (torch.zeros((), device=learner.device) for _ in range(2))
 
     def __call__(self, pieces: list[Batch], lr: float) -> Tensor:
@@ -174,7 +179,7 @@ class CapturedSteps:
             return self.learner.train_step(pieces, lr)
         slot = self._load(*pieces)
         self.lr.fill_(lr)
-        if slot.eager_steps >= 2 and not slot.replay:
+        if slot.eager_steps >= (2 if self.replayed else 3) and not slot.replay:
             self._capture(slot)
         if slot.replay:
             slot.replay()
@@ -187,10 +192,14 @@ class CapturedSteps:
         """Call it when anything else has used the model. If that changed something, name it and drop the graphs."""
         if not self.possible:
             return None
-        earlier, self.state = self.state, PythonState(self.learner.model)
+        try:
+            earlier, self.state = self.state, PythonState(self.learner.model)
+        except Exception as error:
+            self._give_up(f"reading its attributes raised {error!r:.100}")
+            return None
         if changed := self.state.change_from(earlier):
             for slot in self.slots.values():
-                slot.replay, slot.eager_steps = None, min(1, slot.eager_steps)
+                slot.replay, slot.trace, slot.eager_steps = None, None, min(1, slot.eager_steps)
         return changed
 
     def _step(self, slot: _Slot) -> None:
@@ -201,11 +210,13 @@ class CapturedSteps:
         with self.graphs.warming(), trace or nullcontext():
             self._step(slot)
         changed = self.refresh()
-        slot.eager_steps, slot.trace = slot.eager_steps + 1, trace
+        slot.eager_steps, slot.trace, last = slot.eager_steps + 1, trace, slot.trace
         if trace and trace.on_host:
             self._give_up(f"a step involves the host, in {trace.on_host[0]}")
         elif trace and (changed or draws != _draws()):
             self._give_up(f"a step changes {changed}" if changed else "a step draws random numbers in Python")
+        elif trace and last and trace.calls != last.calls:
+            self._give_up("it does something else in each step")
 
     def _load(self, batch: Batch) -> _Slot:
         """Scored positions are padded to a fixed number with a weight of 0. More than that need a new graph."""

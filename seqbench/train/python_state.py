@@ -10,16 +10,18 @@ from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn, strided
 
 from seqbench.core.sources import KNOWN, is_library
+
+_SMALL = 256  # A change through `.data` leaves the version as it was, so a counter's value is read.
 
 
 class PythonState:
     """The attributes of a model's modules and classes, and the variables that the user's functions name."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.packages = {type(module).__module__.partition(".")[0] for module in model.modules()} - {"fla"}
+        self.homes = {type(module).__module__ for module in model.modules()}
         self.values: dict[str, object] = {}
         self.held: dict[int, object] = {}
         """So that no new object can take the id of one of these."""
@@ -29,7 +31,7 @@ class PythonState:
             if value is None or isinstance(value, str | bytes | int | float | complex):
                 self.values[name] = repr(value)
                 continue
-            self.values[name] = id(value) if isinstance(value, Tensor) else type(value)
+            self.values[name] = id(value) if isinstance(value, Tensor | UntypedStorage) else type(value)
             if id(value) not in self.held:
                 self.held[id(value)] = value
                 waiting += ((f"{name}.{key}", part) for key, part in self._parts(value))
@@ -43,18 +45,22 @@ class PythonState:
         top, file = str(module).partition(".")[0], getattr(sys.modules.get(str(module)), "__file__", None)
         if top in KNOWN:
             return top == "__main__"
-        return top in self.packages or not (file and is_library(Path(file).parent, top))
+        return (module in self.homes and top != "fla") or not (file and is_library(Path(file).parent, top))
 
     def _parts(self, value: Any) -> Iterator[tuple[object, object]]:
         if hasattr(type(value), "cache_info"):
             yield "misses", value.cache_info().misses
         match value:
             case Tensor():  # A graph repeats what a step does to a tensor on the card, but not to one on the CPU.
+                yield "data", value.untyped_storage() if value.layout is strided else None
+                yield "value", str(value.tolist()) if value.is_cpu and value.numel() <= _SMALL else None
                 yield "version", value._version if value.is_cpu and not value.is_inference() else None
+            case UntypedStorage():
+                pass
             case Mapping():
-                yield from list(value.items())
+                yield from [*value.items(), *getattr(value, "__dict__", {}).items()]
             case list() | tuple() | set() | frozenset() | deque():
-                yield from enumerate(value)
+                yield from [*enumerate(value), *getattr(value, "__dict__", {}).items()]
             case FunctionType():
                 yield from self._function_parts(value)
             case MethodType():
@@ -70,10 +76,10 @@ class PythonState:
                 pass  # A function lists those of its variables that it names.
             case Iterator():  # Its position cannot be read, so it counts as changed.
                 yield "position", id(self)
-            case _ if hasattr(value, "__wrapped__"):
+            case _ if "__wrapped__" in getattr(value, "__dict__", {}) or isinstance(value, staticmethod | classmethod):
                 yield "function", value.__wrapped__
             case _ if isinstance(value, nn.Module | SimpleNamespace) or self._is_users(type(value).__module__):
-                slots = {key: getattr(value, key, None) for key in getattr(value, "__slots__", ())}
+                slots = {key: getattr(value, key, None) for key in getattr(type(value), "__slots__", ())}
                 yield from (getattr(value, "__dict__", {}) | slots | {"class": type(value)}).items()
             case _:
                 with suppress(Exception):  # An array or a random generator, say. A lock has no value.
@@ -86,7 +92,9 @@ class PythonState:
                 yield name, cell.cell_contents
         if self._is_users(function.__globals__.get("__name__")):
             yield "defaults", (function.__defaults__, function.__kwdefaults__)
-            names, spaces = sorted(_names(function.__code__)), [function.__globals__]
+            names = sorted(_names(function.__code__))
+            imported = (sys.modules[name] for name in names if name in sys.modules and self._is_users(name))
+            spaces = [function.__globals__, *map(vars, imported)]
             for space in spaces:
                 for name in filter(space.__contains__, names):
                     yield name if space is spaces[0] else f"{space['__name__']}.{name}", (value := space[name])

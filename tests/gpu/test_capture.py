@@ -124,6 +124,11 @@ import helper
 CALLS, SEEN, CONFIG, ARRAY = 0, [], types.SimpleNamespace(step=0), np.zeros(1)
 CLOCK, DICE = itertools.count(), random.Random(0)
 
+class Options(dict):
+    calls = 0
+
+OPTIONS = Options()
+
 def tick(kept=[]):
     kept.append(1)
     return len(kept)
@@ -149,9 +154,12 @@ class Mine(torch.nn.Module):
 
 
 @pytest.fixture
-def mine(tmp_path):
+def mine(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+
     def write(line):
-        (tmp_path / "helper.py").write_text("calls = 0")
+        for name in ("helper", "elsewhere"):
+            (tmp_path / f"{name}.py").write_text("calls = 0")
         (tmp_path / "mine.py").write_text(MINE.format(line=line))
         return f"{tmp_path}/mine.py:Mine"
 
@@ -183,7 +191,12 @@ def test_a_layer_that_waits_for_the_card_trains_eagerly(card, mine):
         ("next(CLOCK)", "CLOCK"),
         ("DICE.random()", "DICE"),
         ("tick()", "tick.defaults"),
-        ("self.steps += 1", "steps.version"),
+        ("self.steps += 1", "steps.value"),
+        ("self.steps.data.add_(1)", "steps.value"),
+        ("self.linear.weight.data = self.linear.weight.data.clamp(-0.1, 0.1)", "weight.data"),
+        ("import elsewhere; elsewhere.calls += 1", "elsewhere.calls"),
+        ("OPTIONS.calls += 1", "OPTIONS.calls"),
+        ("x = x * np.random.default_rng().random()", "something else in each step"),
         ("self.mean = 0.9 * self.mean + 0.1 * x.detach().mean((0, 1)); x = x - self.mean", "mean"),
         ("x = x * 2 if random.random() < 1e-3 else x", "draws random numbers in Python"),
         ("x = x * 2 if np.random.rand() < 1e-3 else x", "draws random numbers in Python"),
@@ -234,10 +247,19 @@ def test_a_step_of_a_baseline_or_of_fla_changes_nothing_in_python(model):
     built = build_model(resolve(model, task, {"model.layers": 1, "train.backend": "chunked"}, 0, CPU).model, task)
     (batch,), states = training_batches(task, *task.take("train", np.arange(1))), []
     for _ in range(2):
-        with use_backend("chunked"):
+        with use_backend("chunked"), torch.no_grad():
             built(batch.inputs, batch.scored)
         states.append(PythonState(built))
     assert states[1].change_from(states[0]) is None
+
+
+def test_a_library_is_read_only_as_far_as_the_model_s_own_modules():
+    import transformers
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    model = transformers.LlamaModel(transformers.LlamaConfig(vocab_size=4, **sizes))
+    first, second = PythonState(model), PythonState(model)
+    assert (second.change_from(first), len(first.values) < 5000) == (None, True)
 
 
 @pytest.mark.gpu

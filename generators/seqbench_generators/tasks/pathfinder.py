@@ -151,7 +151,7 @@ class Pathfinder(Task):
         return macro_f1_floor(self.model_copy(update={"distractors": 0}))
 
     def facts(self, inputs: Array, targets: Array) -> Facts:
-        return {"label": targets}
+        return {"label": targets.astype(str)}
 
     def fill(self, rngs: Array, inputs: Array, targets: Array) -> None:
         square = (len(rngs), self.size, self.size)

@@ -8,6 +8,7 @@ import seqbench
 from seqbench.comparing import running, state
 from seqbench.core.errors import BadInput
 from seqbench.records.shipped import shipped_entries
+from seqbench.report.table import Model, Score, Task
 from seqbench.runner import machines
 from seqbench.runner.workers import LocalPool
 from tests.seqbench.conftest import InlinePool, sets
@@ -16,6 +17,13 @@ pytestmark = pytest.mark.usefixtures("inline", "brief")
 
 SHORT = ["train.steps=1", "train.primer_share=0", "train.evaluations=1", "train.ess_budget=0", "train.lr=0.01"]
 SHORT += ["train.validation_rows=2", "train.test_rows=2", "train.batch_size=2"]
+WHOLE = """
+import torch
+
+class Whole(torch.nn.Linear):
+    def __init__(self, task):
+        super().__init__(task.channels, task.outputs)
+"""
 MINE = """
 import torch
 
@@ -102,7 +110,7 @@ def test_an_entry_s_further_seeds_are_trained_at_its_rate_and_only_where_undecid
     assert asked == [(name, "recall", (rates[name],), [3, 4, 5]) for name in ("gla", "gla-block")]
 
 
-def test_sides_are_paired_and_a_repeat_trains_nothing(compare, one_look, monkeypatch):
+def test_sides_are_paired_and_a_repeat_trains_nothing(cli, compare, one_look):
     found = compare("mine.py:Mine", "--vary", "gain=0.5,2")
     (difference,) = found["differences"]
     runs = {(run["model"]["params"]["gain"], run["seed"]): run["metrics"]["area"] for run in results()}
@@ -111,6 +119,7 @@ def test_sides_are_paired_and_a_repeat_trains_nothing(compare, one_look, monkeyp
     assert difference["a_score"] == pytest.approx((runs[0.5, 0] + runs[0.5, 1]) / 2)
     assert compare("mine.py:Mine", "--vary", "gain=0.5,2", "--minutes", 0, "--out", "other") == found
     assert results("other") == []
+    assert cli("inspect", found["runs"]["Mine gain=2"]["sums"], "--model", "mine.py:Mine").code == 0
 
 
 def test_no_run_starts_after_the_budget_and_a_repeat_goes_on(compare, one_look, monkeypatch):
@@ -151,6 +160,23 @@ def test_the_state_is_held_equal_by_the_option_that_is_named(compare):
     found = compare("gla", "dlr", "--set", "model.gla.state=6", "--equal-state", "state", "--minutes", 0)
     assert {name: size["state"] for name, size in found["sizes"].items()} == {"gla": 512, "dlr state=3": 512}
     assert "state differs" not in str(found["notes"])
+
+
+def test_a_matched_option_leaves_the_rivals_the_same_at_every_size(compare, monkeypatch):
+    def flipping(side, trial):
+        wins = (side.name == "gla") == (side.at["model.width"] == 16)
+        return Score(Model(""), Task("", ""), []).with_scores([float(wins)] * 3)
+
+    monkeypatch.setattr(running, "_on_the_board", flipping)
+    found = compare("gla", "dlr", "--vary", "width=16,32", "--equal-state", "dlr.state")
+    assert [each["b"] for each in found["differences"]] == ["dlr dlr.state=4 width=16", "dlr dlr.state=8 width=32"]
+    assert "The order changes on sums: gla is ahead of dlr at width=16, and behind dlr at width=32." in found["notes"]
+
+
+def test_a_whole_model_is_spared_the_backbone_s_keys_and_unequal_sizes_are_told_first(compare, caplog):
+    Path("whole.py").write_text(WHOLE)
+    compare("whole.py:Whole", "none,none,none,gla", "--set", "model.width=16", "--minutes", 0)
+    assert "The parameters differ: none,none,none,gla has" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ def test_a_run_and_outside_predictions_get_the_same_score(cli, imported, tiny_ev
     outputs = outputs[:, -1] if task.pooled else outputs
     np.save("p.npy", outputs)
     scored = json.loads(cli("score", "--data", "data", "--predictions", "p.npy", "--json").out)
-    assert scored == pytest.approx(result["metrics"], rel=1e-4)
+    assert {key: scored[key] for key in result["metrics"]} == pytest.approx(result["metrics"], rel=1e-4)
     if "label" in goal:
         real = targets.reshape(outputs.shape[:-1]) != -100
         plain = (outputs.argmax(-1) == targets.reshape(real.shape))[real].mean()
@@ -151,7 +151,7 @@ def test_perplexity_is_that_of_the_best_checkpoint(cli, imported, tiny_eval):
     for predictions in (logits.numpy(), -losses):
         np.save("p.npy", predictions)
         scored = json.loads(cli("score", "--data", "data", "--predictions", "p.npy", "--json").out)
-        assert scored == pytest.approx(result["metrics"], rel=1e-4)
+        assert {key: scored[key] for key in result["metrics"]} == pytest.approx(result["metrics"], rel=1e-4)
     np.save("p.npy", losses)
     assert "at most 0" in cli("score", "--data", "data", "--predictions", "p.npy").err
     assert "<img" in cli("report", "run", "--format", "html").out

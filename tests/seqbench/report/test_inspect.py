@@ -157,7 +157,14 @@ def test_a_user_s_task_may_gain_its_facts_after_the_run(cli, tiny_eval, monkeypa
     found = answer(cli, "inspect", "run", "--task", "echo.py:Echo", "--plot", "a.png")
     assert [each["value"] for each in found["by"]["same as the input"]] == [False, True]
     assert {each["kind"] for each in found["errors"]} == {"one step late", "something else"}
-    for old, new, message in (("[:-2]", "[2:]", "no longer makes the rows"), ("== targets}", "[1:]}", "all 12 steps")):
+    Path("echo.py").write_text(source.replace("inputs == targets", "[None, None, *range(10)]"))
+    assert len(answer(cli, "inspect", "run", "--task", "echo.py:Echo")["by"]["same as the input"]) == 10
+    for old, new, message in (
+        ("[:-2]", "[2:]", "no longer makes the rows"),
+        ("== targets}", "[1:]}", "all 12 steps"),
+        ("same as the input", "position", "other than position"),
+        ('"same as the input"', "str(inputs[0])", "the same names"),
+    ):
         Path("echo.py").write_text(source.replace(old, new))
         assert message in cli("inspect", "run", "--task", "echo.py:Echo").err
 
@@ -183,6 +190,28 @@ def test_a_ladder_s_folder_is_scored_with_its_longer_rungs_apart(cli):
     index = json.loads(Path("d/ladder.json").read_text())
     Path("d/ladder.json").write_text(json.dumps({"format": 2, "name": "parity", "rungs": index["rungs"]}))
     assert answer(cli, "score", "--data", "d", "--predictions", "p") == found
+
+
+def test_a_harder_rung_is_not_taken_for_a_step():
+    found, random = Breakdown(seqbench.get_task("mqar").scoring), np.random.default_rng(0)
+    for pairs, accuracy in ((4, 1.0), (8, 1.0), (16, 0.3)):
+        task, inputs, targets = rows("mqar", 256, kv_pairs=pairs, seq_len=4 * pairs)
+        found.add(
+            task, [(inputs, targets, np.where(random.random(targets.shape) < accuracy, targets.clip(0), 0))], pairs
+        )
+    assert found.json()["steps"] == {}
+
+
+def test_score_gives_the_facts_of_a_user_s_task_when_it_is_named(cli, monkeypatch):
+    monkeypatch.setenv("SEQBENCH_TASKS", "")
+    Path("echo.py").write_text("import seqbench\n" + blocks("comparing#inspecting-a-run", "python")[0])
+    assert cli("generate", "echo.py:Echo", "--out", "d", "--train", 0, "--validation", 0, "--test", 9).code == 0
+    monkeypatch.setenv("SEQBENCH_TASKS", "")
+    monkeypatch.setattr("seqbench.tasks.own._classes", {})
+    np.save("p.npy", np.zeros((9, 12)))
+    command = ["score", "--data", "d", "--predictions", "p.npy"]
+    assert "--task FILE.py:Echo" in cli(*command).err
+    assert list(answer(cli, *command, "--task", "echo.py:Echo")["by"]) == ["position", "same as the input"]
 
 
 def test_the_card_of_an_earlier_release_is_not_taken_for_an_edited_one(cli):
