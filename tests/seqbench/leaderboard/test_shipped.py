@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from seqbench.leaderboard.retime import retime
 from seqbench.records.shipped import shipped_entries
-from tests.seqbench.leaderboard.conftest import ENTRIES, REAL, clone, ship
+from tests.seqbench.leaderboard.conftest import ENTRIES, REAL, clone, editing, ship
 
 
 @pytest.fixture
@@ -62,3 +63,29 @@ def test_a_baseline_is_reproduced_where_there_is_no_board(shipped, board):
 def test_the_predictions_need_no_clone(cli):
     code, out, _ = cli("leaderboard", "predictions")
     assert (code, out.splitlines()[-1] in (REAL.parent / "README.md").read_text(encoding="utf-8")) == (0, True)
+
+
+def test_an_entry_of_fla_s_ships_only_if_its_whole_source_is_the_import(tmp_path, monkeypatch):
+    assert shipped_entries("ladder-v2")["fla-hgrn2"].model_name(Path()) == "fla.layers:HGRN2Attention"
+    edited = shutil.copytree(REAL / "submissions/ladder-v2/fla-hgrn2", tmp_path / "ladder-v2/fla-hgrn2")
+    with editing(edited / "submission.json") as submission:
+        submission["model"]["files"] = {"layer.py": "0" * 64}
+    monkeypatch.setattr("seqbench.records.shipped.FOLDER", tmp_path)
+    assert shipped_entries("ladder-v2") == {}
+
+
+def test_retiming_changes_the_speeds_alone_and_nothing_on_a_busy_machine(shipped, monkeypatch):
+    def read():
+        tasks = [json.loads(path.read_bytes()) for path in sorted(Path("shipped/tiny-v1/gla/tasks").iterdir())]
+        return [task.pop("speed")["train_tokens_per_s"] for task in tasks], tasks
+
+    speeds, rest = read()
+    monkeypatch.setattr("seqbench.train.speed._TIMED_SECONDS", 0)
+    monkeypatch.setattr("seqbench.train.speed._OTHERS_CORES", -1e9)
+    with pytest.raises(SystemExit, match="other work"):
+        retime(["tiny-v1"])
+    assert read() == (speeds, rest)
+    monkeypatch.setattr("seqbench.train.speed._OTHERS_CORES", 1e9)
+    retime(["tiny-v1"])
+    assert read()[1] == rest
+    assert all(0 < new != old for new, old in zip(read()[0], speeds, strict=True))

@@ -4,11 +4,13 @@ import shutil
 from pathlib import Path
 
 import pytest
+from markupsafe import escape
 
 from seqbench.leaderboard.board import boards
 from seqbench.leaderboard.site import write_site
 from seqbench.leaderboard.svg import state_points
 from seqbench.records.shipped import shipped_entries
+from seqbench.runner.suites import load_suite
 from tests.seqbench.leaderboard.conftest import ENTRIES, clone, editing
 
 NASTY = '=1+1 "><img src=x onerror=alert(1)></script> | {{ 7*7 }}'
@@ -42,6 +44,15 @@ def test_the_csv_and_the_readme(site, board):
     assert [path.name for path in (site / "CNAME", site / "entries/tiny-v1/other_gla.html") if path.exists()] == [
         "CNAME"
     ]
+
+
+def test_superseded_boards_have_a_page_that_says_what_was_wrong(cli):
+    assert cli("leaderboard", "build", "--out", "site").code == 0
+    now, earlier = (Path(f"site/{page}.html").read_text(encoding="utf-8") for page in ("index", "superseded"))
+    assert 0 < now.index('id="ladder-v2"') < now.index('id="classic-v1"')
+    for name in ("ladder-v1", "mini-v1"):
+        assert (f'id="{name}"' in now, f'id="{name}"' in earlier) == (False, True)
+        assert str(escape(load_suite(name).note)) in earlier
 
 
 def test_somebody_s_own_page_is_not_replaced(board):
