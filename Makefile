@@ -11,13 +11,23 @@ WITH_TRITON := PYTHONPATH=$(TRITON) $(BIN)/pytest
 
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench fla fla-all oracles fits cluster gpu
+.PHONY: demo test newest oldest lint bench fla fla-all oracles fits cluster gpu
 
 demo: $(READY)
 	$(BIN)/seqbench eval --model gla --task mqar
 
 test: $(READY)
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
+
+# The tests and a first verdict in a new environment, with the latest releases or with the stated minimums.
+# Give `newest` the latest Python that torch supports, as in `make newest PYTHON=python3.14`.
+newest oldest:
+	$(PYTHON) -m venv --clear .venv/$@
+	$(if $(filter oldest,$@),sed -n '/^dependencies/,/^dev/p' pyproject.toml | grep -oE '[a-z0-9_]+>=[0-9.]+' | tr '>' '=',true) >.venv/$@/pins.txt
+	.venv/$@/bin/pip install --no-compile --constraint .venv/$@/pins.txt --editable '.[dev,fla,lm,slurm,tensorboard,wandb]'
+	.venv/$@/bin/pip install --no-deps mambapy
+	.venv/$@/bin/pytest -n auto --maxprocesses 8 --dist worksteal
+	.venv/$@/bin/seqbench eval --model torch.nn:GRU --suite ladder-quick --out .venv/$@/runs
 
 # deptry first holds the source to its own dependencies, and then everything to all that is declared.
 lint: $(READY)

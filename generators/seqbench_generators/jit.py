@@ -10,9 +10,11 @@ import tempfile
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core.caching import FunctionCache
 from numba.extending import lower_builtin, type_callable
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -51,11 +53,24 @@ type_callable(wide_vectors)(lambda _: lambda: numba.none)
 lower_builtin(wide_vectors)(_ask_for_wide_vectors)
 
 
+class _Cache(FunctionCache):  # type: ignore[misc]
+    """A file that a crash has cut short counts as missing."""
+
+    def load_overload(self, *key: Any) -> Any:
+        try:
+            return super().load_overload(*key)
+        except (EOFError, UnpicklingError):
+            return self.flush()
+
+
 def kernel(function: F) -> F:
     """Compile `function` at its first call; without a writable cache, once in every process."""
     folder = _cache_folder()
     previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, folder or ""
     try:
-        return cast(F, numba.njit(nogil=True, error_model="numpy", cache=folder is not None)(function))
+        compiled = numba.njit(nogil=True, error_model="numpy")(function)
+        if folder and compiled is not function:  # NUMBA_DISABLE_JIT leaves it as it is.
+            compiled._cache = _Cache(function)
+        return cast(F, compiled)
     finally:
         numba.config.CACHE_DIR = previous

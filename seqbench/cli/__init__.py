@@ -13,6 +13,7 @@ from seqbench.cli import catalog, data, leaderboard, questions, report, runs
 from seqbench.cli.output import results_only
 from seqbench.core.errors import BadInput, CheckFailed, explain_error
 from seqbench.core.names import fold
+from seqbench.core.progress import RUNS_LOG
 from seqbench.core.user_code import forget_files
 
 app = typer.Typer(
@@ -40,6 +41,7 @@ def _root() -> None:
     forget_files()
     logging.basicConfig(format="%(message)s", stream=sys.stderr)
     logging.getLogger("seqbench").setLevel(logging.INFO if sys.stderr.isatty() else logging.WARNING)
+    logging.getLogger(RUNS_LOG).setLevel(logging.INFO)
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:

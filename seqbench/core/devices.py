@@ -2,11 +2,12 @@
 
 import ctypes
 import logging
+import math
 import os
 import platform
 import random
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from pathlib import Path
@@ -15,6 +16,7 @@ from typing import Any
 import numpy as np
 import psutil
 import torch
+from torch.nn.modules.module import register_module_forward_hook
 
 from seqbench.core.errors import BadInput
 from seqbench.core.limits import machine_memory
@@ -141,24 +143,36 @@ def release_memory(device: torch.device) -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def reset_peak_memory(device: torch.device) -> None:
+@contextmanager
+def watching_memory(device: torch.device, limit: float = math.inf) -> Iterator[Callable[[], int]]:
+    """Yield a function that gives the most `memory_in_use` since the block began.
+
+    Only CUDA and Linux keep a peak that can be reset, so it also looks after each module's forward pass. Past `limit`
+    it raises MemoryError there, as a CPU's process is killed rather than refused memory.
+    """
+    seen, is_reset = [memory_in_use(device)], False
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
-    else:
+    elif device.type == "cpu":
         with suppress(OSError):
-            Path("/proc/self/clear_refs").write_bytes(b"5")
+            is_reset = bool(Path("/proc/self/clear_refs").write_bytes(b"5"))
 
+    def look(*_: object) -> None:
+        seen.append(memory_in_use(device))
+        if seen[-1] > limit:
+            raise MemoryError
 
-def peak_memory(device: torch.device) -> int:
-    """The most `memory_in_use` since the reset, on CUDA and on Linux's CPUs. Elsewhere, what is in use now."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    peak = _proc_field("self/status", "VmHWM") if device.type == "cpu" else None
-    return int(peak.split()[0]) * 1024 if peak else memory_in_use(device)
+    def peak() -> int:
+        kept = _proc_field("self/status", "VmHWM") if is_reset else None
+        on_card = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else 0
+        return max(*seen, memory_in_use(device), on_card, int(kept.split()[0]) * 1024 if kept else 0)
+
+    with register_module_forward_hook(look):
+        yield peak
 
 
 def describe_hardware(device: torch.device) -> dict[str, Any]:
-    processor = _proc_field("cpuinfo", "model name") or platform.processor() or platform.machine()
+    processor = _proc_field("cpuinfo", "model name") or torch.cpu.get_capabilities()["cpu_name"] or platform.machine()
     family, model = _proc_field("cpuinfo", "cpu family"), _proc_field("cpuinfo", "model")
     if family and model:  # Virtual machines give processors of different generations one name.
         processor += f" (family {family}, model {model})"

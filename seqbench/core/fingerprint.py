@@ -36,10 +36,11 @@ def builder_code(builder: Any) -> Code:
 def _instructions(code: CodeType) -> Iterator[tuple[str, Any]]:
     """With those of inner functions, and without line numbers or a docstring."""
     yield "arguments", (code.co_varnames, code.co_argcount, code.co_kwonlyargcount)
-    for step in dis.get_instructions(code):
+    steps = [step for step in dis.get_instructions(code) if step.opname not in ("NOP", "EXTENDED_ARG")]
+    for step, then in pairwise([*steps, steps[0]]):
         if isinstance(step.argval, CodeType):
             yield from _instructions(step.argval)
-        elif step.opname not in ("NOP", "EXTENDED_ARG"):
+        elif then.argval != "__firstlineno__":  # From Python 3.13, a class's body stores its line.
             yield step.opname, step.argval
 
 

@@ -6,6 +6,9 @@ from typing import Any
 
 from tqdm import tqdm
 
+RUNS_LOG = "seqbench.runs"
+"""The logger that names each finished run where no bar is shown."""
+
 
 class Bar(tqdm):  # type: ignore[misc]
     """With a lock of its own. tqdm's is a semaphore, which a killed worker would leave behind."""

@@ -11,15 +11,18 @@ from seqbench.core.files import read_text
 from seqbench.core.names import choose
 
 SECTIONS = ("task", "model", "train")
+_MOST_BYTES = 10**6
 
 Settings = dict[str, Any]
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    if path.is_file() and path.stat().st_size > _MOST_BYTES:
+        raise BadInput(f"{path} is too large for a file of settings, which may have 1 MB")
     text = read_text(path)
     try:
         return tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
+    except (ValueError, RecursionError) as error:
         found = re.search(r"at line (\d+)", str(error))
         line = text.split("\n")[int(found[1]) - 1].strip() if found else ""
         raise BadInput(f"{path} is not valid TOML: {error}" + (f"\n  {line[:100]!r}" if line else "")) from None
@@ -50,7 +53,9 @@ def parse_value(text: str) -> Any:
         return None
     try:
         return tomllib.loads(f"value = {text.lower() if text.lower() in ('true', 'false') else text}")["value"]
-    except tomllib.TOMLDecodeError:
+    except RecursionError:
+        raise BadInput(f"{text:.20}... is nested too deeply") from None
+    except ValueError:
         pass
     try:
         return int(text) if text.isdecimal() else float(text)

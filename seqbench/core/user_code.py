@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import inspect
 import sys
 from functools import partial
 from importlib.machinery import SourceFileLoader
@@ -12,6 +13,13 @@ from typing import Any
 from seqbench.core import sources
 from seqbench.core.errors import BadInput, user_files
 from seqbench.core.names import choose
+
+if sys.version_info >= (3, 14):  # An annotation may name what only a type checker imports.
+    from annotationlib import Format
+
+    signature = partial(inspect.signature, annotation_format=Format.FORWARDREF)
+else:
+    signature = inspect.signature
 
 _PREFIX = "seqbench_user_"
 _folders: list[str] = []

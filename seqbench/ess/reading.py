@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from seqbench.core.user_code import signature
 from seqbench.ess.running import in_float64
 from seqbench.records.result import NO_OPERATOR
 from seqbench_baselines.mixers.base import Mixer
@@ -52,7 +53,7 @@ def has_method(layer: object, name: str, arguments: int) -> bool:
     if not inspect.ismethod(method):
         return False
     try:
-        inspect.signature(method).bind(*range(arguments))
+        signature(method).bind(*range(arguments))
     except TypeError:
         return False
     return True
@@ -115,7 +116,7 @@ def _calls_of_mix(layer: Any, x: Tensor, y: Tensor) -> list[tuple[Tensor, int]]:
         return real(*args, **kwargs).flip(1) + 1
 
     def noted(*args: Any, **kwargs: Any) -> Any:
-        calls.append(list(inspect.signature(real).bind(*args, **kwargs).arguments.values()))
+        calls.append(list(signature(real).bind(*args, **kwargs).arguments.values()))
         return real(*args, **kwargs)
 
     try:
@@ -249,7 +250,7 @@ def declared_size(layer: Any, channels: int, length: int) -> int | None:
             return None
         if not callable(size):
             return operator.index(size) * (channels if has_method(layer, "mix", 2) else 1)
-        names = list(inspect.signature(size).parameters)
+        names = list(signature(size).parameters)
         for name in names:
             if "len" in name or name in ("L", "T"):
                 return int(size(**{name: length}))

@@ -13,6 +13,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from seqbench.core.errors import BadInput
+from seqbench.core.user_code import signature
 from seqbench_baselines.backends import chosen, use_backend
 
 Answer = TypeVar("Answer", bound=Callable[..., Any])
@@ -95,7 +96,7 @@ class _Switch:
         self.defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
         self.defaults |= _IN_KWARGS.get(self.name, {})
         self.known = {*self.order, *self.defaults, "real"}
-        self.taken = [name for name in inspect.signature(self.answer).parameters if name in self.known]
+        self.taken = [name for name in signature(self.answer).parameters if name in self.known]
         if self.name == "chunk_precond_kda":  # Its layer passes this, and it always normalizes.
             self.defaults["use_qk_l2norm_in_kernel"] = True
 
@@ -186,7 +187,7 @@ def swaps() -> list[tuple[Any, CodeType, CodeType]]:
             theirs = resolve_name(f"fla.{name}")
         except ModuleNotFoundError:  # fla-core has no layers.
             continue
-        parameters = list(inspect.signature(getattr(theirs, "forward", theirs)).parameters.values())
+        parameters = list(signature(getattr(theirs, "forward", theirs)).parameters.values())
         if isinstance(theirs, type):
             by_class[theirs] = _Switch(name, partial(apply, theirs), parameters[1:])
         elif inspect.unwrap(theirs) in backends._function_registries:

@@ -16,6 +16,7 @@ from torch import nn
 from seqbench.core.errors import BadInput
 from seqbench.core.names import choose, fold, validate
 from seqbench.core.sources import OURS
+from seqbench.core.user_code import signature
 from seqbench_baselines.config import BackboneConfig
 
 Builder = Callable[..., Any]
@@ -70,7 +71,7 @@ def _parameters(builder: Builder) -> list[Parameter]:
     """The builder's parameters, without `self` and those that a partial has bound by position."""
     inner, functions = unwrapped(builder), _functions(builder)
     bound = isinstance(inner, type) + (len(builder.args) if isinstance(builder, partial) else 0)
-    return list(inspect.signature(functions[0]).parameters.values())[bound:] if functions else []
+    return list(signature(functions[0]).parameters.values())[bound:] if functions else []
 
 
 def _width_parameter(parameters: list[Parameter]) -> Parameter:
@@ -135,7 +136,7 @@ def _read(builder: Builder) -> Arguments:
     takes_more = parameters[-1].kind is Parameter.VAR_KEYWORD
     child, reaches = functions[0], takes_more
     for constructor in functions[1:]:
-        inherited = list(inspect.signature(constructor).parameters.values())[1:]
+        inherited = list(signature(constructor).parameters.values())[1:]
         if not reaches or not inherited or inherited[0].kind is Parameter.VAR_POSITIONAL:
             break
         its_width = _width_parameter(inherited)

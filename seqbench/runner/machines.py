@@ -1,5 +1,6 @@
 """A set of runs in one folder: each trained at most once, side by side, and timed afterwards, one at a time."""
 
+import logging
 import math
 import re
 import time
@@ -15,7 +16,7 @@ from seqbench.core.devices import pick_device, total_memory, under_torchrun
 from seqbench.core.errors import BadInput, CheckFailed
 from seqbench.core.files import locked
 from seqbench.core.limits import machine_memory, usable_cores
-from seqbench.core.progress import progress
+from seqbench.core.progress import RUNS_LOG, progress
 from seqbench.layers.build import training_bytes
 from seqbench.records.result import Result, require_all_finished
 from seqbench.records.spec import RunSpec
@@ -115,12 +116,16 @@ class Runner:
         asked = {place.spec.id: key for key, place in places.items()}
         jobs = [Job(place.spec, place.folder, timed, pack(place.spec)) for place in places.values()]
         with progress(len(jobs), label, "run") as bar:
-            for job, outcome in self.pool.perform(takewhile(lambda _: time.monotonic() < self.deadline, jobs)):
+            outcomes = self.pool.perform(takewhile(lambda _: time.monotonic() < self.deadline, jobs))
+            for done, (job, outcome) in enumerate(outcomes, 1):
                 if isinstance(outcome, Crash):
                     crashes.append(f"{job.folder}: {outcome.text}")
                 else:
                     self.results[asked[job.spec.id]] = outcome
                 bar.update()
+                if bar.disable:
+                    status = "crashed" if isinstance(outcome, Crash) else outcome.status
+                    logging.getLogger(RUNS_LOG).info("%s %d/%d: %s %s", label, done, len(jobs), job.folder.name, status)
         if crashes:
             counts = f"{len(crashes)} of {len(jobs)} runs did not finish, and repeating the command tries them again"
             raise CheckFailed(f"{counts}. The first was in {crashes[0]}")

@@ -3,6 +3,8 @@
 import itertools
 import logging
 import math
+import time
+import timeit
 from bisect import bisect_right
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -13,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from seqbench.core import devices
-from seqbench.core.errors import Leak
+from seqbench.core.errors import Forbidden, Leak
 from seqbench.layers.build import build_model
 from seqbench.layers.check import require_no_leak
 from seqbench.records.ladder import area
@@ -91,6 +93,26 @@ class Course:
         ends = dict.fromkeys([self.main, min(self.trained + self.primers, key=lambda stage: stage.task.length)])
         cuts = [fit(stage.spec, stage.task, stage.source, self.device, ranks) for stage in ends]
         return Cut(max(cut.pieces for cut in cuts), any(cut.recompute for cut in cuts))
+
+    @torch.no_grad()
+    def require_time(self) -> None:
+        """Refuse rows so long that one would take ten minutes, if a trial on its start shows a quadratic cost."""
+
+        def timed(steps: int) -> float:
+            return min(
+                timeit.repeat(lambda: float(model(row[:, :steps]).sum()), timer=time.thread_time, number=1, repeat=3)
+            )
+
+        longest, seconds = max(self.stages, key=lambda stage: stage.task.length), 0.0
+        if (times := longest.task.length / _LONGEST_TRIAL) > 8:
+            with suppress(Exception):  # The checks say why a model cannot run.
+                model = build_model(self.spec.model, self.main.task).to(self.device)
+                row = longest.inputs(1, self.device)
+                if (trial := timed(_LONGEST_TRIAL)) > 8 * timed(_LONGEST_TRIAL // 4):
+                    seconds = trial * times**2
+        if seconds > 600:
+            cost = f"about {seconds / 60:,.0f} minutes for one row of {longest.task.length:,} steps on {self.device}"
+            raise Forbidden(f"{self.spec.model.name} would take {cost}: shorten the rows, or use a faster device")
 
     def batches(self, step: int, pieces: int, ranks: int, primer: Stage | None = None) -> list[Batch]:
         """The step's batch, in `pieces` parts for each rank. A primer's rows come after any that a rung will get."""

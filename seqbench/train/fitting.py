@@ -10,7 +10,6 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from torch.nn.modules.module import register_module_forward_hook
 
 from seqbench.core import devices
 from seqbench.core.limits import size_text
@@ -70,25 +69,18 @@ def step_bytes(
 ) -> float:
     """What training on so many rows adds to the memory in use, or infinity if that passes `limit`."""
     devices.release_memory(device)
-    devices.reset_peak_memory(device)
     before = devices.memory_in_use(device)
-    seen = [before]
-
-    def watch(*_: object) -> None:
-        """A CPU's process is killed rather than refused memory, so it has to stop by itself."""
-        seen.append(devices.memory_in_use(device))
-        if seen[-1] - before > limit:
-            raise MemoryError
 
     def work() -> int:
-        model, config = build_model(spec.model, task), spec.train.model_copy(update={"compile": False})
-        (batch,) = training_batches(task, *source("train", training_rows(spec, 0)[:rows]))
-        with register_module_forward_hook(watch):
+        with devices.watching_memory(device, before + limit) as peak:
+            model, config = build_model(spec.model, task), spec.train.model_copy(update={"compile": False})
+            (batch,) = training_batches(task, *source("train", training_rows(spec, 0)[:rows]))
             Learner(model, task, config, device, cut=Cut(1, recompute)).backward(batch.to(device))
-        return 3 * sum(p.nbytes for p in model.parameters())  # AdamW's two moments, and a second piece's gradients.
+        # AdamW's two moments, and a second piece's gradients.
+        return peak() - before + 3 * sum(p.nbytes for p in model.parameters())
 
     try:
-        return work() + max(devices.peak_memory(device), *seen) - before
+        return work()
     except (MemoryError, RuntimeError) as error:
         if not devices.is_out_of_memory(error):
             raise

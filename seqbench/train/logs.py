@@ -48,6 +48,7 @@ class Logs(ExitStack):
         self.spec, self.folder = spec, folder
         self.sinks = [Guarded("the callback", callback)] if callback else []
         self.summary: Callback | None = None
+        self.is_ok = False
 
     def begin(self, curves: Sequence[Point], names: Sequence[str] = LOGS) -> None:
         """Open those of the logs that the run asks for. A new one first gets the validations so far."""
@@ -71,6 +72,7 @@ class Logs(ExitStack):
             sink(event | dict.fromkeys(_FIGURES) | figures)
 
     def end(self, result: Result) -> None:
+        self.is_ok = result.status == "ok"
         if self.summary:
             scores = {f"test/{key}": value for key, value in result.metrics.items()}
             self.summary(scores | {"status": result.status, "parameters": result.model.parameter_count})
@@ -106,6 +108,6 @@ class Logs(ExitStack):
             reinit="create_new",
             settings=wandb.Settings(console="off", quiet=True, x_disable_stats=True),
         )
-        self.callback(Guarded("wandb", lambda _: run.finish()), {})
+        self.callback(Guarded("wandb", lambda _: run.finish(exit_code=0 if self.is_ok else 1)), {})
         self.summary = Guarded("wandb", run.summary.update)
         return lambda event: run.log(_figures(event), step=event["step"], commit=True)

@@ -54,6 +54,8 @@ def preflight(spec: RunSpec, device: torch.device, ranks: Ranks = ALONE, here: b
     with conditions(spec, device):
         try:
             course = Course(spec, device)
+            if here:
+                course.require_time()
             lengths = [stage.task.length for stage in course.tested if stage is not course.main and not stage.refusal]
             require_sound(spec, course.main.task, device, lengths)
             if config.decay_penalty:

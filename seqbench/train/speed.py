@@ -61,8 +61,10 @@ def _speed(task: Task, source: Source, learner: Learner, decoded_rows: int) -> S
     device, rows = learner.device, learner.config.batch_size
     pieces = training_batches(task, *source("train", np.arange(rows)), learner.cut.pieces)
     pieces = [piece.to(device) for piece in pieces]
-    devices.reset_peak_memory(device)
     learner.model.train()
+    with devices.watching_memory(device) as peak:
+        if not learner.config.compile:  # The watch's hook would be compiled too.
+            learner.train_step(pieces[:1], lr=0.0)
     training = _step_seconds(lambda: learner.train_step(pieces, lr=0.0), device)
     learner.model.eval()
     predicting = _step_seconds(lambda: [learner.predict(piece) for piece in pieces], device)
@@ -71,7 +73,7 @@ def _speed(task: Task, source: Source, learner: Learner, decoded_rows: int) -> S
         batch_size=rows,
         train_tokens_per_s=rows * task.length / training,
         eval_tokens_per_s=rows * task.length / predicting,
-        peak_memory_bytes=devices.peak_memory(device),
+        peak_memory_bytes=peak(),
         **_decoding(task, source, learner, decoded_rows),
     )
 

@@ -457,9 +457,11 @@ assert torch.allclose(head_norm(x), head_norm(x.double()).float(), rtol=1.3e-6, 
 
 
 def test_compiling_for_the_plainest_cpu_is_right_announced_and_cached(tmp_path):
-    """This also takes the branch for CPUs without AVX-512's masks."""
+    """This also takes the branch for CPUs without AVX-512's masks. A cache that was cut short is made again."""
     env = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
-    for notices in (1, 0):
+    for cut, size, notices in (("none", 0, 1), ("*.nbc", 100, 1), ("*.nbi", 0, 1), ("none", 0, 0)):
+        for path in tmp_path.rglob(cut):
+            os.truncate(path, size)
         command = [sys.executable, "-c", ELSEWHERE]
         done = subprocess.run(command, env=env, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr

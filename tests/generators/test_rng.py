@@ -75,7 +75,7 @@ def test_shuffled_is_a_permutation(size):
     assert size < 100 or abs(np.corrcoef(order, np.arange(size))[0, 1]) < 0.4
 
 
-def test_the_cache_follows_a_callee_and_may_be_unwritable(tmp_path):
+def test_the_cache_follows_a_callee_and_may_be_unwritable_or_cut(tmp_path):
     package = shutil.copytree(Path(seqbench_generators.__file__).parent, tmp_path / "seqbench_generators")
     script = (
         "from seqbench_generators.tasks.compression import Compression;"
@@ -90,5 +90,9 @@ def test_the_cache_follows_a_callee_and_may_be_unwritable(tmp_path):
     before = row(tmp_path / "cache")
     assert list((tmp_path / "cache").rglob("*.nbc"))
     assert row(tmp_path / "a-file" / "cache") == before
+    for pattern, size in (("*.nbc", 100), ("*.nbi", 0)):
+        for path in (tmp_path / "cache").rglob(pattern):
+            os.truncate(path, size)
+        assert row(tmp_path / "cache") == before
     (package / "rng.py").write_text((package / "rng.py").read_text().replace("np.uint64(n),", "np.uint64(1),"))
     assert row(tmp_path / "cache") == b"[[ 0  0  0  0  0  0  0  0 98]]\n"

@@ -21,10 +21,10 @@ def test_on_a_card_the_pieces_stay_within_the_budget(model):
     spec = resolve(model, task, {"train.batch_size": 64, "train.memory_gb": BUDGET_GB}, 0, device)
     cut = fit(spec, task, task.take, device)
     assert cut.pieces > 1
-    devices.reset_peak_memory(device)
+    torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     learner = Learner(build_model(spec.model, task), task, spec.train, device, cut=cut)
     for step in range(2):
         pieces = training_batches(task, *task.take("train", training_rows(spec, step)), cut.pieces)
         assert learner.train_step([piece.to(device) for piece in pieces], 1e-4).isfinite()
-    assert devices.peak_memory(device) - before <= 1e9 * BUDGET_GB / SHARE
+    assert torch.cuda.max_memory_allocated() - before <= 1e9 * BUDGET_GB / SHARE

@@ -87,6 +87,25 @@ def test_a_notebook_s_class_is_known_by_its_code_and_the_variables_that_it_reads
     assert builder_code(cell(method="logcumsumexp").Mine) != first
 
 
+def test_a_class_inside_a_function_does_not_count_by_its_line(cell):
+    source = "def make(width):\n    class Inner(Mine):\n        pass\n    return Inner(width)"
+    codes = []
+    for above in ("", "# A comment.\n"):
+        exec(above + source, vars(main := cell()))
+        codes.append(builder_code(main.make))
+    assert codes[0] == codes[1]
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are evaluated at once")
+def test_an_annotation_may_name_what_only_a_type_checker_imports(cell, layer_file):
+    methods = "def forward(self, x: Gone):\n    return x\ndef state_size(self, length: Gone):\n    return 24"
+    result = seqbench.evaluate(layer_file(methods, signature="width: Gone"), "cumsum", SMALL)
+    assert (result.status, result.ess.tss) == ("ok", 3)
+    exec("def make(width: Gone):\n    return Mine(width)", vars(main := cell()))
+    (swept,) = seqbench.evaluate(sweep={"models": [main.make], "tasks": ["cumsum"]}, settings=SMALL, out="s", workers=1)
+    assert swept.status == "ok"
+
+
 def test_a_script_s_values_are_read_at_each_call_but_for_its_own_counters_and_logs(cell):
     main = cell()
     main.__file__ = "script.py"

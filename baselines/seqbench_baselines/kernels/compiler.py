@@ -3,8 +3,10 @@
 import hashlib
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import numba
@@ -52,7 +54,11 @@ def compiled(kernel: Callable[..., Any], kinds: tuple[int | type, ...]) -> Any:
     kernel.__qualname__ = f"{kernel.__name__}_{_source_hash()}"
     with event.install_listener("numba:compile", _Notice()):
         try:
-            return numba.njit(nogil=True, cache=True, **_OPTIONS)(kernel).compile(signature)
+            cached = numba.njit(nogil=True, cache=True, **_OPTIONS)(kernel)
+            with suppress(EOFError, UnpicklingError):
+                return cached.compile(signature)
+            cached.recompile()  # This empties the cache, of which a crash has cut a file short.
+            return cached.compile(signature)
         except (RuntimeError, OSError):  # No folder is writable, or the disk is full.
             return numba.njit(nogil=True, **_OPTIONS)(kernel).compile(signature)
 

@@ -1,10 +1,10 @@
 import copy
 import csv
+import html
 import shutil
 from pathlib import Path
 
 import pytest
-from markupsafe import escape
 
 from seqbench.leaderboard.board import boards
 from seqbench.leaderboard.site import write_site
@@ -52,7 +52,7 @@ def test_superseded_boards_have_a_page_that_says_what_was_wrong(cli):
     assert 0 < now.index('id="ladder-v2"') < now.index('id="classic-v1"')
     for name in ("ladder-v1", "mini-v1"):
         assert (f'id="{name}"' in now, f'id="{name}"' in earlier) == (False, True)
-        assert str(escape(load_suite(name).note)) in earlier
+        assert load_suite(name).note in html.unescape(earlier)
 
 
 def test_somebody_s_own_page_is_not_replaced(board):

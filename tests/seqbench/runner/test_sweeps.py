@@ -1,6 +1,7 @@
 import codecs
 import json
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -68,6 +69,9 @@ def test_a_list_of_lengths_is_one_value(cli, inline):
         ('models = ["lara"]\ntasks = ["mqar"]', "every combination is forbidden"),
         (f'models = ["gla"]\ntasks = ["mqar"]\nseeds = {list(range(10_001))}', "the limit is 10,000"),
         ("models = [gla]", "not valid TOML"),
+        (f"seeds = {'[' * 1000}{']' * 1000}", "not valid TOML"),
+        (f"seeds = [{'9' * 5000}]", "not valid TOML"),
+        ("#" * 10**6 + "\n", "may have 1 MB"),
     ],
     ids=lambda value: value[:30],
 )
@@ -75,6 +79,12 @@ def test_a_bad_grid_is_refused_before_any_work(cli, text, message):
     code, _, err = sweep(cli, text, "--out", "s")
     assert (code, os.listdir()) == (2, ["grid.toml"])
     assert message in err
+
+
+def test_without_a_terminal_each_finished_run_gets_a_line(cli, inline, caplog):
+    assert sweep(cli, 'models = ["none"]\ntasks = ["cumsum"]\nseeds = [0, 1]', "--out", "s", *sets(*TINY)).code == 0
+    lines = [line for line in caplog.messages if line.startswith("runs ")]
+    assert [re.sub("-[0-9a-f]{10}", "", line) for line in lines] == [f"runs {n}/2: none-cumsum ok" for n in (1, 2)]
 
 
 def test_a_worker_that_raises_exits_or_is_killed_stops_no_other_and_is_tried_again(cli, layer_file, request):

@@ -1,5 +1,6 @@
 import json
 import os
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 import seqbench
+from seqbench.core.errors import Forbidden
 from seqbench.layers.resolve import resolve
 from seqbench.records.ladder import area, reach
 from seqbench.records.probe import same_model
@@ -290,3 +292,14 @@ def test_show_and_list(cli):
     assert cli("show", "recall").out.startswith("recall/mini")
     assert cli("show", "--ladder", "select", "--out", "select.png").code == 0
     assert [cli("show", *words).code for words in ([], ["mqar", "--ladder", "recall"])] == [2, 2]
+
+
+@pytest.mark.parametrize(("power", "message"), [(2, "about 24,835 minutes for one row of 1,000,000 steps"), (1, None)])
+def test_a_rung_that_a_quadratic_layer_would_never_finish_is_refused(power, message, layer_file, tmp_path, monkeypatch):
+    (tmp_path / "long.toml").write_text(LADDER + "longer = [1_000_000]\n")
+    monkeypatch.setattr(torch, "clock", 0.0, raising=False)
+    monkeypatch.setattr("time.thread_time", lambda: torch.clock)
+    model = layer_file(f"def forward(self, x):\n    torch.clock += 100 * (x.shape[1] / 8192) ** {power}\n    return x")
+    course = Course(resolve(model, load_ladder(str(tmp_path / "long.toml")), {"model.layers": 1}, 0, CPU), CPU)
+    with pytest.raises(Forbidden, match=message) if message else nullcontext():
+        course.require_time()

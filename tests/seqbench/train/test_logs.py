@@ -1,4 +1,6 @@
+from contextlib import nullcontext
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -81,3 +83,13 @@ def test_weights_and_biases_offline(monkeypatch, caplog):
     for text in ("test/r2", *(repr(point.validation)[:12] for point in result.curves)):
         assert text.encode() in log.read_bytes()
     assert "goes on without it" not in caplog.text
+
+
+@pytest.mark.parametrize("crashes", [False, True])
+def test_weights_and_biases_is_told_of_a_crash(crashes, monkeypatch):
+    monkeypatch.setattr("wandb.init", init := MagicMock())
+    if crashes:
+        monkeypatch.setattr("seqbench.train.course.Course.test", MagicMock(side_effect=KeyError))
+    with pytest.raises(KeyError) if crashes else nullcontext():
+        seqbench.evaluate("none", "cumsum", SMALL | {"train.wandb": True}, out="run")
+    init.return_value.finish.assert_called_once_with(exit_code=int(crashes))
