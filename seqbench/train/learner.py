@@ -46,7 +46,7 @@ class Learner:
         self.loss = task.scoring.loss
         # A user's mixer may have parameters that its forward pass skips.
         self.ddp = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True) if ranks > 1 else None
-        compiled: Callable[..., Any] = torch.compile if config.compile else lambda module: module
+        compiled: Callable[..., Any] = _compiled if config.compile else lambda module: module
         self.training_forward, self.forward = compiled(self.ddp or model), compiled(model)
 
     def train_step(self, pieces: list[Batch], lr: float | Tensor) -> Tensor:
@@ -103,6 +103,17 @@ class Learner:
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, torch.bfloat16) if self.config.precision == "bf16" else nullcontext()
+
+
+def _compiled(model: nn.Module) -> Callable[[Tensor, Tensor], Any]:
+    """Each shape of input gets its own code, as torch's code for any length can keep the first length's strides."""
+    compiled = torch.compile(model, dynamic=False)
+
+    def forward(inputs: Tensor, scored: Tensor) -> Any:
+        torch._dynamo.maybe_mark_dynamic(scored, 0)
+        return compiled(inputs, scored)
+
+    return forward
 
 
 def _recompute_blocks(module: nn.Module) -> None:

@@ -13,6 +13,7 @@ from seqbench.records.result import Result
 from seqbench.runner import machines, workers
 from seqbench.runner.workers import Crash, Job, LocalPool
 from seqbench.train import conditions
+from seqbench.train.learner import _compiled
 from tests.gpu.published import spec_of
 
 
@@ -98,10 +99,27 @@ def test_each_run_is_compiled_afresh_or_its_result_says_that_it_was_not(monkeypa
     """Together the three runs need more variants than either may have."""
     graphs, real = [], torch.compile
     monkeypatch.setattr(conditions, "_VARIANTS", variants)
-    monkeypatch.setattr(torch, "compile", lambda model: real(model, backend=lambda g, _: graphs.append(g) or g))
+    monkeypatch.setattr(
+        torch, "compile", lambda model, **kw: real(model, **kw, backend=lambda g, _: graphs.append(g) or g)
+    )
     settings = {"model.layers": 1, "model.mlp_ratio": 0, "model.short_conv": 0, "train.compile": True}
     settings |= {"train.steps": 1, "train.evaluations": 1, "train.validation_rows": 32, "train.test_rows": 32}
     for width in (4, 6, 8)[: variants - 1 or 1]:
         graphs.clear()
         result = evaluate("none", "cumsum", settings | {"model.width": width, "train.ess_budget": 0}, device="cpu")
         assert (result.paths[-1], len(graphs)) == (path, min(2, variants))
+
+
+def test_each_length_is_compiled_apart_but_not_each_number_of_targets(monkeypatch):
+    shapes, real = [], torch.compile
+
+    def backend(graph, inputs):
+        shapes.append(sum(isinstance(each, torch.SymInt) for each in inputs))
+        return graph
+
+    monkeypatch.setattr(torch, "compile", lambda model, **options: real(model, **options, backend=backend))
+    torch.compiler.reset()
+    forward = _compiled(lambda inputs, scored: inputs[scored])
+    for length, targets in ((8, 3), (8, 5), (16, 5), (32, 7)):
+        assert forward(torch.arange(length), torch.arange(targets)).tolist() == list(range(targets))
+    assert shapes == [1, 1, 1]
