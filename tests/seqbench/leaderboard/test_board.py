@@ -21,7 +21,7 @@ from seqbench.report.table import Model, Score, Seed, Task
 def test_the_board_the_site_a_comparison_and_a_verdict_give_one_answer(cli):
     board = boards(list(shipped_entries("ladder-v1").values()))[0]
     write_site([board], Path("site"), overwrite=False)
-    pairs = json.loads(unescape(re.search("data-pairs='(.*?)'", Path("site/index.html").read_text("utf-8"))[1]))
+    pairs = json.loads(unescape(re.search("data-pairs='(.*?)'", Path("site/superseded.html").read_text("utf-8"))[1]))
     names, every = [row.name for row in board.rows], [score for row in board.rows for score in row.scores.values()]
     lines = {
         "overall" if line[0] == "score" else line[0]: at

@@ -130,6 +130,7 @@ def test_the_ladders_lead_and_any_two_entries_are_compared(cli, page):
     assert cli("leaderboard", "build", "--out", "site").code == 0
     page.goto(Path("site/index.html").resolve().as_uri())
     assert page.locator("h2").all_inner_texts()[:2] == ["ladder-v2", "frontier-v2"]
+    page.click("a[href='superseded.html']")
     ladders, entries = page.locator("#ladder-v1"), shipped_entries("ladder-v1")
     for which, name in (("first", "dlr"), ("second", "attention")):
         ladders.locator(f"select.{which}").select_option(name)
@@ -153,7 +154,7 @@ def board_with(suite, change):
     (found,) = (each for each in boards([entries["gla"], entries["dlr"]]) if each.rows)
     write_site([found], Path("site"), overwrite=False)
     rows = csv.DictReader(Path(f"site/{suite}.csv").read_text(encoding="utf-8").splitlines())
-    return found, next(row for row in rows if row["entry"] == "gla"), Path("site/index.html").read_text("utf-8")
+    return found, next(row for row in rows if row["entry"] == "gla"), Path("site/superseded.html").read_text("utf-8")
 
 
 @pytest.mark.parametrize(("suite", "dots"), [("ladder-v1", 0), ("frontier-v1", 2)])
