@@ -2,11 +2,12 @@
 
 import inspect
 import logging
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 from pkgutil import resolve_name
-from types import CodeType, FunctionType
+from types import BuiltinMethodType, CodeType, FunctionType
 from typing import Any, Literal, NamedTuple, NoReturn, TypeVar
 
 import torch
@@ -176,7 +177,8 @@ def swaps() -> list[tuple[Any, CodeType, CodeType]]:
     from fla import backends
 
     ours = type("Seqbench", (backends.BaseBackend,), {"backend_type": "seqbench", "priority": -1})
-    apply = _copy(every_apply := vars(torch.autograd.Function)["apply"].__func__)
+    own = vars(torch.autograd.Function)["apply"]  # From torch 2.14 it is in C, and so has no code to swap.
+    apply = _copy(every_apply := getattr(own, "__func__", lambda cls, *a, **k: own(cls, *a, **k)))
     by_class: dict[type, _Switch] = {}
     found = [
         _swap(every_apply, lambda cls, *a, **k: by_class[cls](*a, **k) if cls in by_class else apply(cls, *a, **k)),
@@ -190,12 +192,18 @@ def swaps() -> list[tuple[Any, CodeType, CodeType]]:
         parameters = list(signature(getattr(theirs, "forward", theirs)).parameters.values())
         if isinstance(theirs, type):
             by_class[theirs] = _Switch(name, partial(apply, theirs), parameters[1:])
+            theirs.apply = classmethod(every_apply)  # type: ignore[attr-defined]
         elif inspect.unwrap(theirs) in backends._function_registries:
             switch = _Switch(name, theirs, parameters)
             verifier = partial(lambda switch, *a, **k: (switch.is_answered(*a, **k), "not in seqbench"), switch)
             backends.register(theirs, backend=ours, verifier=verifier)(switch.answered)
         else:
             found.append(_swap(theirs, _Switch(name, _copy(theirs), parameters)))
+    spaces = [getattr(module, "__dict__", {}) for module in list(sys.modules.values())]
+    for space in (resolve_name("fla.modules.activations:ACT2FN"), *spaces):  # As after `swish = SwishFunction.apply`.
+        for key, value in list(space.items()):
+            if type(value) is BuiltinMethodType and value.__name__ == "apply" and value.__self__ in list(by_class):
+                space[key] = value.__self__.apply  # type: ignore[attr-defined]
     return found
 
 

@@ -66,7 +66,11 @@ class _ByValue(cloudpickle.Pickler):  # type: ignore[misc]
                 return _cached, (value.__wrapped__, value.cache_parameters())
             if callable(value) and type(value) not in self.dispatch_table and isinstance(value.__reduce_ex__(4), str):
                 raise pickle.PicklingError(f"{value!r} is pickled only by its name")
-        return super().reducer_override(value)
+        try:
+            return super().reducer_override(value)
+        except NameError:  # On Python 3.14, an annotation may name what only a type checker imports.
+            value.__annotations__ = {}
+            return super().reducer_override(value)
 
 
 def pack(spec: RunSpec) -> bytes | None:

@@ -194,7 +194,7 @@ def test_fla_and_torch_are_as_they_were_when_the_layer_returns(ending):
         layer(x)
         raise StopIteration
     assert before == [function.__code__ for function, _, _ in answers.swaps()]
-    assert all("seqbench" not in code.co_filename for code in before)
+    assert all(code.co_filename != f"<{answers.__name__}>" for code in before)
     ops = sys.modules["fla.ops"]
     for call in (lambda: ops.chunk_gla(q, q, q, q), lambda: ops.chunk_gated_delta_rule(q, q, q, q[..., 0], q[..., 0])):
         with pytest.raises(RuntimeError, match=r"Triton is not installed|active drivers"):

@@ -99,8 +99,8 @@ def test_a_class_inside_a_function_does_not_count_by_its_line(cell):
 @pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are evaluated at once")
 def test_an_annotation_may_name_what_only_a_type_checker_imports(cell, layer_file):
     methods = "def forward(self, x: Gone):\n    return x\ndef state_size(self, length: Gone):\n    return 24"
-    result = seqbench.evaluate(layer_file(methods, signature="width: Gone"), "cumsum", SMALL)
-    assert (result.status, result.ess.tss) == ("ok", 3)
+    result = seqbench.evaluate(layer_file(methods, signature="width: Gone"), "cumsum", SMALL, out="run")
+    assert (result.status, set(json.loads(Path("run/run.json").read_bytes())["declared"])) == ("ok", {24})
     exec("def make(width: Gone):\n    return Mine(width)", vars(main := cell()))
     (swept,) = seqbench.evaluate(sweep={"models": [main.make], "tasks": ["cumsum"]}, settings=SMALL, out="s", workers=1)
     assert swept.status == "ok"
