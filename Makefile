@@ -21,9 +21,10 @@ test: $(READY)
 
 # The tests and a first verdict in a new environment, with the latest releases or with the stated minimums.
 # Give `newest` the latest Python that torch supports, as in `make newest PYTHON=python3.14`.
+oldest: PINS = sed -n '/^dependencies/,/^dev/p' pyproject.toml | grep -oE '[a-z0-9_]+>=[0-9.]+' | tr '>' '='
 newest oldest:
 	$(PYTHON) -m venv --clear .venv/$@
-	$(if $(filter oldest,$@),sed -n '/^dependencies/,/^dev/p' pyproject.toml | grep -oE '[a-z0-9_]+>=[0-9.]+' | tr '>' '=',true) >.venv/$@/pins.txt
+	$(or $(PINS),true) >.venv/$@/pins.txt
 	.venv/$@/bin/pip install --no-compile --constraint .venv/$@/pins.txt --editable '.[dev,fla,lm,slurm,tensorboard,wandb]'
 	.venv/$@/bin/pip install --no-deps mambapy
 	.venv/$@/bin/pytest -n auto --maxprocesses 8 --dist worksteal
