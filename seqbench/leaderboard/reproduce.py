@@ -47,7 +47,7 @@ def _rerun(entry: Entry, suite: Suite, by: str, out: Path, machines: Machines) -
     code = f"{model.fla_layer or ', '.join(files)}, with your rights" if files else "only seqbench's own baselines"
     print(f"This will execute the entry's code: {code}.", file=sys.stderr, flush=True)
     source = out.resolve() / f"{SOURCE}-{entry.content_hash[:10]}"
-    for file in model.files:
+    for file in () if model.fla_layer else model.files:  # The package ships no entry's files.
         with atomic(source / file) as temporary:
             shutil.copyfile(entry.folder / SOURCE / file, temporary)
 

@@ -2,9 +2,11 @@ import csv
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
+from seqbench.core.errors import BadInput
 from seqbench.leaderboard.retime import retime
 from seqbench.records.shipped import shipped_entries
 from tests.seqbench.leaderboard.conftest import ENTRIES, REAL, clone, editing, ship
@@ -72,6 +74,15 @@ def test_an_entry_of_fla_s_ships_only_if_its_whole_source_is_the_import(tmp_path
         submission["model"]["files"] = {"layer.py": "0" * 64}
     monkeypatch.setattr("seqbench.records.shipped.FOLDER", tmp_path)
     assert shipped_entries("ladder-v2") == {}
+
+
+def test_an_entry_of_fla_s_is_rerun_by_its_name_without_its_file(cli, tmp_path, monkeypatch):
+    folder, without = tmp_path / "shipped/ladder-v2/fla-hgrn2", shutil.ignore_patterns("source")
+    shutil.copytree(REAL / "submissions/ladder-v2/fla-hgrn2", folder, ignore=without)
+    monkeypatch.setattr("seqbench.records.shipped.FOLDER", tmp_path / "shipped")
+    monkeypatch.setattr("seqbench.leaderboard.reproduce.plan_suite", plan := Mock(side_effect=BadInput("planned")))
+    assert "planned" in cli("leaderboard", "reproduce", "fla-hgrn2", "--by", "The Tests").err
+    assert plan.call_args.args[1] == "fla.layers:HGRN2Attention"
 
 
 def test_retiming_changes_the_speeds_alone_and_nothing_on_a_busy_machine(shipped, monkeypatch):
