@@ -35,6 +35,7 @@ OTHERS = {
 def _on_a_card(monkeypatch):
     """A trial needs values, so this one only asks what the real one would learn on an H100 with Triton 3.6."""
     monkeypatch.setattr(fla, "_on_card", lambda _: True)
+    monkeypatch.setattr(fla, "_SMALL", 0)
     monkeypatch.setattr(fla, "works", lambda kernel, *_: kernel != fla.SIMPLE_GLA)
     LAUNCHES.found.clear()
 

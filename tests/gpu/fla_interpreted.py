@@ -20,6 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Triton is not supported", "ignor
 @pytest.fixture(autouse=True)
 def _on_a_card(monkeypatch, tmp_path):
     monkeypatch.setattr(fla, "_on_card", lambda _: True)
+    monkeypatch.setattr(fla, "_SMALL", 0)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
 
 
