@@ -74,20 +74,25 @@ def import_(
     context: typer.Context,
     source: Annotated[Path, typer.Argument(metavar="SOURCE", help="A file, or a folder of them.")],
     out: options.OutFolder,
-    inputs: Annotated[str | None, option("--inputs", "COLUMN", "Or several, as in 'pixel*'.")] = None,
-    targets: Annotated[str | None, option("--targets", "COLUMN", "Or next, for the next token.")] = None,
+    inputs: Annotated[
+        str | None, option("--inputs", "COLUMN", "A name or position, or several: 'pixel*', 2-7.")
+    ] = None,
+    targets: Annotated[str | None, option("--targets", "COLUMN", "A name, a position, or next.")] = None,
     read: Annotated[str | None, option("--read", "KIND", "The inputs are tokens, numbers, words or bytes.")] = None,
     predict: Annotated[
         str | None, option("--predict", "KIND", "row-label, step-labels, row-numbers, step-numbers or next.")
     ] = None,
     tokenizer: Annotated[str | None, option("--tokenizer", "NAME", "A Hub model, or a tokenizer.json.")] = None,
     drop: Annotated[list[str] | None, option("--drop", "WORD", "Leave this word out. Repeatable.")] = None,
+    padding: Annotated[str | None, option("--padding", "VALUE", "What rows are padded with; nan; or none.")] = None,
     length: Annotated[int | None, _number("--length", "Steps in a row. For a text, 256 by default.", 2**22)] = None,
     cut: Annotated[bool, typer.Option("--cut", help="Keep the start of a row that is longer than --length.")] = False,
     bidirectional: Annotated[bool, typer.Option("--bidirectional", help="A step may see later ones.")] = False,
     ngram: Annotated[int | None, _number("--ngram", "Of repeats: 8 for bytes, otherwise 2.", 64)] = None,
-    format: Annotated[str | None, option("--format", "FORMAT", "arrow, parquet, jsonl, json, csv, tsv, text.")] = None,
+    format: Annotated[str | None, option("--format", "FORMAT", "If not the ending's: csv, jsonl, text, say.")] = None,
     encoding: Annotated[str | None, option("--encoding", "NAME", "If not UTF-8: cp1252 or utf-16, say.")] = None,
+    separator: Annotated[str | None, option("--separator", "SIGN", "Between a table's cells; \\t is a tab.")] = None,
+    header: Annotated[int | None, typer.Option(min=0, metavar="LINE", help="With the columns' names, or 0.")] = None,
     no_quoting: Annotated[bool, typer.Option("--no-quoting", help="A quote in a table is plain text.")] = False,
     validation: Annotated[int | None, _number("--validation", "Rows to hold out, if the source has none.")] = None,
     test: Annotated[int | None, _number("--test", "Rows to hold out, if the source has none.")] = None,
@@ -98,11 +103,11 @@ def import_(
 ) -> None:
     """Make a dataset folder from your own tokens, numbers or text."""
     from seqbench.data.importing.importer import import_dataset
-    from seqbench.data.importing.rows import Options
+    from seqbench.data.importing.sources import Options
 
     given = Options(**{flag: context.params[flag] for flag in Options._fields})
     manifest, lines = import_dataset(source, out, given, overwrite)
-    emit(Table(["", ""], lines).text())
+    emit(Table(["", ""], list(lines.items())).text())
     _emit_each({out: manifest})
 
 

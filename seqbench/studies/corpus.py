@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from seqbench.core.errors import BadInput
 from seqbench.core.files import read_text
 from seqbench.data.importing.importer import import_dataset
-from seqbench.data.importing.rows import Options
+from seqbench.data.importing.sources import Options
 from seqbench_generators.rng import Array
 
 LEAST_BYTES, MOST_BYTES = 200_000, 2**28

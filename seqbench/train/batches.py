@@ -23,7 +23,7 @@ Source = Callable[[str, Array], tuple[Array, Array]]
 """(split, row indices) to (inputs, targets)."""
 
 Item = TypeVar("Item")
-_MEASURED_TOKENS = 2**16
+_MEASURED_TOKENS, _MEDIAN_ROWS = 2**16, 64
 
 
 class Batch(NamedTuple):
@@ -119,10 +119,24 @@ def training_batches(task: Task, inputs: Array, targets: Array, pieces: int = 1)
     return make_batches(task, inputs, targets, pieces)
 
 
-def ess_inputs(spec: RunSpec, task: Task, source: Source, samples: int) -> Tensor:
-    """The first validation rows, and fewer of them if they are long."""
+def real_lengths(task: Task, inputs: Array) -> Array:
+    """Each row's steps, without its padding."""
+    if not task.padded:
+        return np.full(len(inputs), task.length)
+    return np.asarray((inputs != task.tokens - 1 if task.tokens else inputs[..., -1] != 0).sum(1).clip(1))
+
+
+def ess_inputs(spec: RunSpec, task: Task, source: Source, samples: int, padded: bool = False) -> Tensor:
+    """The first validation rows, and fewer of them if they are long.
+
+    Unless they may be `padded`, they are the first that reach the median length, and are cut there.
+    """
     count = min(samples, spec.train.validation_rows or samples, max(1, _MEASURED_TOKENS // task.length))
-    return model_inputs(task, source("validation", np.arange(count))[0])
+    if padded or not task.padded:
+        return model_inputs(task, source("validation", np.arange(count))[0])
+    rows = source("validation", np.arange(min(spec.train.validation_rows or 1, _MEDIAN_ROWS)))[0]
+    steps = int(np.median(lengths := real_lengths(task, rows)))
+    return model_inputs(task, rows[lengths >= steps][:count])[:, :steps]
 
 
 def prefetched(make: Callable[[int], Item], steps: Iterable[int]) -> Iterator[Item]:

@@ -49,8 +49,8 @@ class Stage:
         task = self.task.at_length(length)
         return replace(self, task=task, source=task.take)
 
-    def inputs(self, samples: int, device: torch.device) -> Tensor:
-        return ess_inputs(self.spec, self.task, self.source, samples).to(device)
+    def inputs(self, samples: int, device: torch.device, padded: bool = False) -> Tensor:
+        return ess_inputs(self.spec, self.task, self.source, samples, padded).to(device)
 
     def rows(self, split: str) -> int:
         return int(getattr(self.spec.train, f"{split}_rows") or getattr(self.task.rows, split))
@@ -63,7 +63,7 @@ class Stage:
         return RungResult(**about, length=self.task.length, floor=self.task.floor(), **found)
 
     def require_causal(self, learner: Learner, brief: bool = False) -> None:
-        inputs = self.inputs(min(8, learner.eval_rows), learner.device)
+        inputs = self.inputs(min(8, learner.eval_rows), learner.device, padded=True)
         require_no_leak(self.spec, self.task, learner.model, inputs, brief)
 
 
@@ -107,7 +107,7 @@ class Course:
         if (times := longest.task.length / _LONGEST_TRIAL) > 8:
             with suppress(Exception):  # The checks say why a model cannot run.
                 model = build_model(self.spec.model, self.main.task).to(self.device)
-                row = longest.inputs(1, self.device)
+                row = longest.inputs(1, self.device, padded=True)
                 if (trial := timed(_LONGEST_TRIAL)) > 8 * timed(_LONGEST_TRIAL // 4):
                     seconds = trial * times**2
         if seconds > 600:

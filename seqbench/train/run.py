@@ -194,7 +194,7 @@ def _train_and_score(
 def _paths(course: Course, learner: Learner, progress: Progress) -> list[str]:
     paths: list[str] = []
     with learner.autocast(), noting_paths(paths):
-        paths += fast_paths(learner.model, course.main.inputs(1, learner.device), learner.config.compile)
+        paths += fast_paths(learner.model, course.main.inputs(1, learner.device, True), learner.config.compile)
     paths += ["recomputed"] if learner.cut.recompute else []
     paths += ["cuda-graph"] if progress.captured else []
     return [*paths, compiled_path()] if learner.config.compile else paths

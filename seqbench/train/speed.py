@@ -17,7 +17,7 @@ from seqbench.layers.build import build_model
 from seqbench.layers.decoding import Decoder, bytes_in
 from seqbench.records.provenance import versions
 from seqbench.records.result import MEASURING_FAILED, Speed, Throughput
-from seqbench.train.batches import Source, any_rows, model_inputs, training_batches
+from seqbench.train.batches import Source, any_rows, model_inputs, real_lengths, training_batches
 from seqbench.train.course import Stage
 from seqbench.train.fitting import fit
 from seqbench.train.learner import Learner
@@ -46,10 +46,11 @@ def measure_throughput(stage: Stage, learner: Learner, lengths: Sequence[int], f
             cut = fit(other, task, task.take, device)
             new = Learner(build_model(other.model, task), task, other.train, device, cut=cut)
             by_length.append(_speed(task, task.take, new, decoded_rows))
+    tokens = real_lengths(stage.task, any_rows(spec, stage.task)("train", np.arange(speed.batch_size))[0]).sum()
     busy_cores = (_others_cpu_seconds() - others) / (time.perf_counter() - started)
     return Throughput(
         **dict(speed),
-        compile_seconds=max(0.0, first_step_seconds - speed.batch_size * speed.length / speed.train_tokens_per_s),
+        compile_seconds=max(0.0, first_step_seconds - int(tokens) / speed.train_tokens_per_s),
         alone=busy_cores < max(_OTHERS_CORES, (psutil.cpu_count() or 1) / 10),
         hardware=devices.describe_hardware(device),
         by_length=by_length,
@@ -59,8 +60,9 @@ def measure_throughput(stage: Stage, learner: Learner, lengths: Sequence[int], f
 
 def _speed(task: Task, source: Source, learner: Learner, decoded_rows: int) -> Speed:
     device, rows = learner.device, learner.config.batch_size
-    pieces = training_batches(task, *source("train", np.arange(rows)), learner.cut.pieces)
-    pieces = [piece.to(device) for piece in pieces]
+    inputs, targets = source("train", np.arange(rows))
+    pieces = [piece.to(device) for piece in training_batches(task, inputs, targets, learner.cut.pieces)]
+    tokens = int(real_lengths(task, inputs).sum())
     learner.model.train()
     with devices.watching_memory(device) as peak:
         if not learner.config.compile:  # The watch's hook would be compiled too.
@@ -71,8 +73,8 @@ def _speed(task: Task, source: Source, learner: Learner, decoded_rows: int) -> S
     return Speed(
         length=task.length,
         batch_size=rows,
-        train_tokens_per_s=rows * task.length / training,
-        eval_tokens_per_s=rows * task.length / predicting,
+        train_tokens_per_s=tokens / training,
+        eval_tokens_per_s=tokens / predicting,
         peak_memory_bytes=peak(),
         **_decoding(task, source, learner, decoded_rows),
     )

@@ -1,1 +1,1 @@
-"""`seqbench import`: files → records → rows of numbers → a spool on disk → a dataset folder."""
+"""`seqbench import`: files → tables → chosen columns → a survey of them → rows of numbers in a spool → a folder."""

@@ -50,7 +50,7 @@ def lay_out_long_range_arena():
         place(f"{home}/imgs/0/sample_{i}.png").write_bytes(png(i) if i else b"")
     for split in ("train", "eval", "test"):
         with place(f"lra_release/tsv_data/new_aan_pairs.{split}.tsv").open("w", newline="") as file:
-            csv.writer(file, delimiter="\t").writerows([f"{i}.0", "A", "B", b"it's\n", b"x" * 5000] for i in range(2))
+            csv.writer(file, delimiter="\t").writerows([f"{i}.0", "A", "B", b"it's\n", b"xy" * 2500] for i in range(2))
 
 
 def lay_out_speech_and_books():

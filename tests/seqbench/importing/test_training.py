@@ -119,7 +119,7 @@ def test_a_sweep_over_folders(cli, imported, inline):
 
 
 def test_every_byte_of_a_text_is_predicted_once(imported, monkeypatch):
-    monkeypatch.setattr("seqbench.data.importing.reading._TEXT_BYTES", 100)
+    monkeypatch.setattr("seqbench.data.importing.tables._TEXT_BYTES", 100)
     Path("texts").mkdir()
     for name in ("train-1", "train-2", "val", "test"):
         Path(f"texts/{name}.txt").write_bytes((name + TEXT).replace("\n", "\r\n").encode("utf-8-sig"))
@@ -177,7 +177,7 @@ def test_a_tokenizer_neither_cuts_nor_pads(imported):
     found = imported("texts", "--tokenizer", ".", "--targets", "next")
     targets = found.rows("test")[1]
     assert (targets[targets != -100].tolist(), found.folder.task.tokens) == (wanted, 281)
-    assert "3 empty rows" in found.err
+    assert "line 2: an empty row is passed over (3 in all)" in found.err
 
 
 def test_the_floor_is_never_under_chance(imported):
