@@ -40,7 +40,7 @@ SOURCES = {
         50_000,
         lambda p, n: lines(p, n, lambda r: f"{' '.join(map(str, r))},{r[0]}\n", "x,y\n"),
     ),
-    "a.jsonl": ("rows of 32 tokens", 50_000, lambda p, n: lines(p, n, lambda r: json.dumps({"x": r, "y": r}) + "\n")),
+    "a.jsonl": ("rows of 32 tokens", 50_000, lambda p, n: lines(p, n, lambda r: json.dumps({"x": r, "y": r[::-1]}) + "\n")),
     "a.parquet": ("rows of 16,000 numbers", 2500, sounds),
     "a.arrow": ("rows of 16,000 numbers", 2500, sounds),
     "a.txt": ("lines of text", 400_000, lambda p, n: lines(p, n, lambda r: f"{r}\n")),

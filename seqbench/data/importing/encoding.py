@@ -44,11 +44,11 @@ class Encoder:
     def __init__(self, source: Source) -> None:
         self.source, self.options = source, (options := source.options)
         self.tokenizer = options.tokenizer and _tokenizer(options.tokenizer)
+        kind = options.read and choose(options.read, ("tokens", "numbers", "words", "bytes"), "--read")
+        goal = options.predict and choose(options.predict, GOALS, "--predict")
         inputs, targets = survey(source)
-        kind = "bytes" if self.tokenizer or source.form == "text" else "numbers" * (len(source.inputs) > 1)
-        kind = options.read or "words" * bool(options.drop) or kind or inputs.kind(source.is_next)
-        self.kind = choose(kind, ("tokens", "numbers", "words", "bytes"), "--read")
-        self.goal = cast(Goal, choose(options.predict or "next" * source.is_next or targets.goal(), GOALS, "--predict"))
+        self.kind = kind or ("words" if options.drop else inputs.kind(source))
+        self.goal = cast(Goal, goal or ("next" if source.is_next else targets.goal()))
         if source.is_next and (self.goal != "next" or self.kind == "numbers"):
             raise BadInput("there is no column of targets, and only tokens or text have a next token: pass --targets")
         self.is_pointed = self.kind == "tokens" and not options.read and inputs["pointed"] > 0
@@ -103,31 +103,23 @@ class Encoder:
         encoded = self.tokenizer.encode_batch(column.cells.fill_null("").to_pylist(), add_special_tokens=False)
         found = column._replace(cells=pa.array([each.ids for each in encoded], pa.list_(pa.int32()))).numbers()
         unknown = self.tokenizer.token_to_id(getattr(self.tokenizer.model, "unk_token", None) or "<unk>")
-        self.source.notes.add(
-            "the tokenizer gives its unknown token", found.per_row(found.values == unknown), column.place
-        )
+        self.source.notes.add("a token is unknown", found.per_row(found.values == unknown), column.place)
         return found
 
     def _tokens(self, column: Column, found: Ragged) -> Ragged:
         if self.kind == "tokens":
             column.refuse(found.values.ndim > 1, "has lists for steps: pass --read numbers")
             odd = found.per_row(found.values != np.rint(found.values.clip(0, MAX_VOCAB - 2)))
-            column.refuse(
-                odd, "is not tokens, which are whole numbers from 0 to 2^24 - 2: pass --read numbers or --padding"
-            )
-            column.refuse(
-                self.is_pointed, "is in a column of whole numbers, some with a point: pass --read tokens or numbers"
-            )
+            column.refuse(odd, "is not tokens, whole numbers from 0 to 2^24 - 2: pass --read numbers or --padding")
+            column.refuse(self.is_pointed, "is among whole numbers that have a point: pass --read tokens or numbers")
         self.vocab_size = max(self.vocab_size, int(found.values.max(initial=0)) + 1)
         return found._replace(values=found.values.astype(np.int32))
 
     def _reals(self, column: Column, found: Ragged, role: str) -> Ragged:
         values = found.values[:, None] if found.values.ndim == 1 else found.values
         missing = ~(np.abs(values) <= np.finfo(np.float32).max).all(1)
-        advice = "fill it in or, if shorter rows end so, pass --padding nan"
-        self.source.faults.add(
-            f"{column.name} has a missing or infinite value: {advice}", found.per_row(missing), column.place
-        )
+        text = f"{column.name} has a missing or infinite value: fill it in or, for shorter rows, pass --padding nan"
+        self.source.faults.add(text, found.per_row(missing), column.place)
         is_whole_row = role == "targets" and self.goal == "row-numbers"
         widths = values.shape[1] * (found.lengths if is_whole_row else np.ones_like(found.lengths))
         width = self.widths.setdefault(role, int(widths[0]))
@@ -144,10 +136,8 @@ class Encoder:
             return self._reals(column, column.numbers(), "targets")
         found, lengths = column.items() if self.goal == "step-labels" else column.numbers(), given.per_row(keep)
         is_short = (found.lengths <= lengths) & (self.goal == "step-numbers" and found.values.ndim > 1)
-        if (found.lengths != given.lengths).any():
-            column.refuse(
-                (found.lengths != given.lengths) & ~is_short, "is not as long as the inputs: try --predict row-numbers"
-            )
+        if (differs := found.lengths != given.lengths).any():
+            column.refuse(differs & ~is_short, "is not as long as the inputs: try --predict row-numbers")
             keep = np.ones(len(found.values), bool)
         if self.goal == "step-labels":
             return self.labels.ids(column, Ragged(found.values.filter(keep), lengths))

@@ -5,7 +5,6 @@ import tempfile
 import warnings
 from collections.abc import Generator, Iterable
 from contextlib import ExitStack
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +21,7 @@ from seqbench.data.importing.encoding import Encoder
 from seqbench.data.importing.floor import floor_of
 from seqbench.data.importing.sources import Options
 from seqbench.data.importing.spool import START, Row, Spool, windows
+from seqbench.data.importing.tables import explaining
 from seqbench.data.manifest import Manifest
 from seqbench.data.stream import Batch, Span, cut
 from seqbench.tasks.imported import Imported, check_name, imported
@@ -30,7 +30,7 @@ from seqbench_generators.rng import Array
 from seqbench_generators.scoring import IGNORE
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 10_000
-_FEW_CLASSES, _MOST_PADDING, _MOST_WARNINGS = 32, 32, 5
+_FEW_CLASSES, _MOST_PADDING, _MOST_WARNINGS = 32, 32, 10
 _BYTES_NGRAM, _TOKENS_NGRAM = 8, 2
 
 
@@ -40,11 +40,11 @@ def import_dataset(path: Path, out: Path, options: Options, overwrite: bool = Fa
     check_name(name)
     output.refuse_early(out, overwrite)
     with ExitStack() as stack:
-        source = Source(
-            path, out, options, stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-        )
-        encoder, spool = Encoder(source), Spool(lambda: stack.enter_context(tempfile.TemporaryFile()))
-        _fill(spool, encoder)
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+        source = Source(path, out, options, scratch)
+        with explaining(path, source.form):
+            encoder, spool = Encoder(source), Spool(lambda: stack.enter_context(tempfile.TemporaryFile()))
+            _fill(spool, encoder)
         labels, classes = encoder.labels.classes()
         notes, held_out = _notes(encoder, spool, labels), _held_out(spool.counts, options)
         rows = spool.divide(held_out, options.seed)
@@ -98,17 +98,13 @@ def _notes(encoder: Encoder, spool: Spool, labels: list[str]) -> list[str]:
         cost = f"all would be padded to its {spool.longest:,} steps, though the mean is {spool.steps / rows:,.0f}"
         raise BadInput(f"{encoder.longest[1]()} is so long that {cost}: pass --length, with --cut if rows have targets")
     if labels:
-        odd = sorted(
-            encoder.labels.odd(column * (options.targets not in (None, column) and not source.first.first_row)),
-            key=lambda each: not each[2],
-        )
-        if odd and odd[0][2] and not options.predict:
-            raise BadInput(
-                f"{odd[0][0]()}: {odd[0][1]}. Mend such rows, or pass --predict {encoder.goal} if it is a class"
-            )
+        by_position = options.targets not in (None, column) and not source.first.first_row
+        for place, text, is_grave in encoder.labels.odd(column if by_position else ""):
+            if is_grave and not options.predict:
+                raise BadInput(f"{place()}: {text}. Mend such rows, or pass --predict {encoder.goal} if it is a class")
+            notes += [f"{place()}: {text}"] if len(notes) < _MOST_WARNINGS else []
         if len(encoder.labels) < 3:
             raise BadInput(f"every label in {column} is {labels[-1]!r}, so there is nothing to learn")
-        notes += [f"{place()}: {text}" for place, text, _ in islice(odd, _MOST_WARNINGS)]
         if not options.predict and len(labels) > max(_FEW_CLASSES, min(4 * len(encoder.labels), rows / 2)):
             advice = "If they are quantities, pass --predict row-numbers or step-numbers"
             notes.append(f"{column} gives {len(labels):,} classes for {rows:,} rows. {advice}")
@@ -124,11 +120,9 @@ def _held_out(counts: dict[str, int], options: Options) -> dict[str, int]:
         if not counts[split]:
             wanted[split] = asked or usual
     if sum(wanted.values()) >= counts["train"]:
-        needed = " and ".join(f"{count:,} for {split}" for split, count in wanted.items())
+        needed = " and ".join(f"{count:,} for {split}" for split, count in wanted.items()) or "it"
         advice = "give more data, fewer rows to hold out or, for text, a shorter --length"
-        raise BadInput(
-            f"there are {counts['train']:,} rows to train on, which is too few for {needed or 'it'}: {advice}"
-        )
+        raise BadInput(f"there are {counts['train']:,} rows to train on, which is too few for {needed}: {advice}")
     return wanted
 
 
@@ -158,37 +152,29 @@ def _padded(task: Imported, steps: Array, given: bytes, wanted: bytes, classes: 
     targets = np.full((len(steps), *task.target_column.shape), np.nan if is_real else IGNORE, task.target_column.dtype)
     real, x = np.arange(task.length) < steps[:, None], np.frombuffer(given, np.int32 if task.vocab_size else np.float32)
     if task.goal == "next":
-        ends = (steps + 1).cumsum()
-        inputs[real], targets[real] = (
-            np.delete(np.where(x == START, padding, x), ends - 1),
-            np.delete(x, ends - steps - 1),
-        )
+        ends, x = (steps + 1).cumsum(), np.where(x == START, padding, x)
+        inputs[real], targets[real] = np.delete(x, ends - 1), np.delete(x, ends - steps - 1)
         return inputs, targets
     if task.vocab_size or not task.ragged:
         inputs.reshape(-1)[real.repeat(task.input_size)] = x
     else:
         inputs[real, :-1], inputs[..., -1] = x.reshape(-1, task.input_size - 1), real
-    y = (
-        np.frombuffer(wanted, np.float32).reshape(-1, task.outputs)
-        if is_real
-        else classes[np.frombuffer(wanted, np.int32)]
-    )
-    targets[real[:, : targets.shape[1]]] = y
+    y = np.frombuffer(wanted, np.float32 if is_real else np.int32)
+    targets[real[:, : targets.shape[1]]] = y.reshape(-1, task.outputs) if is_real else classes[y]
     return inputs, targets
 
 
 def _understood(encoder: Encoder, spool: Spool, task: Imported, held_out: dict[str, int]) -> dict[str, str]:
     source, options, first = encoder.source, encoder.options, encoder.source.first
     files = [f"{table.file} ({split})" for split, table in source.tables]
+    files = files if len(files) < 4 else [*files[:3], f"and {len(files) - 3:,} more"]
     layout = f", with {first.separator!r} between cells and {'no' if first.first_row else 'a'} header"
     kind = f"tokens of {options.tokenizer}" if encoder.tokenizer else encoder.kind
     size = f"{encoder.vocab_size:,} in the vocabulary" if encoder.vocab_size else f"{encoder.widths['inputs']:,} a step"
-    outputs = f"{task.outputs:,} {'classes' if 'label' in task.goal else 'each'}"
+    outputs = f"{len(encoder.labels) - 1:,} classes" if "label" in task.goal else f"{task.outputs:,} each"
     made = f"{' and '.join(held_out)} rows were drawn from the training rows with seed {options.seed}"
     return {
-        "files": ", ".join(files[:3])
-        + f" and {len(files) - 3:,} more" * (len(files) > 3)
-        + layout * bool(first.separator),
+        "files": ", ".join(files) + (layout if first.separator else ""),
         "inputs": f"{' to '.join(dict.fromkeys([source.inputs[0], source.inputs[-1]]))}, as {kind}: {size}",
         "targets": "the next token" if source.is_next else f"{source.target[0]}, as {task.goal}: {outputs}",
         "steps": f"{spool.shortest:,} to {spool.longest:,}, padded to " * task.ragged + f"{task.length:,}",

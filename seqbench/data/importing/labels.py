@@ -17,6 +17,10 @@ MAX_NAMES, _OWN_IDS = 2**20, 2**16
 _MISSING = ("NA", "N/A", "#N/A", "nan", "NaN", "null", "NULL")
 
 
+def _bare(label: str) -> str:
+    return unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+
+
 class Words(dict[str, int]):
     """Ids in the order in which the words first come."""
 
@@ -56,7 +60,7 @@ class Labels(Words):
         counts = {name: self.counts[label] for name, label in self.items() if label and self.counts[label]}
         whole = {name: count for name, count in counts.items() if re.fullmatch(r"-?\d+", name)}
         total, usual, numbers = sum(counts.values()), np.median([*counts.values()]), sum(whole.values())
-        spellings = {name.casefold(): name for name in sorted(counts, key=counts.__getitem__)}
+        spellings = {_bare(name): name for name in sorted(counts, key=counts.__getitem__)}
         for name, count in counts.items():
             is_sign = name == "-1" and {"0", "1"} <= whole.keys() and ("2" in whole or 5 * count < total)
             signs = {
@@ -66,8 +70,8 @@ class Labels(Words):
                 "is also in the header: if that is a row, pass --header 0": name == header,
             }
             hints = {
-                "differs from another only in case": spellings[name.casefold()] != name,
-                "is rare": count == 1 and usual >= 8,
+                "differs from another only in how it is typed": spellings[_bare(name)] != name,
+                "is rare": count == 1 and usual >= 5,
             }
             if why := next((why for why, holds in (signs | hints).items() if holds), None):
                 yield self.places[self[name]], f"the label {name!r:.60} {why} ({count:,} in all)", why in signs

@@ -86,8 +86,6 @@ class Spool:
         entries = self._entries(self.index[split], start, count)
         self.data.flush()
         with mmap.mmap(self.data.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            inputs, targets = (
-                b"".join([data[a:b] for a, b in entries[list(ends)].tolist()])
-                for ends in (("start", "middle"), ("middle", "end"))
-            )
-        return entries["steps"], inputs, targets
+            starts, middles, ends = (entries[name].tolist() for name in ("start", "middle", "end"))
+            inputs = b"".join(map(data.__getitem__, map(slice, starts, middles)))
+            return entries["steps"], inputs, b"".join(map(data.__getitem__, map(slice, middles, ends)))

@@ -1,15 +1,17 @@
 """A file as blocks of Arrow columns. DuckDB reads CSV and JSON, pyarrow Arrow and Parquet, and NumPy its own."""
 
 import bz2
+import errno
 import gzip
 import lzma
 import re
 import tempfile
+import warnings
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -59,8 +61,9 @@ def explaining(file: Path, form: str) -> Iterator[None]:
         raise BadInput(f"{file} is text in another encoding ({error}): {advice}") from None
     except (*_BROKEN, pa.ArrowException) as error:
         said = " ".join(re.sub(_DUCKDB_EXTRAS, "", str(error)).split())[:300]
+        said += ": set TMPDIR to a larger disk" * (getattr(error, "errno", None) == errno.ENOSPC)
         if isinstance(error, duckdb.Error) and form.endswith("sv"):
-            said += "\nClose each quote, and quote a cell with a separator in it; or try --no-quoting or --header."
+            said += "\nMend the line's quotes and separators, or try --no-quoting, --separator or --header."
         raise BadInput(f"cannot read {file} as {form}: {said}") from None
 
 
@@ -132,6 +135,7 @@ def _numpy(files: dict[str, str], is_document: bool, used: list[str]) -> Iterato
         yield pa.record_batch([column(part[None] if is_document else part) for part in parts], used)
 
 
+@cache
 def database() -> duckdb.DuckDBPyConnection:
     offline = dict.fromkeys(("autoinstall_known_extensions", "autoload_known_extensions"), False)
     return duckdb.connect(config={"threads": 1, **offline})
@@ -143,7 +147,7 @@ def _fetch(sql: str, copy: Path, *values: Any) -> list[Any]:
 
 def _batches(call: str, count: int, copy: Path, *values: Any) -> Any:
     rows = _block_rows(count, copy.stat().st_size)
-    return database().sql(f"FROM {call}", params=[str(copy), *values]).to_arrow_reader(rows)
+    return database().cursor().sql(f"FROM {call}", params=[str(copy), *values]).to_arrow_reader(rows)
 
 
 def _lines(copy: Path, counts: Callable[[str], Any], skip: int = 0) -> Iterator[int]:
@@ -167,18 +171,26 @@ def _json(file: Path, copy: Path, form: str) -> Table:
 
 
 def _csv(file: Path, copy: Path, form: str, options: Options, inputs: Sequence[str]) -> Table:
-    """DuckDB finds the separator, and whether there is a header. It may neither pass over a line nor change a cell."""
+    """The header is the line that names the inputs. DuckDB finds its separator, and decides if no line does.
+
+    Left to itself, DuckDB would take another separator or drop the lines above a faulty one, and say nothing.
+    """
     wanted = "|".join(re.escape(name).replace(r"\*", r"\w*") for name in inputs if re.search(r"[^\d*-]", name))
     with copy.open(encoding="utf-8") as text:
-        cell = rf'(?i)(^|[,;\t|]) *"?({wanted or "(?!)"})"? *([,;\t|]|$)'
-        named = (number for number, line in enumerate(islice(text, _TITLE_LINES), 1) if re.search(cell, line))
-        header = next(named, None) if options.header is None else options.header
-    quote, skip = "" if options.no_quoting else '"', max(0, (header or 0) - 1)
+        top = list(islice(text, options.header or _TITLE_LINES))
+    cell = rf'(?i)(^|[,;\t|]) *"?({wanted or "(?!)"})"? *([,;\t|]|$)'
+    named = (number for number, line in enumerate(top, 1) if re.search(cell, line))
+    header = next(named, None) if options.header is None else options.header
+    skip, quote = max(0, (header or 0) - 1), "" if options.no_quoting else '"'
+    if skip and not options.header:
+        warnings.warn(f"{file}, line {header} is the header, and what is above it is passed over", stacklevel=2)
+    (head := copy.with_name("head")).write_text("".join(top[:header]), encoding="utf-8")
     dialect = f"?, quote = '{quote}', escape = '{quote}', comment = '', skip = {skip}"
     dialect += f", max_line_size = {_LINE_BYTES}, buffer_size = {_LINE_BYTES}"
-    given = [options.separator.replace("\\t", "\t")] if options.separator else ["\t"] * (form == "tsv")
-    call = f"sniff_csv({dialect}, ignore_errors = true, strict_mode = false{', delim = ?' * len(given)})"
-    ((separator, guess, width),) = _fetch(f"SELECT Delimiter, HasHeader, len(Columns) FROM {call}", copy, *given)
+    given = [options.separator.replace("\\t", "\t")] if options.separator else ["\t"] * (form == "tsv" and not header)
+    call = f"sniff_csv({dialect}, ignore_errors = true{', delim = ?' * len(given)})"
+    sniffed = _fetch(f"SELECT Delimiter, HasHeader, len(Columns) FROM {call}", head if header else copy, *given)
+    separator, guess, width = sniffed[0]
 
     places = [str(place + 1) for place in range(width)]
     call = f"read_csv({dialect}, auto_detect = false, header = false, delim = ?, columns = ?)"

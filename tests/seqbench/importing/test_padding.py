@@ -86,7 +86,7 @@ def test_unknown_tokens_are_counted(imported):
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer.save("tokenizer.json")
     Path("a.txt").write_text("a b\n" * 2000)
-    assert "unknown token (2,000 in all)" in imported("a.txt", "--tokenizer", "tokenizer.json").err
+    assert "a token is unknown (2,000 in all)" in imported("a.txt", "--tokenizer", "tokenizer.json").err
 
 
 @pytest.mark.parametrize("steps", [list, reals])

@@ -114,7 +114,7 @@ def test_a_spreadsheet_s_text_stays_text(imported):
         ("a.csv", TABLE + "\n1 2,0,5\n", [], "Line: 153 Expected Number of Columns: 2 Found: 3"),
         ("a.csv", "inputs,targets\n1,2,3\n4,5,6\n", [], "Line: 2 Expected Number of Columns: 2 Found: 3"),
         ("a.csv", TABLE + '"1 2" 3,0\n1 2,1\n', [], "Line: 152 Value with unterminated quote"),
-        ("a.csv", TABLE + '"1 2,0\n1 2,1\n', [], "Close each quote"),
+        ("a.csv", TABLE + '"1 2,0\n1 2,1\n', [], "Line: 152 Value with unterminated quote"),
         ("a.csv", TABLE + "1 2\n", [], "Line: 152 Expected Number of Columns: 2 Found: 1"),
         ("a.csv", TABLE + ",1\n", [], "line 152: inputs is empty"),
         (
@@ -141,7 +141,7 @@ def test_a_spreadsheet_s_text_stays_text(imported):
         ("a.csv", "0.5,2.5,1\n4.5,5.5,0\n", [], "name the inputs' column with --inputs"),
         ("a.csv", WORDS[11:].replace(" ", "-"), ["--inputs", 1, "--targets", 2], "if that is a row, pass --header 0"),
         ("a.csv", "a fine film\na dull one\n", [], "pass --header or --separator"),
-        ("a.tsv", WORDS, [], "pass --header or --separator"),
+        ("a.tsv", WORDS.replace("text,", "review,"), [], "pass --header or --separator"),
         ("a.csv.gz", gzip.compress(TABLE.encode())[:-40], [], "cannot read a.csv.gz as csv: Compressed file ended"),
         ("a.csv.gz", gzip.compress(TABLE.encode())[:20] + bytes(range(99)), [], "cannot read a.csv.gz as csv"),
         ("a.csv.xz", TABLE, [], "cannot read a.csv.xz as csv"),
@@ -150,7 +150,7 @@ def test_a_spreadsheet_s_text_stays_text(imported):
         ("a.arrow", TABLE, [], "cannot read a.arrow as arrow"),
         ("a.txt", TABLE.encode("utf-16-le"), [], "it has NUL characters, as UTF-16 has"),
         ("a.jsonl", '{"x": [1]}\n\n{"x": [1], "y": 0}\n', [], "a.jsonl, line 1: y is empty"),
-        ("a.jsonl", '{"x": [1, 2.0], "y": 0}\n', [], "line 1: x is [1.0, 2.0], which is in a column of whole numbers"),
+        ("a.jsonl", '{"x": [1, 2.0], "y": 0}\n', [], "line 1: x is [1.0, 2.0], which is among whole numbers that"),
         ("a.jsonl", '{"x": [1, 2], "y": 0}\n[1]\n', [], "line 2 is not a JSON object"),
         ("a.jsonl", '{"x": [1, 2, 0, 0], "y": 0}\n', [], "line 1: a row begins or ends with a run of a value"),
         ("a.jsonl", '{"x": [0, 0, 1, 2]}\n', [], "pass --padding VALUE, or none (1 in all)"),
@@ -249,11 +249,16 @@ def test_splits_by_name(imported, paths, flags, rows):
         ("a.jsonl", '{"input_ids": [1, 2, 3], "labels": [-100, 2, 3]}\n' * 9, "labels is the same as the inputs"),
         ("a.csv", "x,y\n" + "".join(f"1 {i},{i * 99}\n" for i in range(20)), "gives 1,882 classes for 20 rows"),
         ("a.csv", 'text\na\n\n"b\nc"\nd\ne\n', "a.csv, line 4: a cell looks like several rows"),
+        ("a.csv", "Results\n" + TABLE, "line 2 is the header, and what is above it is passed over"),
         ("a.csv", TABLE + TABLE, "line 152: the header comes again, and is passed over (1 in all)"),
-        ("a.csv", WORDS + "x,Pos\n", "line 32: the label 'Pos' differs from another only in case (1 in all)"),
+        (
+            "a.csv",
+            WORDS + "x,Pos\n",
+            "line 32: the label 'Pos' differs from another only in how it is typed (1 in all)",
+        ),
         ("a.csv", WORDS + "x,psoo\n", "line 32: the label 'psoo' is rare (1 in all)"),
     ],
-    ids=["quotes", "unshifted", "quantities", "one column", "header", "case", "slip"],
+    ids=["quotes", "unshifted", "quantities", "one column", "title", "header", "case", "slip"],
 )
 def test_what_is_probably_not_meant_gets_a_warning(imported, name, content, message):
     assert message in imported(saved(name, content)).err
@@ -263,6 +268,16 @@ def test_a_test_split_without_labels_is_refused(cli):
     write_lines("glue/train.jsonl", ROWS)
     write_lines("glue/test.jsonl", [{"inputs": [1], "targets": -1}])
     assert "stands for no label" in cli("import", "glue", "--out", "data").err
+
+
+@pytest.mark.parametrize("separator", ";\t|")
+def test_commas_in_the_cells_are_not_taken_for_the_separator(imported, separator):
+    table = pd.DataFrame({"text": [f'{i}, said "so"; ok' for i in range(24)], "label": ["a", "b"] * 12})
+    table.to_csv("a.csv", index=False)
+    wanted = imported("a.csv", out="a").folder.content_hash
+    for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_ALL):
+        table.to_csv("b.csv", index=False, sep=separator, quoting=quoting)
+        assert imported("b.csv", "--overwrite").folder.content_hash == wanted
 
 
 def test_plain_quotes(imported):
