@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 from typing import NamedTuple
 
 import pytest
@@ -10,6 +11,9 @@ os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 os.environ["WANDB_MODE"] = "offline"
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tests run side by side, one to a core.
 gc.set_threshold(50_000)  # At the usual 700, collecting takes a tenth of the time, mostly in imports and compilers.
+
+KILLED = 1 if sys.platform == "win32" else -9
+"""The return code of a process after `kill()`."""
 
 settings.register_profile(
     "quick",

@@ -19,7 +19,6 @@ jobs:
     env:
       PYTHONUTF8: "1" # The tests read files without naming an encoding.
     steps:
-      - run: git config --global core.autocrlf false # Stored files are checked by their hashes.
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
@@ -29,4 +28,4 @@ jobs:
       - run: pip install --constraint constraints.txt --no-deps --index-url https://download.pytorch.org/whl/cpu torch
       - run: pip install --constraint constraints.txt --editable ".[dev,fla,lm,slurm,tensorboard,wandb]"
       - run: pip install --constraint constraints.txt --no-deps mambapy
-      - run: pytest -n auto --dist worksteal ${{ runner.os == 'Windows' && '--ignore tests/seqbench/runner/test_slurm.py' || '' }}
+      - run: pytest -n auto --dist worksteal

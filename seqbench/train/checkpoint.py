@@ -87,7 +87,7 @@ def save_weights(path: Path, tensors: Mapping[str, Tensor]) -> None:
 
 def load_weights(path: Path) -> Weights:
     try:
-        return load_file(path)
+        return {name: t.clone() for name, t in load_file(path).items()}  # Windows cannot replace a mapped file.
     except (OSError, SafetensorError) as error:
         raise BadInput(f"cannot read {path} ({error}): pass --overwrite to train again") from None
 

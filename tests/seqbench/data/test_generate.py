@@ -1,7 +1,6 @@
 import hashlib
 import json
 import os
-import signal
 import subprocess
 import sys
 import time
@@ -18,6 +17,7 @@ from seqbench.data.folder import Folder
 from seqbench.data.verify import verify
 from seqbench.tasks.lookup import get_task
 from seqbench_generators.task import SPLITS, Rows
+from tests.conftest import KILLED
 from tests.seqbench.data.conftest import generate
 
 
@@ -135,7 +135,7 @@ def test_resumes_after_sigkill(tmp_path, monkeypatch):
         while child.poll() is None and len(stamps(out)) < 3:
             time.sleep(0.001)
         child.kill()
-    assert child.returncode == -signal.SIGKILL
+    assert child.returncode == KILLED
     survivors = stamps(out)
     assert {len(pa.ipc.open_stream(path).read_all()) for path in survivors} == {4096}
     monkeypatch.setattr(stream, "BATCH_BYTES", 2**20)

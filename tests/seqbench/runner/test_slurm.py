@@ -26,6 +26,8 @@ from seqbench.runner.workers import Crash, Job, perform
 from tests.cluster.mock import MockSlurm
 from tests.seqbench.conftest import TINY, repeatable, sets
 
+pytestmark = pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals")
+
 GRID = 'models = "none"\ntasks = "cumsum"'
 ALIVE = ["PENDING", "RUNNING", "SUSPENDED", "CONFIGURING", "COMPLETING", "RESIZING", "REQUEUED", "REQUEUE_HOLD"]
 ALIVE += ["REQUEUE_FED", "RESV_DEL_HOLD", "SIGNALING", "SPECIAL_EXIT", "STAGE_OUT", "STOPPED", "NOT_INVENTED_YET"]

@@ -3,7 +3,6 @@ import json
 import os
 import random
 import re
-import signal
 import statistics
 import subprocess
 import sys
@@ -20,6 +19,7 @@ from seqbench.runner.protocol import plan_suite
 from seqbench.runner.suites import load_suite
 from seqbench.train.learner import Learner
 from seqbench_baselines.config import BackboneConfig
+from tests.conftest import KILLED
 from tests.seqbench.conftest import repeatable
 from tests.seqbench.tiny_suite import TINY_SUITE
 
@@ -205,7 +205,7 @@ def test_kills_and_a_second_command_change_nothing(cli, tiny_suite, inline, tmp_
         time.sleep(moments.uniform(0, 0.05))
         process.kill()
         process.communicate()
-        assert process.returncode == -signal.SIGKILL
+        assert process.returncode == KILLED
     assert len(results_in("rough")) < 5
     other = start("inline")
     assert cli(*arguments, "rough").code == 0
