@@ -34,6 +34,19 @@ def sounds(path, count):
             writer.write_table(table, 1000)
 
 
+def array(path, count):
+    lines(path, count, lambda r: "," + json.dumps({"x": r, "y": r[0]}), '[{"x": [1, 2], "y": 0}')
+    with path.open("a") as file:
+        file.write("]")
+
+
+def long_lines(path, count):
+    row = " ".join(map(str, RNG.random(16_000).round(5)))
+    with path.open("w") as file:
+        file.write("x,y\n")
+        file.writelines(f"{k}.5 {row},{k % 9}\n" for k in range(count))
+
+
 SOURCES = {
     "a.csv": (
         "rows of 32 tokens",
@@ -41,6 +54,8 @@ SOURCES = {
         lambda p, n: lines(p, n, lambda r: f"{' '.join(map(str, r))},{r[0]}\n", "x,y\n"),
     ),
     "a.jsonl": ("rows of 32 tokens", 50_000, lambda p, n: lines(p, n, lambda r: json.dumps({"x": r, "y": r[::-1]}) + "\n")),
+    "a.json": ("rows of 32 tokens", 50_000, array),
+    "long.csv": ("rows of 16,000 numbers", 1000, long_lines),
     "a.parquet": ("rows of 16,000 numbers", 2500, sounds),
     "a.arrow": ("rows of 16,000 numbers", 2500, sounds),
     "a.txt": ("lines of text", 400_000, lambda p, n: lines(p, n, lambda r: f"{r}\n")),
