@@ -27,16 +27,20 @@ def floor_of(task: Imported, batches: Callable[[str], Iterable[Batch]], labels: 
         return round(float(scoring.metrics()[task.metric]), 4)
 
     def counted(split: str, places: int) -> Array:
-        cells = ((np.arange(places) * task.outputs + targets)[targets != IGNORE] for _, targets in batches(split))
+        """How often each label is the target, at each place or, with 1, anywhere."""
+        offsets = np.arange(places) * task.outputs
+        cells = ((offsets + targets)[targets != IGNORE] for _, targets in batches(split))
         return np.reshape(sum(np.bincount(each, minlength=places * task.outputs) for each in cells), (places, -1))
 
-    none = labels.index("-1") if "-1" in labels else -1
-    if len(labels) != 2 and all(((y == none) | (y == IGNORE) | np.isnan(y)).all() for _, y in batches("test")):
+    minus_one = labels.index("-1") if "-1" in labels else -1
+    are_blank = (((y == minus_one) | (y == IGNORE) | np.isnan(y)).all() for _, y in batches("test"))
+    if len(labels) != 2 and all(are_blank):
         raise BadInput("every test target is -1, which stands for no label: move the test files out of the source")
     if task.goal.endswith("numbers"):
         sums, seen = np.zeros((2, *task.target_column.shape))
         for _, targets in batches("train"):
-            sums, seen = sums + np.nansum(targets, 0, np.float64), seen + (~np.isnan(targets)).sum(0)
+            sums += np.nansum(targets, 0, np.float64)
+            seen += (~np.isnan(targets)).sum(0)
         overall = sums.sum(0) / seen.sum(0)
         return max(0.0, score(lambda _: overall), score(lambda _: np.where(seen, sums / np.maximum(seen, 1), overall)))
     steps = task.target_column.shape[0]
@@ -45,8 +49,9 @@ def floor_of(task: Imported, batches: Callable[[str], Iterable[Batch]], labels: 
         known = counts[0, :-1] + 1  # The last token is the padding.
         return score(lambda targets: np.log(known[np.maximum(targets, 0)] / known.sum()))
     tested, known = counted("test", 1)[0], counts.sum(0)
-    if (unseen := tested * (known == 0)).any():
+    unseen = np.where(known, 0, tested)
+    if unseen.any():
         text = f"{unseen.sum():,} of {tested.sum():,} test labels are in no training row"
-        warnings.warn(f"{text}, such as {labels[unseen.argmax()]!r}", stacklevel=2)
+        warnings.warn(f"{text}, such as {labels[int(unseen.argmax())]!r}", stacklevel=2)
     chance = round(float(1 - unseen.sum() / tested.sum()) / int(np.count_nonzero(known)), 4)
     return max(chance, score(lambda _: counts.argmax(1)), score(lambda _: known.argmax()))

@@ -16,7 +16,7 @@ from seqbench.core.progress import progress
 from seqbench.data import output
 from seqbench.data.card import VOCABULARY
 from seqbench.data.generate import require_fit, write_shards
-from seqbench.data.importing.columns import Source
+from seqbench.data.importing.blocks import Source
 from seqbench.data.importing.encoding import Encoder
 from seqbench.data.importing.floor import floor_of
 from seqbench.data.importing.sources import Options
@@ -30,8 +30,10 @@ from seqbench_generators.rng import Array
 from seqbench_generators.scoring import IGNORE
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 10_000
-_FEW_CLASSES, _MOST_PADDING, _MOST_WARNINGS = 32, 32, 10
 _BYTES_NGRAM, _TOKENS_NGRAM = 8, 2
+_FEW_CLASSES = 32
+_MOST_PADDING = 32
+_MOST_WARNINGS = 10
 
 
 def import_dataset(path: Path, out: Path, options: Options, overwrite: bool = False) -> tuple[Manifest, dict[str, str]]:
@@ -41,12 +43,15 @@ def import_dataset(path: Path, out: Path, options: Options, overwrite: bool = Fa
     output.refuse_early(out, overwrite)
     with ExitStack() as stack:
         scratch = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-        source = Source(path, out, options, scratch)
+        source = Source(path, out, options.checked(), scratch)
+        spool = Spool(lambda: stack.enter_context(tempfile.TemporaryFile()))
         with explaining(path, source.form):
-            encoder, spool = Encoder(source), Spool(lambda: stack.enter_context(tempfile.TemporaryFile()))
+            encoder = Encoder(source)
             _fill(spool, encoder)
         labels, classes = encoder.labels.classes()
-        notes, held_out = _notes(encoder, spool, labels), _held_out(spool.counts, options)
+        _check_rows(encoder, spool)
+        notes = source.notes.lines() + (_label_notes(encoder, labels) if labels else [])
+        held_out = _held_out(spool.counts, options)
         rows = spool.divide(held_out, options.seed)
         for note in (*notes, *spool.shared()):
             warnings.warn(note, stacklevel=2)
@@ -80,40 +85,46 @@ def _fill(spool: Spool, encoder: Encoder) -> None:
                 before = last.pop()[1] if block.continues and last else b""
                 rows = list(windows(inputs.as_bytes(), encoder.window, before))
             spool.add(split, last)
-            spool.add(split := block.split, rows[:-1])
-            last = rows[-1:]
+            spool.add(block.split, rows[:-1])
+            split, last = block.split, rows[-1:]
             bar.update(len(rows))
     spool.add(split, last)
 
 
-def _notes(encoder: Encoder, spool: Spool, labels: list[str]) -> list[str]:
-    """What the user should know. This raises for what only the user can decide."""
-    source, options, rows = encoder.source, encoder.options, spool.counts.total()
-    notes, column = source.notes.lines(), "".join(source.target)
-    if not rows:
-        raise BadInput(f"{source.first.file} has no rows")
+def _check_rows(encoder: Encoder, spool: Spool) -> None:
+    if not spool.lengths:
+        raise BadInput(f"{encoder.source.first.file} has no rows")
     if 3 * encoder.doubts.counts.total() > encoder.rows:
         raise BadInput(encoder.doubts.lines()[0])
-    if not options.length and spool.longest * rows > _MOST_PADDING * spool.steps:
-        cost = f"all would be padded to its {spool.longest:,} steps, though the mean is {spool.steps / rows:,.0f}"
-        raise BadInput(f"{encoder.longest[1]()} is so long that {cost}: pass --length, with --cut if rows have targets")
-    if labels:
-        by_position = options.targets not in (None, column) and not source.first.first_row
-        for place, text, is_grave in encoder.labels.odd(column if by_position else ""):
-            if is_grave and not options.predict:
-                raise BadInput(f"{place()}: {text}. Mend such rows, or pass --predict {encoder.goal} if it is a class")
-            notes += [f"{place()}: {text}"] if len(notes) < _MOST_WARNINGS else []
-        if len(encoder.labels) < 3:
-            raise BadInput(f"every label in {column} is {labels[-1]!r}, so there is nothing to learn")
-        if not options.predict and len(labels) > max(_FEW_CLASSES, min(4 * len(encoder.labels), rows / 2)):
-            advice = "If they are quantities, pass --predict row-numbers or step-numbers"
-            notes.append(f"{column} gives {len(labels):,} classes for {rows:,} rows. {advice}")
+    longest = max(spool.lengths)
+    mean = sum(steps * rows for steps, rows in spool.lengths.items()) / spool.lengths.total()
+    if not encoder.options.length and longest > _MOST_PADDING * mean:
+        cost = f"all would be padded to its {longest:,} steps, though the mean is {mean:,.0f}"
+        raise BadInput(f"{encoder.longest[1]} is so long that {cost}: pass --length, with --cut if rows have targets")
+
+
+def _label_notes(encoder: Encoder, labels: list[str]) -> list[str]:
+    """What the user should know. This raises for what only the user can decide."""
+    source, options, notes = encoder.source, encoder.options, list[str]()
+    column = source.columns.target[0]
+    may_be_row = options.targets not in (None, column) and options.header is None and not source.first.first_row
+    for place, text, is_grave in encoder.labels.odd(column if may_be_row and source.first.separator else None):
+        if is_grave and not options.predict:
+            raise BadInput(f"{place}: {text}. Mend such rows, or pass --predict {encoder.goal} if it is a class")
+        if len(notes) < _MOST_WARNINGS:
+            notes.append(f"{place}: {text}")
+    if len(encoder.labels) < 3:
+        raise BadInput(f"every label in {column} is {labels[-1]!r}, so there is nothing to learn")
+    if not options.predict and len(labels) > max(_FEW_CLASSES, min(4 * len(encoder.labels), encoder.rows / 2)):
+        advice = "If they are quantities, pass --predict row-numbers or step-numbers"
+        notes.append(f"{column} gives {len(labels):,} classes for {encoder.rows:,} rows. {advice}")
     return notes
 
 
 def _held_out(counts: dict[str, int], options: Options) -> dict[str, int]:
     """How many training rows go to each split that the source lacks."""
-    usual, wanted = min(_MOST_HELD_OUT, max(1, round(_HELD_OUT_SHARE * counts["train"]))), {}
+    usual = min(_MOST_HELD_OUT, max(1, round(_HELD_OUT_SHARE * counts["train"])))
+    wanted = {}
     for split, asked in {"validation": options.validation, "test": options.test}.items():
         if counts[split] and asked:
             raise BadInput(f"the source has its own {split} split, which is kept: leave out --{split}")
@@ -127,45 +138,52 @@ def _held_out(counts: dict[str, int], options: Options) -> dict[str, int]:
 
 
 def _params(encoder: Encoder, spool: Spool, classes: int) -> dict[str, Any]:
-    options, is_next = encoder.options, encoder.goal == "next"
-    steps = options.length or spool.longest
-    ragged = spool.shortest < steps
-    vocab_size = encoder.vocab_size + (ragged or is_next) if encoder.vocab_size else None
-    by_bytes = encoder.kind == "bytes" and not encoder.tokenizer
+    options, is_next = encoder.options, encoder.source.is_next
+    steps = options.length or max(spool.lengths)
+    ragged = min(spool.lengths) < steps
+    extra = 1 if ragged or is_next else 0  # A token, or a channel, that tells padding.
+    vocab_size = encoder.vocab_size + extra if encoder.vocab_size else None
+    usual_ngram = _BYTES_NGRAM if encoder.kind == "bytes" and not encoder.tokenizer else _TOKENS_NGRAM
     return {
         "goal": encoder.goal,
         "bidirectional": options.bidirectional or encoder.goal.startswith("row"),
         "steps": steps,
         "ragged": ragged,
         "vocab_size": vocab_size,
-        "input_size": 1 if vocab_size else encoder.widths["inputs"] + ragged,
+        "input_size": 1 if vocab_size else encoder.widths["inputs"] + extra,
         "output_size": vocab_size if is_next else classes or encoder.widths["targets"],
-        "ngram": options.ngram or (_BYTES_NGRAM if by_bytes else _TOKENS_NGRAM) if is_next else None,
+        "ngram": (options.ngram or usual_ngram) if is_next else None,
         "stated_floor": 0.0,
         "source_hash": spool.digest.hexdigest(),
     }
 
 
 def _padded(task: Imported, steps: Array, given: bytes, wanted: bytes, classes: Array) -> Batch:
-    is_real, padding = task.goal.endswith("numbers"), task.vocab_size - 1 if task.vocab_size else 0
+    """`given` and `wanted` are the rows' inputs and targets, end to end."""
+    padding = task.vocab_size - 1 if task.vocab_size else 0
+    is_real = task.goal.endswith("numbers")
     inputs = np.full((len(steps), *task.input_column.shape), padding, task.input_column.dtype)
     targets = np.full((len(steps), *task.target_column.shape), np.nan if is_real else IGNORE, task.target_column.dtype)
-    real, x = np.arange(task.length) < steps[:, None], np.frombuffer(given, np.int32 if task.vocab_size else np.float32)
+    filled = np.arange(task.length) < steps[:, None]
+    x = np.frombuffer(given, np.int32 if task.vocab_size else np.float32)
     if task.goal == "next":
-        ends, x = (steps + 1).cumsum(), np.where(x == START, padding, x)
-        inputs[real], targets[real] = np.delete(x, ends - 1), np.delete(x, ends - steps - 1)
+        x = np.where(x == START, padding, x)
+        ends = (steps + 1).cumsum()
+        inputs[filled], targets[filled] = np.delete(x, ends - 1), np.delete(x, ends - steps - 1)
         return inputs, targets
     if task.vocab_size or not task.ragged:
-        inputs.reshape(-1)[real.repeat(task.input_size)] = x
+        inputs.reshape(-1)[filled.repeat(task.input_size)] = x
     else:
-        inputs[real, :-1], inputs[..., -1] = x.reshape(-1, task.input_size - 1), real
-    y = np.frombuffer(wanted, np.float32 if is_real else np.int32)
-    targets[real[:, : targets.shape[1]]] = y.reshape(-1, task.outputs) if is_real else classes[y]
+        inputs[filled, :-1] = x.reshape(-1, task.input_size - 1)
+        inputs[..., -1] = filled
+    y: Array = np.frombuffer(wanted, np.float32 if is_real else np.int32)
+    targets[filled[:, : targets.shape[1]]] = y.reshape(-1, task.outputs) if is_real else classes[y]
     return inputs, targets
 
 
 def _understood(encoder: Encoder, spool: Spool, task: Imported, held_out: dict[str, int]) -> dict[str, str]:
-    source, options, first = encoder.source, encoder.options, encoder.source.first
+    source, options = encoder.source, encoder.options
+    first, columns = source.first, source.columns
     files = [f"{table.file} ({split})" for split, table in source.tables]
     files = files if len(files) < 4 else [*files[:3], f"and {len(files) - 3:,} more"]
     layout = f", with {first.separator!r} between cells and {'no' if first.first_row else 'a'} header"
@@ -173,11 +191,13 @@ def _understood(encoder: Encoder, spool: Spool, task: Imported, held_out: dict[s
     size = f"{encoder.vocab_size:,} in the vocabulary" if encoder.vocab_size else f"{encoder.widths['inputs']:,} a step"
     outputs = f"{len(encoder.labels) - 1:,} classes" if "label" in task.goal else f"{task.outputs:,} each"
     made = f"{' and '.join(held_out)} rows were drawn from the training rows with seed {options.seed}"
+    inputs = columns.inputs[0] if len(columns.inputs) == 1 else f"{columns.inputs[0]} to {columns.inputs[-1]}"
+    lengths = f"{min(spool.lengths):,} to {max(spool.lengths):,}, padded to " if task.ragged else ""
     return {
         "files": ", ".join(files) + (layout if first.separator else ""),
-        "inputs": f"{' to '.join(dict.fromkeys([source.inputs[0], source.inputs[-1]]))}, as {kind}: {size}",
-        "targets": "the next token" if source.is_next else f"{source.target[0]}, as {task.goal}: {outputs}",
-        "steps": f"{spool.shortest:,} to {spool.longest:,}, padded to " * task.ragged + f"{task.length:,}",
+        "inputs": f"{inputs}, as {kind}: {size}",
+        "targets": "the next token" if source.is_next else f"{columns.target[0]}, as {task.goal}: {outputs}",
+        "steps": f"{lengths}{task.length:,}",
         "splits": made if held_out else "the source's own",
         "floor": f"{task.metric} {task.floor():.4g}",
     }

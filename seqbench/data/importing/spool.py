@@ -14,7 +14,8 @@ from seqbench_generators.task import SPLITS, Rows
 START = -1
 """Stands for the token before a document's first, whose id is known only when the whole vocabulary is."""
 _ENTRY = np.dtype([(name, "i8") for name in ("steps", "start", "middle", "end", "key")])
-_BLOCK, _KEYS = 2**18, 2**21
+_BLOCK = 2**18
+_KEYS = 2**21
 
 Row = tuple[int, bytes, bytes]
 """The number of steps, the inputs and the targets."""
@@ -25,58 +26,61 @@ def windows(documents: list[bytes], steps: int, before: bytes) -> Iterator[Row]:
     for tokens in documents:
         tokens = (before or np.int32(START).tobytes()) + tokens
         for start in range(0, len(tokens) - 4, 4 * steps):
-            yield len(row := tokens[start : start + 4 * steps + 4]) // 4 - 1, row, b""
+            row = tokens[start : start + 4 * (steps + 1)]
+            yield len(row) // 4 - 1, row, b""
 
 
 class Spool:
     """One file has the rows' bytes, and one for each split says where they are."""
 
     def __init__(self, new_file: Callable[[], IO[bytes]]) -> None:
-        self.data, self.index, self.digest = new_file(), defaultdict[str, IO[bytes]](new_file), hashlib.sha256()
-        self.counts, self.shortest, self.longest, self.steps = Counter[str](), 2**62, 0, 0
+        self.data = new_file()
+        self.index = defaultdict[str, IO[bytes]](new_file)
+        self.digest = hashlib.sha256()
+        self.counts = Counter[str]()
+        self.lengths = Counter[int]()
 
     def add(self, split: str, rows: list[Row]) -> None:
         if not rows:
             return
-        keys = [hashlib.sha256(inputs).digest() for _, inputs, _ in rows]
-        name = split.encode()
-        self.digest.update(
-            b"".join([b"%b %d%b%b" % (name, row[0], key, row[2]) for row, key in zip(rows, keys, strict=True)])
-        )
-        steps, parts = [row[0] for row in rows], [part for row in rows for part in row[1:]]
+        steps, inputs, targets = zip(*rows, strict=True)
+        keys = [hashlib.sha256(row).digest() for row in inputs]
+        pattern = split.encode() + b" %d%b%b"
+        self.digest.update(b"".join([pattern % row for row in zip(steps, keys, targets, strict=True)]))
+        parts = [part for row in rows for part in row[1:]]
         ends = np.cumsum([self.data.tell(), *map(len, parts)])
-        entries = [np.array(steps), ends[:-1:2], ends[1::2], ends[2::2], np.frombuffer(b"".join(keys), "i8")[::4]]
+        short_keys = np.frombuffer(b"".join(keys), "i8")[::4]
         self.data.write(b"".join(parts))
-        self.index[split].write(np.stack(entries, 1).tobytes())
+        self.index[split].write(np.stack([steps, ends[:-1:2], ends[1::2], ends[2::2], short_keys], 1).tobytes())
         self.counts[split] += len(rows)
-        self.shortest, self.longest, self.steps = (
-            min(self.shortest, *steps),
-            max(self.longest, *steps),
-            self.steps + sum(steps),
-        )
+        self.lengths.update(steps)
 
     def _entries(self, file: IO[bytes], start: int, count: int) -> Array:
         file.seek(start * _ENTRY.itemsize)
         return np.frombuffer(file.read(count * _ENTRY.itemsize), _ENTRY)
 
+    def _keys(self, split: str) -> Iterator[Array]:
+        return (self._entries(self.index[split], start, _KEYS)["key"] for start in range(0, self.counts[split], _KEYS))
+
     def divide(self, held_out: Mapping[str, int], seed: int) -> Rows:
         """Move so many training rows, chosen by the seed, to each of these splits. Rows keep their order."""
-        pool, size, ends = self.index.pop("train"), self.counts.pop("train"), np.cumsum(list(held_out.values()))
+        pool, size = self.index.pop("train"), self.counts.pop("train")
+        ends = np.cumsum(list(held_out.values()))
         for start in range(0, size, _BLOCK):
             entries = self._entries(pool, start, _BLOCK)
             draws = np.searchsorted(ends, shuffled(["import", seed], start + np.arange(len(entries)), size), "right")
-            for place, split in enumerate([*held_out, "train"]):
-                self.counts[split] += self.index[split].write(entries[draws == place].tobytes()) // _ENTRY.itemsize
+            for number, split in enumerate([*held_out, "train"]):
+                drawn = entries[draws == number]
+                self.index[split].write(drawn.tobytes())
+                self.counts[split] += len(drawn)
         return Rows(*(self.counts[split] for split in SPLITS))
 
     def shared(self) -> Iterator[str]:
         """A sentence for each two splits that have the same inputs in some rows."""
         for first, second in (("validation", "train"), ("test", "train"), ("test", "validation")):
             count = 0
-            for start in range(0, self.counts[first], _KEYS):
-                keys = self._entries(self.index[first], start, _KEYS)["key"]
-                others = (self._entries(self.index[second], at, _KEYS) for at in range(0, self.counts[second], _KEYS))
-                count += int(np.count_nonzero(sum(np.isin(keys, other["key"]) for other in others)))
+            for keys in self._keys(first):
+                count += int(np.count_nonzero(sum(np.isin(keys, others) for others in self._keys(second))))
             if count:
                 text = f"{count:,} of the {self.counts[first]:,} {first} rows have the same inputs as a {second} row"
                 yield f"{text}, so a model may score by having seen them"
@@ -87,5 +91,6 @@ class Spool:
         self.data.flush()
         with mmap.mmap(self.data.fileno(), 0, access=mmap.ACCESS_READ) as data:
             starts, middles, ends = (entries[name].tolist() for name in ("start", "middle", "end"))
-            inputs = b"".join(map(data.__getitem__, map(slice, starts, middles)))
-            return entries["steps"], inputs, b"".join(map(data.__getitem__, map(slice, middles, ends)))
+            inputs = b"".join([data[start:end] for start, end in zip(starts, middles, strict=True)])
+            targets = b"".join([data[start:end] for start, end in zip(middles, ends, strict=True)])
+        return entries["steps"], inputs, targets

@@ -1,58 +1,33 @@
 """What the columns hold, decided from all the rows. `encoding` then names any row that differs."""
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from seqbench.data.importing.cells import NESTED, NUMBER, QUOTED, Column, is_list, is_text, matches
-from seqbench.data.importing.columns import Source
+from seqbench.data.importing.blocks import Source
+from seqbench.data.importing.cells import LIST_OF_WORDS, NUMBER, Column, floats, is_list, is_text, matches
+from seqbench_generators.rng import Array
 
-_FEW_WORDS, _FEW_LABELS = 100, 10
-_FORMS = {
-    "rows": r"\S",
-    "numeric": rf"^[\s\[(]*{NUMBER}([\s,\[\]()]+({NUMBER}|\.\.\.))*[\s\])]*$",
-    "several": r"^\s*\[|\S[\s,]+\S",
-    "quoted": QUOTED,
-    "nested": NESTED,
-    "real": rf"\.\d*[1-9]|e-|{NESTED}",
-    "no token": rf"\.\d*[1-9]|-|{NESTED}",
-    "pointed": r"\d\.",
-}
-
-
-def _typed(column: Column) -> dict[str, Any]:
-    """The same forms, for cells that are not text."""
-    flat, rows = column.items()
-    if is_text(flat) and not matches(flat, f"^{NUMBER}$").all():
-        return {"rows": rows, "quoted": rows}
-    found, nested = column.numbers(), rows * is_list(flat)
-    real = nested if nested.any() else found.per_row(found.values > np.floor(found.values))
-    forms = {"rows": rows, "numeric": rows, "several": rows * is_list(column.cells), "nested": nested, "real": real}
-    negative = 0 if nested.any() else found.per_row(found.values < 0)
-    return forms | {"no token": real + negative, "pointed": rows * pa.types.is_floating(flat.type)}
+_FEW_WORDS = 100
+_FEW_LABELS = 10
+_BETWEEN = r"([\s,;\[\]()]|\.\.\.|(np\.\w+|array|tensor|c)\()"
+_MEANT_AS_NUMBERS = rf"^{_BETWEEN}*{NUMBER}({_BETWEEN}+{NUMBER})*{_BETWEEN}*$"
+"""This takes in forms that cannot be read, such as c(1, 2), so that they are refused and not taken for text."""
+_SEVERAL = r"^\s*\[|\S[\s,;]+\S"
 
 
 class Tally(Counter[str]):
     """How many of a column's rows have each form."""
 
     def __init__(self) -> None:
-        self.is_text, self.distinct = False, set[Any]()
+        self.distinct: set[Any] = set()
 
-    def add(self, column: Column, lengths: Any = ()) -> list[Any]:
-        """Gives each cell's length in items and in bytes. `lengths` are the inputs', if these are the targets."""
-        cells, self.is_text = column.cells, is_text(column.cells)
-        column.refuse("struct<" in str(cells.type), "holds objects: decode them, or save one object for each row")
-        forms = {form: matches(cells, pattern) for form, pattern in _FORMS.items()} if self.is_text else _typed(column)
-        self.update({form: np.count_nonzero(rows) for form, rows in forms.items()})
-        flat, sizes = column.items(brackets=self.most("numeric"))
-        as_long = np.any([(sizes == length) & (sizes > 1) for length in lengths], 0)
-        self.update({"items": sizes.sum(), "as long": as_long.sum()})
-        if len(self.distinct) <= _FEW_WORDS and not is_list(cells) and not is_list(flat):
-            self.distinct.update(flat.unique()[: _FEW_WORDS + 1].to_pylist())
-        return [sizes, np.asarray(pc.binary_length(cells)) if self.is_text else 0]
+    def count(self, form: str, rows: Any) -> None:
+        self[form] += int(np.count_nonzero(rows))
 
     def most(self, form: str) -> bool:
         return 2 * self[form] > self["rows"]
@@ -61,14 +36,48 @@ class Tally(Counter[str]):
         """Whether there are too many such rows to be slips."""
         return 10 * self[form] > self["rows"] or self[form] > max(1, self["rows"] / 100)
 
+    def add(self, column: Column, padding: float | None = None) -> Array:
+        """Gives the number of items in each cell."""
+        cells = column.cells
+        has_objects = "struct<" in str(cells.type) or "map<" in str(cells.type)
+        column.refuse(has_objects, "holds objects: decode them, or save one object for each row")
+        if is_text(cells):
+            numeric, quoted = matches(cells, _MEANT_AS_NUMBERS), matches(cells, LIST_OF_WORDS)
+            items = column.items() if quoted.any() or numeric.mean() > 0.5 else column.words()
+            self.count("several", matches(cells, _SEVERAL))
+        else:
+            items = column.items()
+            has_words = is_text(items.values) and not matches(items.values.drop_null(), f"^{NUMBER}$").all()
+            numeric, quoted = (items.lengths > 0) & (not has_words), (items.lengths > 0) & has_words
+            self.count("several" if is_list(cells) else "stored number", items.lengths)
+        self.count("rows", items.lengths)
+        self.count("numeric", numeric)
+        self.count("quoted", quoted)
+        self["items"] += int(items.lengths.sum())
+        if is_list(items.values):
+            for form in ("nested", "real", "no token"):
+                self.count(form, items.lengths)
+            return items.lengths
+        if numeric.mean() > 0.5:
+            values = floats(items.values)
+            is_fraction = values > np.floor(values)
+            self.count("real", items.per_row(is_fraction))
+            self.count("no token", items.per_row((is_fraction | (values < 0)) & (values != (padding or 0))))
+            self.count("pointed", column.has_point())
+        if len(self.distinct) <= _FEW_WORDS and not is_list(cells):
+            self.distinct.update(items.values.unique()[: _FEW_WORDS + 1].to_pylist())
+        return items.lengths
+
     def kind(self, source: Source) -> str:
         """Of inputs. Text is words only if it has very few different ones, as ListOps has."""
+        if source.options.drop:
+            return "words"
         if source.options.tokenizer or source.form == "text":
             return "bytes"
-        if len(source.inputs) > 1:
+        if len(source.columns.inputs) > 1:
             return "numbers"
-        is_typed = source.form in ("arrow", "parquet", "npy", "npz")  # Then 1.0 is meant as a real number.
-        if self.most("numeric") and (self.most("several") or not self.is_text):
+        if self.most("numeric") and (self.most("several") or self.most("stored number")):
+            is_typed = source.form in ("arrow", "parquet", "npy", "npz")  # Then 1.0 is meant as a real number.
             return "numbers" if self.some("no token") or (is_typed and self["pointed"]) else "tokens"
         few = len(self.distinct) <= _FEW_WORDS and self["items"] >= max(5 * len(self.distinct), 2 * self["rows"])
         return "words" if self.most("quoted") or (few and not source.is_next) else "bytes"
@@ -82,12 +91,26 @@ class Tally(Counter[str]):
         return "step-labels" if self.most("as long") or (listed and self["items"] > 1.5 * self["rows"]) else "row-label"
 
 
-def survey(source: Source) -> tuple[Tally, Tally]:
+def _lengths(column: Column, items: Array, drop: Sequence[str] | None) -> list[Array]:
+    """The numbers of steps that each row may come to have."""
+    if not is_text(column.cells):
+        return [items]
+    if not drop:
+        return [items, np.asarray(pc.binary_length(column.cells))]
+    words = column.words()
+    return [items, words.lengths - words.per_row(pc.is_in(words.values, pa.array(drop)))]
+
+
+def survey(source: Source, padding: float | None) -> tuple[Tally, Tally]:
     inputs, targets = Tally(), Tally()
-    for block in source.blocks() if source.form != "text" else ():
-        lengths = inputs.add(block.inputs)
-        if not source.is_next:
-            sizes, _ = targets.add(block.targets, lengths)
-            for (name, _, place), each in ((block.inputs, lengths[0]), (block.targets, sizes)):
-                source.faults.add(f"{name} is empty: fill it in, or remove the row", each == 0, place)
+    if source.form == "text":
+        return inputs, targets
+    for block in source.blocks():
+        steps = inputs.add(block.inputs, padding)
+        if source.is_next:
+            continue
+        sizes = targets.add(block.targets)
+        targets.count("as long", (sizes > 1) & np.any(sizes == _lengths(block.inputs, steps, source.options.drop), 0))
+        for column, lengths in ((block.inputs, steps), (block.targets, sizes)):
+            source.faults.add(f"{column.name} is empty: fill it in, or remove the row", lengths == 0, column.place)
     return inputs, targets

@@ -1,18 +1,15 @@
-"""A file as blocks of Arrow columns. DuckDB reads CSV and JSON, pyarrow Arrow and Parquet, and NumPy its own."""
+"""A file as batches of Arrow columns. This reads the formats that need no parser."""
 
 import bz2
 import errno
 import gzip
 import lzma
 import re
-import tempfile
-import warnings
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, partial
-from itertools import islice
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,34 +17,37 @@ import duckdb
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.lib.format import open_memmap
 
 from seqbench.core.errors import BadInput
-from seqbench.data.importing.sources import Options
+from seqbench.data.importing.cells import from_numpy
+from seqbench.data.importing.places import Lines, Place
+from seqbench_generators.rng import Array
 
-_BLOCK_BYTES, _BLOCK_ROWS, _TEXT_BYTES, _LINE_BYTES, _TITLE_LINES = 2**22, 2**13, 2**20, 2**25, 20
+CSV_ADVICE = "\nMend the line's quotes and separators, or try --no-quoting, --separator or --header."
+_BLOCK_BYTES = 2**22
+_BLOCK_ROWS = 2**13
+_TEXT_BYTES = 2**20
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _BROKEN = (OSError, EOFError, ValueError, LookupError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, duckdb.Error)
-_DUCKDB_EXTRAS = (
-    r'(?s)^[\w ]+ Error: |Original Line:.*?\n(?=[A-Z])| (in )?file "[^"]*"|\n\s*(Possible|LINE|Try|The s).*'
-)
+_DUCKDB_EXTRAS = r'^[\w ]+ Error: | (in )?file "[^"]*"'  # The file that it names is our copy.
 
 
 class Table(NamedTuple):
     file: Path
     names: list[str]
-    blocks: Callable[[list[str]], Any]
-    """Arrow batches of these columns. Those of a CSV file have all its columns and lines, even the header."""
-    lines: Callable[[], Iterator[int]] | None = None
-    """The numbers of the lines that are not blank."""
+    batches: Callable[[list[str]], Iterable[Any]]
+    """Of these columns. Those of a CSV file have all its columns and rows, even the header."""
+    lines: Lines | None = None
     is_document: bool = False
     """Whether its rows are pieces of one text."""
+    pandas_index: Sequence[str] = ()
     separator: str = ""
     first_row: list[str] | None = None
-    """Of a table that has no header."""
+    """Of a CSV file that has no header."""
 
-    def place(self, numbers: Any, row: int) -> str:
-        line = self.lines and next(islice(self.lines(), numbers[row], None))
-        return f"{self.file}, line {line:,}" if line else f"{self.file}, row {numbers[row] + 1:,}"
+    def place(self, rows: Array, row: int) -> Place:
+        return Place(self.file, None if self.is_document else int(rows[row]), self.lines)
 
 
 @contextmanager
@@ -60,145 +60,72 @@ def explaining(file: Path, form: str) -> Iterator[None]:
         advice = "save it as UTF-8, or pass --encoding, such as cp1252, utf-16 or utf-16-le for a file from Windows"
         raise BadInput(f"{file} is text in another encoding ({error}): {advice}") from None
     except (*_BROKEN, pa.ArrowException) as error:
-        said = " ".join(re.sub(_DUCKDB_EXTRAS, "", str(error)).split())[:300]
-        said += ": set TMPDIR to a larger disk" * (getattr(error, "errno", None) == errno.ENOSPC)
-        if isinstance(error, duckdb.Error) and form.endswith("sv"):
-            said += "\nMend the line's quotes and separators, or try --no-quoting, --separator or --header."
-        raise BadInput(f"cannot read {file} as {form}: {said}") from None
+        cause = re.sub(_DUCKDB_EXTRAS, "", str(error).partition("\n")[0])
+        advice = ": set TMPDIR to a larger disk" if getattr(error, "errno", None) == errno.ENOSPC else ""
+        if isinstance(error, duckdb.Error) and form in ("csv", "tsv"):
+            advice = CSV_ADVICE
+        raise BadInput(f"cannot read {file} as {form}: {cause:.300}{advice}") from None
 
 
-def open_table(file: Path, form: str, options: Options, scratch: str, inputs: Sequence[str]) -> Table:
-    """`inputs` are the names that the inputs' column may have."""
+def open_table(file: Path, form: str, encoding: str | None, scratch: Path) -> Table:
     if form == "text":
-        return Table(
-            file, ["text"], lambda _: (pa.record_batch([[t]], ["text"]) for t in _text(file, options)), None, True
-        )
-    if form == "parquet":
-        source = partial(pq.ParquetFile, file, buffer_size=2**20, pre_buffer=False)
-        schema, rows = source().schema_arrow, _block_rows(source().metadata.num_rows, 2 * file.stat().st_size)
-        index = (schema.pandas_metadata or {}).get("index_columns", ())
-        return Table(
-            file, [n for n in schema.names if n not in index], lambda used: source().iter_batches(rows, None, used)
-        )
-    if form == "arrow":
-        return Table(file, next((block.schema.names for block in _arrow(file)), []), lambda _: _arrow(file))
-    if form == "npy":
-        is_document = np.lib.format.open_memmap(file, "r").ndim == 1
-        name = "tokens" if is_document else "inputs"
-        return Table(file, [name], partial(_numpy, {name: str(file)}, is_document), None, is_document)
-    folder = Path(tempfile.mkdtemp(dir=scratch))
+        return Table(file, ["text"], partial(_text, file, encoding), is_document=True)
     if form == "npz":
         with zipfile.ZipFile(file) as archive:
-            arrays = {Path(name).stem: archive.extract(name, folder) for name in archive.namelist()}
+            arrays = {Path(name).stem: Path(archive.extract(name, scratch)) for name in archive.namelist()}
         return Table(file, list(arrays), partial(_numpy, arrays, False))
-    with (copy := folder / "copy").open("w", encoding="utf-8", newline="") as plain:
-        plain.writelines(_text(file, options))
-    if not copy.stat().st_size:
-        return Table(file, [], iter)
-    return _csv(file, copy, form, options, inputs) if form.endswith("sv") else _json(file, copy, form)
+    if form == "npy":
+        array = open_memmap(file, "r")
+        is_stream = array.ndim == 1 and array.dtype.kind not in "US"
+        name = "tokens" if is_stream else "inputs"
+        return Table(file, [name], partial(_numpy, {name: file}, is_stream), is_document=is_stream)
+    batches = partial(_parquet if form == "parquet" else _arrow, file)
+    schema = next((batch.schema for batch in batches(None)), pa.schema([]))
+    return Table(file, schema.names, batches, pandas_index=(schema.pandas_metadata or {}).get("index_columns", ()))
 
 
-def _block_rows(rows: int, size: int) -> int:
+def block_rows(rows: int, size: int) -> int:
     return max(1, min(_BLOCK_ROWS, rows * _BLOCK_BYTES // (size + 1)))
 
 
-def _text(file: Path, options: Options) -> Iterator[str]:
-    """Whole lines that end in LF, about a megabyte at a time."""
-    with _OPENERS.get(file.suffix.lower(), open)(file, "rt", encoding=options.encoding or "utf-8") as text:
-        while piece := text.read(_TEXT_BYTES) + text.readline(_TEXT_BYTES):
+def pieces(file: Path, encoding: str | None) -> Iterator[str]:
+    """About a megabyte of text at a time. A piece ends with a line or, in a very long line, with a word."""
+    with _OPENERS.get(file.suffix.lower(), open)(file, "rt", encoding=encoding or "utf-8") as text:
+        rest = text.read(1).removeprefix("\ufeff")
+        while piece := rest + text.read(_TEXT_BYTES - len(rest)) + text.readline(_TEXT_BYTES):
             if "\0" in piece:
                 raise UnicodeError("it has NUL characters, as UTF-16 has")
-            yield piece.removeprefix("\ufeff")
+            is_cut = len(piece) == 2 * _TEXT_BYTES and not piece.endswith("\n")
+            space = piece.rfind(" ", _TEXT_BYTES)
+            end = space if is_cut and space > 0 else len(piece)
+            yield piece[:end]
+            rest = piece[end:]
 
 
-def _arrow(file: Path) -> Iterator[Any]:
+def _text(file: Path, encoding: str | None, used: list[str]) -> Iterator[Any]:
+    return (pa.record_batch([[piece]], used) for piece in pieces(file, encoding))
+
+
+def _parquet(file: Path, used: list[str] | None) -> Iterator[Any]:
+    with pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False) as source:
+        rows = block_rows(source.metadata.num_rows, 2 * file.stat().st_size)
+        yield from source.iter_batches(rows, columns=used)
+
+
+def _arrow(file: Path, used: list[str] | None) -> Iterator[Any]:
     with file.open("rb") as stream:
         stream.seek(8 if stream.read(6) == b"ARROW1" else 0)  # A Feather file is a stream behind this mark.
         for batch in pa.ipc.open_stream(stream):
-            rows = _block_rows(len(batch), batch.nbytes)
+            rows = block_rows(len(batch), batch.nbytes)
             yield from (batch.slice(start, rows) for start in range(0, len(batch), rows))
 
 
-def _numpy(files: dict[str, str], is_document: bool, used: list[str]) -> Iterator[Any]:
-    def mapped() -> list[Any]:
-        return [np.atleast_1d(np.lib.format.open_memmap(files[name], "r")) for name in used]
-
-    def column(array: Any) -> Any:
-        if array.ndim == 1:
-            return pa.array(array.astype(array.dtype.newbyteorder("=")))
-        return pa.FixedSizeListArray.from_arrays(column(array.reshape(-1, *array.shape[2:])), array.shape[1])
+def _numpy(files: dict[str, Path], is_stream: bool, used: list[str]) -> Iterator[Any]:
+    def mapped() -> list[Array]:
+        return [np.atleast_1d(open_memmap(files[name], "r")) for name in used]
 
     count = max(map(len, mapped()))
-    rows = _TEXT_BYTES if is_document else _block_rows(count, 4 * mapped()[0].size)
+    rows = _TEXT_BYTES if is_stream else block_rows(count, 4 * mapped()[0].size)
     for start in range(0, count, rows):
-        parts = [array[start : start + rows] for array in mapped()]
-        yield pa.record_batch([column(part[None] if is_document else part) for part in parts], used)
-
-
-@cache
-def database() -> duckdb.DuckDBPyConnection:
-    offline = dict.fromkeys(("autoinstall_known_extensions", "autoload_known_extensions"), False)
-    return duckdb.connect(config={"threads": 1, **offline})
-
-
-def _fetch(sql: str, copy: Path, *values: Any) -> list[Any]:
-    return database().sql(sql, params=[str(copy), *values]).fetchall()
-
-
-def _batches(call: str, count: int, copy: Path, *values: Any) -> Any:
-    rows = _block_rows(count, copy.stat().st_size)
-    return database().cursor().sql(f"FROM {call}", params=[str(copy), *values]).to_arrow_reader(rows)
-
-
-def _lines(copy: Path, counts: Callable[[str], Any], skip: int = 0) -> Iterator[int]:
-    with copy.open(encoding="utf-8") as text:
-        yield from (number for number, line in enumerate(text, 1) if number > skip and counts(line))
-
-
-def _json(file: Path, copy: Path, form: str) -> Table:
-    """The types come from all rows. What looks like a date, or has several types, stays text."""
-    table = Table(file, [], iter, partial(_lines, copy, str.strip) if form == "jsonl" else None)
-    layout = f"?, maximum_object_size = {_LINE_BYTES}, format = {'nd' if table.lines else 'auto'!r}"
-    rows = f"read_json_objects({layout}, ignore_errors = {bool(table.lines)}) WITH ORDINALITY rows(json, n)"
-    ((count, bad),) = _fetch(f"SELECT count(*), min(n) FILTER (json IS NULL OR json NOT LIKE '{{%') FROM {rows}", copy)
-    if bad:
-        raise BadInput(f'{table.place([bad - 1], 0)} is not a JSON object, such as {{"inputs": [1, 2], "targets": 0}}')
-    every = "sample_size = -1, map_inference_threshold = -1, field_appearance_threshold = 0"
-    found = _fetch(f"DESCRIBE FROM read_json({layout}, records = true, {every})", copy) if count else []
-    types = {name: re.sub(r"^(DATE|TIME|UUID|JSON)[\w ]*", "VARCHAR", kind) for name, kind, *_ in found}
-    read = partial(_batches, f"read_json({layout}, columns = ?)", count, copy)
-    return table._replace(names=[*types], blocks=lambda used: read({n: types[n].replace("HUGE", "BIG") for n in used}))
-
-
-def _csv(file: Path, copy: Path, form: str, options: Options, inputs: Sequence[str]) -> Table:
-    """The header is the line that names the inputs. DuckDB finds its separator, and decides if no line does.
-
-    Left to itself, DuckDB would take another separator or drop the lines above a faulty one, and say nothing.
-    """
-    wanted = "|".join(re.escape(name).replace(r"\*", r"\w*") for name in inputs if re.search(r"[^\d*-]", name))
-    with copy.open(encoding="utf-8") as text:
-        top = list(islice(text, options.header or _TITLE_LINES))
-    cell = rf'(?i)(^|[,;\t|]) *"?({wanted or "(?!)"})"? *([,;\t|]|$)'
-    named = (number for number, line in enumerate(top, 1) if re.search(cell, line))
-    header = next(named, None) if options.header is None else options.header
-    skip, quote = max(0, (header or 0) - 1), "" if options.no_quoting else '"'
-    if skip and not options.header:
-        warnings.warn(f"{file}, line {header} is the header, and what is above it is passed over", stacklevel=2)
-    (head := copy.with_name("head")).write_text("".join(top[:header]), encoding="utf-8")
-    dialect = f"?, quote = '{quote}', escape = '{quote}', comment = '', skip = {skip}"
-    dialect += f", max_line_size = {_LINE_BYTES}, buffer_size = {_LINE_BYTES}"
-    given = [options.separator.replace("\\t", "\t")] if options.separator else ["\t"] * (form == "tsv" and not header)
-    call = f"sniff_csv({dialect}, ignore_errors = true{', delim = ?' * len(given)})"
-    sniffed = _fetch(f"SELECT Delimiter, HasHeader, len(Columns) FROM {call}", head if header else copy, *given)
-    separator, guess, width = sniffed[0]
-
-    places = [str(place + 1) for place in range(width)]
-    call = f"read_csv({dialect}, auto_detect = false, header = false, delim = ?, columns = ?)"
-    values = copy, separator, dict.fromkeys(places, "VARCHAR")
-    ((count,),) = _fetch(f"SELECT count(*) FROM {call}", *values)
-    first = [(cell or "").strip() for row in _fetch(f"FROM {call} LIMIT 1", *values) for cell in row]
-    lines = partial(_lines, copy, lambda line: width == 1 or line != "\n", skip)
-    by_pandas = first in (["0", *places[:-1]], ["", "0", *places[:-2]])
-    table = Table(file, first, lambda _: _batches(call, count, *values), lines, separator=separator)
-    has_header = guess or by_pandas if header is None else header
-    return table if has_header or not first else table._replace(names=places, first_row=first)
+        parts = [array[start : start + rows] for array in mapped()]  # A map that stayed open would keep its pages.
+        yield pa.record_batch([from_numpy(part[None] if is_stream else part) for part in parts], used)

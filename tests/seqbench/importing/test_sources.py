@@ -13,8 +13,8 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
-from seqbench.data.importing.sources import Options
-from seqbench.data.importing.tables import database, open_table
+from seqbench.data.importing.parsing import database
+from seqbench.data.importing.tables import open_table
 from seqbench_generators.task import SPLITS
 from tests.seqbench.importing.conftest import ragged, write_lines
 
@@ -111,11 +111,11 @@ def test_a_spreadsheet_s_text_stays_text(imported):
 @pytest.mark.parametrize(
     ("name", "content", "flags", "message"),
     [
-        ("a.csv", TABLE + "\n1 2,0,5\n", [], "Line: 153 Expected Number of Columns: 2 Found: 3"),
-        ("a.csv", "inputs,targets\n1,2,3\n4,5,6\n", [], "Line: 2 Expected Number of Columns: 2 Found: 3"),
-        ("a.csv", TABLE + '"1 2" 3,0\n1 2,1\n', [], "Line: 152 Value with unterminated quote"),
-        ("a.csv", TABLE + '"1 2,0\n1 2,1\n', [], "Line: 152 Value with unterminated quote"),
-        ("a.csv", TABLE + "1 2\n", [], "Line: 152 Expected Number of Columns: 2 Found: 1"),
+        ("a.csv", TABLE + "\n1 2,0,5\n", [], "line 153: Expected Number of Columns: 2 Found: 3"),
+        ("a.csv", "inputs,targets\n1,2,3\n4,5,6\n", [], "line 2: Expected Number of Columns: 2 Found: 3"),
+        ("a.csv", TABLE + '"1 2" 3,0\n1 2,1\n', [], "line 152: Value with unterminated quote"),
+        ("a.csv", TABLE + '"1 2,0\n1 2,1\n', [], "line 152: Value with unterminated quote"),
+        ("a.csv", TABLE + "1 2\n", [], "line 152: Expected Number of Columns: 2 Found: 1"),
         ("a.csv", TABLE + ",1\n", [], "line 152: inputs is empty"),
         (
             "a.csv",
@@ -141,7 +141,7 @@ def test_a_spreadsheet_s_text_stays_text(imported):
         ("a.csv", "0.5,2.5,1\n4.5,5.5,0\n", [], "name the inputs' column with --inputs"),
         ("a.csv", WORDS[11:].replace(" ", "-"), ["--inputs", 1, "--targets", 2], "if that is a row, pass --header 0"),
         ("a.csv", "a fine film\na dull one\n", [], "pass --header or --separator"),
-        ("a.tsv", WORDS.replace("text,", "review,"), [], "pass --header or --separator"),
+        ("a.tsv", WORDS.replace("text,label", "review,mood"), [], "pass --header or --separator"),
         ("a.csv.gz", gzip.compress(TABLE.encode())[:-40], [], "cannot read a.csv.gz as csv: Compressed file ended"),
         ("a.csv.gz", gzip.compress(TABLE.encode())[:20] + bytes(range(99)), [], "cannot read a.csv.gz as csv"),
         ("a.csv.xz", TABLE, [], "cannot read a.csv.xz as csv"),
@@ -150,7 +150,7 @@ def test_a_spreadsheet_s_text_stays_text(imported):
         ("a.arrow", TABLE, [], "cannot read a.arrow as arrow"),
         ("a.txt", TABLE.encode("utf-16-le"), [], "it has NUL characters, as UTF-16 has"),
         ("a.jsonl", '{"x": [1]}\n\n{"x": [1], "y": 0}\n', [], "a.jsonl, line 1: y is empty"),
-        ("a.jsonl", '{"x": [1, 2.0], "y": 0}\n', [], "line 1: x is [1.0, 2.0], which is among whole numbers that"),
+        ("a.jsonl", '{"x": [1, 2.0], "y": 0}\n', [], "line 1: x is among whole numbers that have a point"),
         ("a.jsonl", '{"x": [1, 2], "y": 0}\n[1]\n', [], "line 2 is not a JSON object"),
         ("a.jsonl", '{"x": [1, 2, 0, 0], "y": 0}\n', [], "line 1: a row begins or ends with a run of a value"),
         ("a.jsonl", '{"x": [0, 0, 1, 2]}\n', [], "pass --padding VALUE, or none (1 in all)"),
@@ -312,7 +312,7 @@ def test_a_row_group_of_parquet_is_not_read_whole(tmp_path):
     numbers = pa.array(np.random.default_rng(0).random(2**24, np.float32))
     pa.parquet.write_table(pa.table({"x": pa.FixedSizeListArray.from_arrays(numbers, 2**10)}), tmp_path / "a.parquet")
     before = pa.total_allocated_bytes()
-    blocks = open_table(tmp_path / "a.parquet", "parquet", Options(), str(tmp_path), ["x"]).blocks(["x"])
+    blocks = open_table(tmp_path / "a.parquet", "parquet", None, tmp_path).batches(["x"])
     rows, held = zip(*((len(block), pa.total_allocated_bytes() - before) for block in blocks), strict=True)
     assert (sum(rows), max(held) < numbers.nbytes / 4) == (2**14, True)
 
