@@ -4,6 +4,7 @@ import csv
 import re
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from functools import cache, partial
 from itertools import islice
 from pathlib import Path
@@ -16,7 +17,7 @@ from seqbench.data.importing.places import Place
 from seqbench.data.importing.sources import Options
 from seqbench.data.importing.tables import CSV_ADVICE, Table, block_rows, pieces
 
-_LINE_BYTES = 2**25
+_LINE_BYTES = 2**24  # DuckDB takes up to 24 times this to parse a JSON array.
 _TITLE_LINES = 20
 _CSV_FAULT = re.compile(r"(?s)Error on Line: (?P<row>\d+).*\n(?P<cause>(Expected Number|Value with|Maximum)[^\n]*)")
 _SHAPE = r"""regexp_extract(json_structure(cell), '^\[*(\{|"BOOL)?')"""
@@ -28,7 +29,7 @@ def parse_table(file: Path, form: str, options: Options, scratch: Path, wanted: 
     copy = scratch / "copy"
     with copy.open("w", encoding="utf-8", newline="") as text:
         text.writelines(pieces(file, options.encoding))
-    if not any(_filled_lines(copy)):
+    if not any(piece.strip() for piece in pieces(copy, None)):
         return Table(file, [], iter)
     return _csv(file, copy, form, options, wanted) if form in ("csv", "tsv") else _json(file, copy, form)
 
@@ -89,8 +90,8 @@ def _header(file: Path, top: list[str], wanted: Sequence[str]) -> int | None:
 
 def _row_lines(copy: Path, skip: int, separator: str, quote: str, with_blank: bool) -> Iterator[int]:
     """The line on which each row begins. DuckDB only counts rows, and a cell may have several lines."""
-    csv.field_size_limit(max(csv.field_size_limit(), _LINE_BYTES))
-    with copy.open(encoding="utf-8") as text:
+    with copy.open(encoding="utf-8") as text, ExitStack() as restore:
+        restore.callback(csv.field_size_limit, csv.field_size_limit(2**31 - 1))
         rows = csv.reader(
             islice(text, skip, None), delimiter=separator[-1], quotechar=quote or None, skipinitialspace=True
         )
@@ -136,7 +137,8 @@ def _csv(file: Path, copy: Path, form: str, options: Options, wanted: Sequence[s
         if not (fault := _CSV_FAULT.search(str(error))):
             raise
         place = Place(file, int(fault["row"]) - skip - 1, partial(lines, True))
-        raise BadInput(f"{place}: {fault['cause']}{CSV_ADVICE}") from None
+        advice = " Save longer rows as Parquet." if fault["cause"].startswith("Maximum") else CSV_ADVICE
+        raise BadInput(f"{place}: {fault['cause']}{advice}") from None
 
     def batches(used: list[str]) -> Any:
         return read(f"FROM {call}").to_arrow_reader(block_rows(count, copy.stat().st_size))

@@ -1,7 +1,6 @@
 """Rows on their way to a folder, in temporary files, so that memory does not grow with their number."""
 
 import hashlib
-import mmap
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import IO
@@ -88,9 +87,9 @@ class Spool:
     def rows(self, split: str, start: int, count: int) -> tuple[Array, bytes, bytes]:
         """Each row's steps, and the inputs and the targets of all."""
         entries = self._entries(self.index[split], start, count)
-        self.data.flush()
-        with mmap.mmap(self.data.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            starts, middles, ends = (entries[name].tolist() for name in ("start", "middle", "end"))
-            inputs = b"".join([data[start:end] for start, end in zip(starts, middles, strict=True)])
-            targets = b"".join([data[start:end] for start, end in zip(middles, ends, strict=True)])
-        return entries["steps"], inputs, targets
+        inputs, targets = [], []
+        for start, middle, end in zip(*(entries[name].tolist() for name in ("start", "middle", "end")), strict=True):
+            self.data.seek(start)
+            inputs.append(self.data.read(middle - start))
+            targets.append(self.data.read(end - middle))
+        return entries["steps"], b"".join(inputs), b"".join(targets)

@@ -303,6 +303,13 @@ def test_a_folder_is_verified_repaired_and_never_replaced_unasked(cli, imported)
     assert "needs no import" in cli("import", "data", "--out", "again").err
 
 
+def test_a_line_past_the_limit_is_named_and_the_csv_module_is_left_as_it_was(cli, monkeypatch):
+    monkeypatch.setattr("seqbench.data.importing.parsing._LINE_BYTES", 2**18)
+    usual = csv.field_size_limit()
+    err = cli("import", saved("a.csv", TABLE + "1 " * 140_000 + ",1\n"), "--out", "data").err
+    assert ("line 152: Maximum line size" in err, "Parquet" in err, csv.field_size_limit()) == (True, True, usual)
+
+
 def test_duckdb_fetches_no_extension():
     settings = database().sql("SELECT value FROM duckdb_settings() WHERE name LIKE 'auto%_known_extensions'")
     assert settings.fetchall() == [("false",), ("false",)]
