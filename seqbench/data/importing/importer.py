@@ -44,7 +44,7 @@ def import_dataset(path: Path, out: Path, options: Options, overwrite: bool = Fa
     with ExitStack() as stack:
         scratch = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         source = Source(path, out, options.checked(), scratch)
-        spool = Spool(lambda: stack.enter_context(tempfile.TemporaryFile(buffering=2**16)))
+        spool = Spool(lambda: stack.enter_context(tempfile.TemporaryFile()))
         with explaining(path, source.form):
             encoder = Encoder(source)
             _fill(spool, encoder)

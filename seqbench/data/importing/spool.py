@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import IO
 
 import numpy as np
@@ -12,7 +12,7 @@ from seqbench_generators.task import SPLITS, Rows
 
 START = -1
 """Stands for the token before a document's first, whose id is known only when the whole vocabulary is."""
-_ENTRY = np.dtype([(name, "i8") for name in ("steps", "start", "middle", "end", "key")])
+_ENTRY = np.dtype([("steps", "i8"), ("key", "i8"), ("inputs", "i8", 2), ("targets", "i8", 2)])
 _BLOCK = 2**18
 _KEYS = 2**21
 
@@ -29,11 +29,27 @@ def windows(documents: list[bytes], steps: int, before: bytes) -> Iterator[Row]:
             yield len(row) // 4 - 1, row, b""
 
 
+def _write(file: IO[bytes], parts: Sequence[bytes]) -> Array:
+    """Gives each part's start and end."""
+    ends = np.cumsum([file.tell(), *map(len, parts)])
+    file.write(b"".join(parts))
+    return np.column_stack([ends[:-1], ends[1:]])
+
+
+def _read(file: IO[bytes], spans: Array) -> bytes:
+    """Spans that touch are read as one."""
+    parts, gaps = [], np.flatnonzero(spans[1:, 0] != spans[:-1, 1])
+    for start, end in zip(spans[[0, *gaps + 1], 0], spans[[*gaps, -1], 1], strict=True):
+        file.seek(start)
+        parts.append(file.read(end - start))
+    return b"".join(parts)
+
+
 class Spool:
-    """One file has the rows' bytes, and one for each split says where they are."""
+    """Two files have the rows' bytes, and one for each split says where they are."""
 
     def __init__(self, new_file: Callable[[], IO[bytes]]) -> None:
-        self.data = new_file()
+        self.inputs, self.targets = new_file(), new_file()
         self.index = defaultdict[str, IO[bytes]](new_file)
         self.digest = hashlib.sha256()
         self.counts = Counter[str]()
@@ -46,11 +62,9 @@ class Spool:
         keys = [hashlib.sha256(row).digest() for row in inputs]
         pattern = split.encode() + b" %d%b%b"
         self.digest.update(b"".join([pattern % row for row in zip(steps, keys, targets, strict=True)]))
-        parts = [part for row in rows for part in row[1:]]
-        ends = np.cumsum([self.data.tell(), *map(len, parts)])
         short_keys = np.frombuffer(b"".join(keys), "i8")[::4]
-        self.data.write(b"".join(parts))
-        self.index[split].write(np.stack([steps, ends[:-1:2], ends[1::2], ends[2::2], short_keys], 1).tobytes())
+        entries = np.column_stack([steps, short_keys, _write(self.inputs, inputs), _write(self.targets, targets)])
+        self.index[split].write(entries.tobytes())
         self.counts[split] += len(rows)
         self.lengths.update(steps)
 
@@ -87,9 +101,4 @@ class Spool:
     def rows(self, split: str, start: int, count: int) -> tuple[Array, bytes, bytes]:
         """Each row's steps, and the inputs and the targets of all."""
         entries = self._entries(self.index[split], start, count)
-        inputs, targets = [], []
-        for start, middle, end in zip(*(entries[name].tolist() for name in ("start", "middle", "end")), strict=True):
-            self.data.seek(start)
-            inputs.append(self.data.read(middle - start))
-            targets.append(self.data.read(end - middle))
-        return entries["steps"], b"".join(inputs), b"".join(targets)
+        return entries["steps"], _read(self.inputs, entries["inputs"]), _read(self.targets, entries["targets"])
