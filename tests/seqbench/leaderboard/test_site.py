@@ -129,7 +129,7 @@ def test_the_site_in_a_browser(site, page):
 def test_the_ladders_lead_and_any_two_entries_are_compared(cli, page):
     assert cli("leaderboard", "build", "--out", "site").code == 0
     page.goto(Path("site/index.html").resolve().as_uri())
-    assert page.locator("h2").all_inner_texts()[:2] == ["ladder-v2", "frontier-v2"]
+    assert page.locator("h2").all_inner_texts()[:3] == ["ladder-v2", "classic-v1", "frontier-v2"]
     page.click("a[href='superseded.html']")
     ladders, entries = page.locator("#ladder-v1"), shipped_entries("ladder-v1")
     for which, name in (("first", "dlr"), ("second", "attention")):
