@@ -10,7 +10,7 @@ from typing import NamedTuple
 from seqbench.leaderboard.validate import Reader
 from seqbench.records.entry import Entry, Reproduction
 from seqbench.records.verdict import mean
-from seqbench.report.baselines import CONTROL
+from seqbench.report.baselines import CONTROL, baselines
 from seqbench.report.reading import of_entry, suite_task
 from seqbench.report.table import Score, Task, abilities, average, grouped, overall
 from seqbench.report.tables import Cell, Table, at_least, listed
@@ -34,6 +34,11 @@ def agrees(claimed: Score, rerun: Score) -> bool:
     return abs(max(claimed.mean, floor) - max(rerun.mean, floor)) <= tolerance(rerun)
 
 
+def _without_ess(suite: str) -> list[str]:
+    """The tasks whose rows are too long for the suite's budget for ESS, as the attention baseline found."""
+    return [key for key, score in baselines(suite).get("attention", {}).items() if score.measured("ess") is None]
+
+
 class Row:
     """An entry. Sizes depend on the task, so it has none, and no rank, unless it has all of the suite's tasks."""
 
@@ -45,7 +50,9 @@ class Row:
         self.abilities = abilities(scores) if whole else {}
         self.behind = self.ahead_of = 0
         finished = [score for score in scores if set(score.scores) != {None}]
-        self.ess, self.tss = (mean(score.measured(figure) for score in finished) for figure in ("ess", "tss"))
+        left_out = _without_ess(entry.submission.suite)
+        measured = [score for score in finished if score.task.key not in left_out]
+        self.ess, self.tss = (mean(score.measured(figure) for score in measured) for figure in ("ess", "tss"))
         self.state = _rounded(mean(map(state_of, scores))) if whole and finished == scores else None
         self.lower_bound = any(score.size.lower_bound for score in scores)
         self.state_cell = at_least(self.state, self.lower_bound)
@@ -131,6 +138,8 @@ class Board(NamedTuple):
     def notes(self) -> list[str]:
         close = self.close_tasks
         notes = [f"At this size, all layers but the control are within {_CLOSE} on {listed(close)}."] if close else []
+        if left_out := _without_ess(self.suite.name):
+            notes.append(f"ESS and TSS leave out {listed(left_out)}, whose rows take too long to measure.")
         notes += [f"{row.name} had failures, which count as 0 ({row.failures})." for row in self.rows if row.failures]
         over = [row.name for row in self.rows if any(score.size.is_over_budget for score in row.scores.values())]
         notes += [f"{name} has more parameters than the suite's budget." for name in over]

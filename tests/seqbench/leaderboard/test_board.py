@@ -45,6 +45,14 @@ def test_the_board_the_site_a_comparison_and_a_verdict_give_one_answer(cli):
     assert seen == {"ahead", "behind", "tied", "undecided"}
 
 
+def test_a_task_that_is_too_long_for_ess_is_left_out_of_every_entry_s_mean():
+    board = next(board for board in boards(shipped_entries("classic-v1").values()) if board.suite.name == "classic-v1")
+    for row in board.rows:
+        found = [score.measured("ess") for key, score in row.scores.items() if key != "pathfinder"]
+        assert row.ess == pytest.approx(sum(found) / 15), row.name
+    assert any("leave out pathfinder" in note for note in board.notes)
+
+
 def test_a_wide_spread_in_the_entry_buys_no_tolerance():
     rerun = Score(Model(""), Task("", ""), [Seed(0.5)] * 3)
     assert agrees(rerun.with_scores([0.51] * 3), rerun)
