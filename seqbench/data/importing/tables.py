@@ -116,7 +116,7 @@ def _arrow(file: Path, used: list[str] | None) -> Iterator[Any]:
     with file.open("rb") as stream:
         stream.seek(8 if stream.read(6) == b"ARROW1" else 0)  # A Feather file is a stream behind this mark.
         for batch in pa.ipc.open_stream(stream):
-            rows = block_rows(len(batch), batch.nbytes)
+            rows = block_rows(len(batch), batch.get_total_buffer_size())
             yield from (batch.slice(start, rows) for start in range(0, len(batch), rows))
 
 
