@@ -53,7 +53,11 @@ SOURCES = {
         50_000,
         lambda p, n: lines(p, n, lambda r: f"{' '.join(map(str, r))},{r[0]}\n", "x,y\n"),
     ),
-    "a.jsonl": ("rows of 32 tokens", 50_000, lambda p, n: lines(p, n, lambda r: json.dumps({"x": r, "y": r[::-1]}) + "\n")),
+    "a.jsonl": (
+        "rows of 32 tokens",
+        50_000,
+        lambda p, n: lines(p, n, lambda r: json.dumps({"x": r, "y": r[::-1]}) + "\n"),
+    ),
     "a.json": ("rows of 32 tokens", 50_000, array),
     "long.csv": ("rows of 16,000 numbers", 1000, long_lines),
     "a.parquet": ("rows of 16,000 numbers", 2500, sounds),
