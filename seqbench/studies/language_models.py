@@ -1,10 +1,9 @@
-"""The board's layers as small language models: whether the suites rank them, and whether they forget at separators."""
+"""The board's layers as small language models: whether the suite ranks them, and whether they forget at separators."""
 
 import itertools
 import math
 import statistics
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -21,7 +20,7 @@ from seqbench.ess.running import mixer_inputs
 from seqbench.layers.recipes import recipe_settings
 from seqbench.records.shipped import shipped_entries
 from seqbench.report.baselines import CONTROL, baselines
-from seqbench.report.stats import Claim, Comparison, bootstrap, spearman
+from seqbench.report.stats import Claim, Comparison
 from seqbench.report.table import abilities, overall
 from seqbench.report.tables import Table
 from seqbench.runner.suites import load_suite
@@ -33,7 +32,8 @@ from seqbench.tasks.ladders import load_ladder
 from seqbench.train.stored import stored_model, stored_run
 from seqbench_generators.rng import Array
 
-LADDERS, MINI = "ladder-v1", "mini-v1"
+SUITE = "ladder-v2"
+AIM = 0.8
 ORDER = ["attention", "gla", "wla", "la"]
 """The ESS paper's four, from the most modulation to the least."""
 MEASURES = {"perplexity": "perplexity", "repeat_perplexity": "perplexity on repeats"}
@@ -44,27 +44,28 @@ _WINDOW, _MOST_SEPARATORS = 128, 48
 
 _VALIDATION_ROWS, _TEST_ROWS = 256, 2048
 _SIZES: dict[str, tuple[int, Settings]] = {
-    "quick": (128, {"train.steps": 300, "train.batch_size": 12, "train.lr": 1e-2}),
-    "full": (128, {"model.width": 64, "train.steps": 2000, "train.lr": [5e-3, 1.5e-2]}),
+    "quick": (128, {"train.steps": 300, "train.batch_size": 12}),
+    "full": (512, {"model.width": 64, "train.steps": 3000, "train.batch_size": 4, "train.precision": "fp32"}),
     "published": (2048, {"model.width": 256, "model.layers": 6, "train.steps": 20_000, "train.lr": [1e-3, 3e-3]}),
 }
 """The length of a row, and what replaces the ladders' recipe."""
 
 
 def board_layers() -> dict[str, tuple[Settings, Row]]:
-    """By the entry's name: the layer with the options that it has on the ladders, and its scores on the board."""
+    """By the entry's name: the layer with the options that it has on the ladders, and its scores on the board.
+
+    FLA's own layers are left out, as they need an extra.
+    """
     found: dict[str, tuple[Settings, Row]] = {}
-    for suite in (LADDERS, MINI):
-        for name, tasks in baselines(suite).items():
-            entry = shipped_entries(suite)[name]
+    for name, tasks in baselines(SUITE).items():
+        entry = shipped_entries(SUITE)[name]
+        if not entry.submission.model.fla_layer:
             model = entry.model_name(Path())
-            recipe = recipe_settings(load_ladder("v1/recall"), model)
+            recipe = recipe_settings(load_ladder("recall"), model)
             options = {key: value for key, value in recipe.items() if not key.endswith("_rows")}
             options |= flatten({"model": entry.submission.model.options})
-            scores = found.setdefault(name, ({"models": model} | options, {}))[1]
-            scores[suite] = overall(tasks.values()).mean
-            if suite == LADDERS:
-                scores |= {ability: score.mean for ability, score in abilities(tasks.values()).items()}
+            scores = {ability: score.mean for ability, score in abilities(tasks.values()).items()}
+            found[name] = {"models": model} | options, {SUITE: overall(tasks.values()).mean} | scores
     return found
 
 
@@ -80,7 +81,7 @@ def _data(lab: Lab, length: int) -> Settings:
 
 def collect(lab: Lab) -> list[Row]:
     length, size = _SIZES[lab.size]
-    size = {"train.batch_size": 16, "train.evaluations": 4, "train.ess_budget": 0} | size | _data(lab, length)
+    size = {"train.batch_size": 16, "train.ess_budget": 0} | size | _data(lab, length)
     layers, sweeps = board_layers(), []
     for name, (model, scores) in layers.items():
         sweeps.append(({"part": "board", "layer": name} | scores, model | size | lab.seeds(quick=1, full=1)))
@@ -131,16 +132,13 @@ def _row(run: LabelledRun) -> Row:
     return {"part": None, "layer": None} | row | run.labels
 
 
-def _layers(rows: Rows, suite: str) -> Rows:
-    """One row for each mixer on that suite's board, with minus its mean log-perplexities, so that higher is better.
+def _layers(rows: Rows) -> Rows:
+    """One row for each mixer on the board, with minus its mean log-perplexities, so that higher is better.
 
     The control is left out, as any score would rank it last, and so look the better for it.
     """
-    found = Rows()
-    for name, own in rows.where(part="board").by("layer").items():
-        if name != CONTROL and own.column(suite):
-            found.append(own[0] | {key: -np.log(own.column(key)).mean() for key in MEASURES})
-    return found
+    mixers = (own for name, own in rows.where(part="board").by("layer").items() if name != CONTROL)
+    return Rows(own[0] | {key: -np.log(own.column(key)).mean() for key in MEASURES} for own in mixers)
 
 
 def _by_offset(rows: Rows) -> dict[str, Rows]:
@@ -152,28 +150,18 @@ def _by_offset(rows: Rows) -> dict[str, Rows]:
     return found.by("layer")
 
 
-def partial_correlation(data: Array) -> Any:
-    """Of the ranks of two figures, once what the ranks of a third explain is taken out of both."""
-    xy, xz, yz = (spearman(data[a], data[b]) for a, b in ((0, 1), (0, 2), (1, 2)))
-    left = (1 - xz**2) * (1 - yz**2)
-    return (xy - xz * yz) / np.sqrt(np.where(left > 1e-12, left, np.nan))
-
-
 def judge(rows: Rows) -> list[Claim]:
-    return [*_rankings(_layers(rows, LADDERS), _layers(rows, MINI)), *_modulation(_by_offset(rows))]
+    return [*_rankings(_layers(rows)), *_modulation(_by_offset(rows))]
 
 
-def _rankings(climbed: Rows, small: Rows) -> list[Claim]:
-    def ranks(layers: Rows, score: str, measure: str = "perplexity") -> list[Comparison]:
-        return [Comparison(f"rank correlation over {len(layers)} layers", layers.correlation(score, measure))]
-
-    partial = bootstrap([(row[LADDERS], row["perplexity"], row["parameters"]) for row in climbed], partial_correlation)
-    on_repeats = ranks(climbed, "recall", "repeat_perplexity")
+def _rankings(layers: Rows) -> list[Claim]:
+    text = f"rank correlation over {len(layers)} layers"
+    on_all = Comparison(text, layers.correlation(SUITE, "perplexity"))
+    on_repeats = Comparison(text, layers.correlation("recall", "repeat_perplexity"))
     return [
-        Claim(f"A higher score on {LADDERS} means a lower perplexity.", ranks(climbed, LADDERS)),
-        Claim("It does so beyond what the number of parameters tells.", [Comparison("partial correlation", partial)]),
-        Claim("A higher area on recall means a lower perplexity on repeated bigrams.", on_repeats),
-        Claim(f"A higher score on {MINI} means a lower perplexity.", ranks(small, MINI)),
+        Claim(f"A higher score on {SUITE} means a lower perplexity.", [on_all]),
+        Claim("A higher area on recall means a lower perplexity on repeated bigrams.", [on_repeats]),
+        Claim(f"That rank correlation is above {AIM}.", [on_repeats._replace(bar=AIM)]),
     ]
 
 
@@ -191,10 +179,8 @@ def _modulation(layers: dict[str, Rows]) -> list[Claim]:
 
 
 def tables(rows: Rows) -> dict[str, Table]:
-    groups = [task.group for task in load_suite(LADDERS).tasks]
-    predictors = dict.fromkeys((LADDERS, *groups, "parameters"), _layers(rows, LADDERS))
-    predictors[MINI] = _layers(rows, MINI)
-    ranks = [[key, *(str(own.correlation(key, measure)) for measure in MEASURES)] for key, own in predictors.items()]
+    predictors = dict.fromkeys((SUITE, *(task.group for task in load_suite(SUITE).tasks), "parameters"))
+    ranks = [[key, *(str(_layers(rows).correlation(key, measure)) for measure in MEASURES)] for key in predictors]
     layers = rows.where(part="board").by("layer")
     means = [[name, *(statistics.geometric_mean(own.column(key)) for key in MEASURES)] for name, own in layers.items()]
     return {
@@ -208,8 +194,8 @@ def draw(rows: Rows) -> Figure:
     lines(dips, _by_offset(rows), "offset", "percent")
     dips.set(xlabel="tokens after the separator", ylabel=f"total ESS at {TOLERANCE:g}, in percent of that far from it")
     dips.legend(frameon=False, fontsize=8)
-    for axes, score, measure in ((everywhere, LADDERS, "perplexity"), (repeats, "recall", "repeat_perplexity")):
-        points = {row["layer"]: (row[score], math.exp(-row[measure])) for row in _layers(rows, LADDERS)}
+    for axes, score, measure in ((everywhere, SUITE, "perplexity"), (repeats, "recall", "repeat_perplexity")):
+        points = {row["layer"]: (row[score], math.exp(-row[measure])) for row in _layers(rows)}
         axes.plot(*zip(*points.values(), strict=True), "o", markersize=4)
         axes.set(xlabel=f"score on {score}", ylabel=f"test {MEASURES[measure]}", xmargin=0.25)
         name_points(figure, axes, points)

@@ -13,5 +13,5 @@ STUDIES = {
     "ess-distill": "Whether a layer of higher ESS is harder to distill into a smaller state",
     "ess-hybrids": "Which layer's ESS tracks accuracy, over all orders of GLA and attention",
     "state-modulation": "ESS by token in a pretrained language model, around separators and closing braces",
-    "language-models": "The board's layers as language models: whether the suites rank them, and ESS at separators",
+    "language-models": "The board's layers as language models: whether the suite ranks them, and ESS at separators",
 }

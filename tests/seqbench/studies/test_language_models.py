@@ -9,7 +9,6 @@ from seqbench import Recurrence
 from seqbench.data.folder import Folder
 from seqbench.records.shipped import shipped_entries
 from seqbench.runner.machines import Machines
-from seqbench.runner.suites import load_suite
 from seqbench.studies import corpus, language_models
 from seqbench.studies.lab import Lab
 
@@ -68,14 +67,14 @@ def test_text_that_cannot_train_a_model_is_refused(cli, content, message):
     assert (code, message in err) == (2, True), err
 
 
-def test_every_layer_of_both_boards_has_its_scores_and_its_options():
+def test_every_layer_of_the_board_has_its_scores_and_its_options():
     layers = language_models.board_layers()
-    assert len(layers) >= 24
+    assert len(layers) == 26
     assert (layers["dlr"][0]["model.state"], layers["deltanet-negative"][0]["model.negative"]) == (8, True)
-    for name, entry in shipped_entries("ladder-v1").items():
-        scores, tasks = layers[name][1], entry.submission.tasks
-        recall = [tasks[task.key].mean for task in load_suite("ladder-v1").tasks if task.group == "recall"]
-        assert (scores["ladder-v1"], scores["recall"]) == pytest.approx((entry.submission.score, np.mean(recall)))
+    for name, (settings, scores) in layers.items():
+        entry = shipped_entries("ladder-v2")[name].submission
+        assert (scores["ladder-v2"], scores["recall"]) == pytest.approx((entry.score, entry.tasks["recall"].mean))
+        assert settings["model.equal_parameters"]
 
 
 def test_ess_falls_to_nothing_where_a_layer_wipes_its_state(tmp_path, inline, monkeypatch):
