@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Literal
 
 import torch
@@ -20,10 +20,14 @@ Direction = Literal["forward", "backward"]
 
 @contextmanager
 def undisturbed(module: nn.Module, device: torch.device) -> Iterator[None]:
-    """Free of the caller's autocast and inference mode. The random state and the module's modes are put back."""
+    """Free of the caller's autocast and inference mode. The random state and the module's modes are put back.
+
+    cuDNN is off, as its RNNs have no backward pass in evaluation mode.
+    """
     modes = {part: part.training for part in module.modules()}
+    without_cudnn = torch.backends.cudnn.flags(enabled=False) if device.type == "cuda" else nullcontext()
     try:
-        with using(device, None), torch.inference_mode(False), full_precision(device):
+        with using(device, None), torch.inference_mode(False), full_precision(device), without_cudnn:
             yield
     finally:
         for part, training in modes.items():

@@ -6,7 +6,7 @@ state has numbers. The layer's signs and its trace tell whether that rank is all
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Self
 
@@ -35,9 +35,7 @@ def token_seconds(layer: nn.Module) -> float:
 @contextmanager
 def observing(layer: nn.Module, device: torch.device) -> Iterator[None]:
     """In evaluation mode and with gradients, repeatably, and leaving the layer and the random state as they were."""
-    # cuDNN's RNNs have no backward pass in evaluation mode.
-    without_cudnn = torch.backends.cudnn.flags(enabled=False) if device.type == "cuda" else nullcontext()
-    with undisturbed(layer, device), torch.enable_grad(), without_cudnn:
+    with undisturbed(layer, device), torch.enable_grad():
         seed_all(0)
         layer.eval()
         yield

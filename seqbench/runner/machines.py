@@ -103,13 +103,16 @@ class Runner:
         self._perform([spec for key, spec in new.items() if key not in self.results], label, timed=False)
 
     def time(self, specs: Sequence[RunSpec]) -> None:
-        """Time runs that have been through `train`, and add any measurement that was not asked for then."""
+        """Time runs that have been through `train`, and add any measurement that was not asked for then.
 
-        def is_wanted(spec: RunSpec) -> bool:
-            result = self.results[spec.id]
-            return needs_timing(result, spec.train) or (spec != self.asked[spec.id] and lacks(result, spec.train))
-
-        self._perform(list(filter(is_wanted, specs)), "timing", timed=True)
+        Local workers first add those side by side. On a cluster that would be one more wait in the queue.
+        """
+        lacking = [spec for spec in specs if spec != self.asked[spec.id] and lacks(self.results[spec.id], spec.train)]
+        if isinstance(self.pool, LocalPool):
+            self._perform(lacking, "measuring", timed=False)
+            lacking = []
+        wanted = [spec for spec in specs if spec in lacking or needs_timing(self.results[spec.id], spec.train)]
+        self._perform(wanted, "timing", timed=True)
 
     def _perform(self, specs: list[RunSpec], label: str, timed: bool) -> None:
         places, crashes = {spec.id: self.folders.of(spec) for spec in specs}, []

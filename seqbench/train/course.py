@@ -22,6 +22,7 @@ from seqbench.records.ladder import area
 from seqbench.records.result import RungResult
 from seqbench.records.spec import RungSpec, RunSpec
 from seqbench.train.batches import Batch, Source, ess_inputs, model_inputs, open_source, training_batches, training_rows
+from seqbench.train.conditions import is_small
 from seqbench.train.fitting import fit
 from seqbench.train.learner import Cut, Learner
 from seqbench_generators.rng import Array
@@ -30,6 +31,7 @@ from seqbench_generators.task import Task
 
 _LONGEST_TRIAL = 2**13
 _PRIMER_BATCHES = 2
+_AT_ONCE = 8
 
 log = logging.getLogger("seqbench")
 
@@ -135,8 +137,10 @@ class Course:
         return self.trained[place], np.arange(first, first + size) % counts[place]
 
     def rows_at_once(self, stage: Stage, learner: Learner) -> int:
-        """As many tokens as a batch of the main rung has."""
-        return max(1, learner.eval_rows * self.main.task.length // stage.task.length)
+        """As many tokens as a batch of the main rung has. A card scores several small batches in the time of one."""
+        is_idle = self.device.type == "cuda" and is_small(self.main.spec) and learner.cut == Cut(1)
+        batches = _AT_ONCE if is_idle and not learner.config.eval_batch_size else 1
+        return max(1, batches * learner.eval_rows * self.main.task.length // stage.task.length)
 
     def _score(self, stage: Stage, learner: Learner, split: str) -> Metrics | None:
         return stage.score(learner, split, self.rows_at_once(stage, learner))

@@ -62,22 +62,27 @@ def suite(options):
     out = options.runs / "suite"
     code = command(options, out, "eval", "--model", "gla", "--suite", "ladder-v2")
     text = f"`gla` on `ladder-v2`: {len(list(out.glob('runs/*/result.json')))} runs finished."
+    text += " A cell has the mean and standard deviation of three seeds, and the rate that was chosen."
     board = read(ROOT / "leaderboard/submissions/ladder-v2/gla/submission.json")["tasks"]
     for path in out.glob("ladder-v2-*.verdict.json"):
         pairs = [(task["task"], task, board[task["task"]]) for task in read(path)["tasks"]]
-        rows = [[name, *(f"{each['mean']:.3f} ± {each['spread']:.3f}" for each in both)] for name, *both in pairs]
+        rows = [[name, *("{mean:.3f} ± {spread:.3f} at {lr}".format(**x) for x in both)] for name, *both in pairs]
         text += table(["Ladder", "Here", "On the board, from a CPU"], rows)
     return text, code
 
 
 def published(options, name, models, tasks):
-    """Presets with their own recipes, except that a run ends once it is solved."""
+    """Presets with their own recipes, except that a run ends once it is solved. One task ends before the next."""
     out, grid = options.runs / name, options.runs / f"{name}.toml"
     options.runs.mkdir(parents=True, exist_ok=True)
     # A checkpoint is written at each validation, and only what has one can be reported or resumed.
     train = "train = { evaluations = 40, stop_at = 0.995, ess_budget = 0, state_budget = 0 }"
-    grid.write_text(f"models = {models}\ntasks = {tasks}\n{train}\n", "utf-8")
-    code = command(options, out, "sweep", grid)
+    deadline = time.monotonic() + options.seconds
+    for task in tasks:
+        grid.write_text(f"models = {models}\ntasks = {[task]}\n{train}\n", "utf-8")
+        left = argparse.Namespace(seconds=deadline - time.monotonic(), device=options.device)
+        if (code := command(left, out, "sweep", grid)) != 0:
+            break
     cells = {}
     for path in out.glob("runs/*/run.json"):
         spec = read(path)
@@ -111,7 +116,7 @@ def table(header, rows):
     return "\n" + "".join(f"\n| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
 
-ATOMIC = "shift cumsum cummax reverse select-fixed solve-fixed sort select mips context-shift solve"
+ATOMIC = "shift select-fixed select cumsum mips cummax context-shift reverse sort solve-fixed solve"
 OTHER_TESTS = [
     "tests/gpu/test_capture.py",
     "tests/gpu/test_fitting.py",

@@ -11,12 +11,14 @@ from seqbench import evaluate, get_task, use_backend
 from seqbench.core.devices import seed_all
 from seqbench.layers.build import build_model
 from seqbench.layers.resolve import resolve
+from seqbench.records.probe import same_model
 from seqbench.tasks.ladders import load_ladder
 from seqbench.train import capture
 from seqbench.train.batches import training_batches
 from seqbench.train.checkpoint import new_model
 from seqbench.train.conditions import ALONE
 from seqbench.train.course import Course
+from seqbench.train.identity import probed
 from seqbench.train.learner import Learner
 from seqbench.train.logs import Logs
 from seqbench.train.loop import train
@@ -308,3 +310,16 @@ def test_on_a_card_a_ladder_climbs_as_on_a_cpu_with_or_without_graphs(model, lad
     for other in others:
         assert [p.loss for p in other.curves[1:]] == pytest.approx([p.loss for p in plain.curves[1:]], rel=2e-3)
         assert [rung.score for rung in other.rungs] == pytest.approx([rung.score for rung in plain.rungs], abs=0.02)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model", ["lstm", "torch.nn:GRU"])
+def test_on_a_card_cudnn_s_rnn_is_the_model_that_it_is_on_a_cpu(cli, model):
+    """It has no backward pass in evaluation mode, which the probe and the state both take."""
+    assert cli("check", "--model", model, "--device", "cuda").code == 0
+    settings = {"train.steps": 12, "train.precision": "fp32"}
+    here, there = (evaluate(model, ladder="parity", settings=settings, device=d) for d in ("cpu", "cuda"))
+    assert there.memory.state.size == here.memory.state.size > 0
+    spec = resolve(model, get_task("parity"), {}, 0, torch.device("cpu"))
+    assert same_model(*(probed(spec, torch.device(d)).probe for d in ("cpu", "cuda")))
+    assert "cuda-graph" in there.paths

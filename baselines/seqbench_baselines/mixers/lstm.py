@@ -1,5 +1,7 @@
 """The LSTM (Hochreiter and Schmidhuber, 1997), as torch has it."""
 
+from typing import Self
+
 from torch import Tensor, nn
 
 from seqbench_baselines.operators.base import full_precision
@@ -15,6 +17,11 @@ class LSTM(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.lstm = nn.LSTM(width, width, batch_first=True)
+
+    def train(self, mode: bool = True) -> Self:
+        """torch's LSTM stays in training mode, as cuDNN's has no backward pass in the other. It has no dropout."""
+        self.training = mode
+        return self
 
     def forward(self, x: Tensor) -> Tensor:
         return self._run(x, None)[0]
