@@ -123,11 +123,11 @@ class Runner:
             for done, (job, outcome) in enumerate(outcomes, 1):
                 if isinstance(outcome, Crash):
                     crashes.append(f"{job.folder}: {outcome.text}")
+                    status = "crashed: " + outcome.text.strip().rpartition("\n")[2]
                 else:
-                    self.results[asked[job.spec.id]] = outcome
+                    self.results[asked[job.spec.id]], status = outcome, outcome.status
                 bar.update()
                 if bar.disable:
-                    status = "crashed" if isinstance(outcome, Crash) else outcome.status
                     logging.getLogger(RUNS_LOG).info("%s %d/%d: %s %s", label, done, len(jobs), job.folder.name, status)
         if crashes:
             counts = f"{len(crashes)} of {len(jobs)} runs did not finish, and repeating the command tries them again"

@@ -317,7 +317,7 @@ def test_on_a_card_a_ladder_climbs_as_on_a_cpu_with_or_without_graphs(model, lad
 def test_on_a_card_cudnn_s_rnn_is_the_model_that_it_is_on_a_cpu(cli, model):
     """It has no backward pass in evaluation mode, which the probe and the state both take."""
     assert cli("check", "--model", model, "--device", "cuda").code == 0
-    settings = {"train.steps": 12, "train.precision": "fp32"}
+    settings = {"train.steps": 40, "train.precision": "fp32"}
     here, there = (evaluate(model, ladder="parity", settings=settings, device=d) for d in ("cpu", "cuda"))
     assert there.memory.state.size == here.memory.state.size > 0
     spec = resolve(model, get_task("parity"), {}, 0, torch.device("cpu"))
