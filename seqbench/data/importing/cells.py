@@ -19,6 +19,7 @@ NUMBER = r"([-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|-?([iI]nf|Infinity)|NA|nan|NaN
 LIST_OF_WORDS = r"""(?s)^\s*\[\s*['"].*\]\s*$"""
 _LIST_OF_LISTS = rf"^\s*\[\s*\[\s*{NUMBER}"
 _PLAIN_LIST = r"^\s*\[[^\[\]]*\]\s*$"
+_WITH_GAP = r"(?s)^\s*\[(.*[\[,])?\s*,"
 _LIST_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^\s,\[\]]+""")
 
 
@@ -136,6 +137,7 @@ class Column(NamedTuple):
         cells = self.cells
         if matches(cells, LIST_OF_WORDS).any():
             return _flattened(pa.array(map(_parsed, cells.fill_null("").to_pylist()), pa.list_(pa.string())))
+        self.refuse(matches(cells, _WITH_GAP), "has a gap between its commas")
         if matches(cells, _LIST_OF_LISTS).mean() > 0.5:
             steps = _flattened(pc.split_pattern_regex(cells, r"\][\s,]*\["))
             self.refuse(matches(cells, r"[^\s\]]\s*$"), "is not a whole list, as other rows are")

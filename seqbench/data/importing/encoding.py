@@ -133,6 +133,8 @@ class Encoder:
             column.refuse(odd, "is not tokens, whole numbers from 0 to 2^24 - 2: pass --read numbers or --padding")
             if not self.options.read:
                 text = f"{column.name} is among whole numbers that have a point: pass --read tokens or numbers"
+                if not is_text(column.cells) and column.has_point().any():  # Such a column cannot tell in which row.
+                    raise BadInput(f"{column.place(0).file}: {text}")
                 self.source.faults.add(text, column.has_point(), column.place)
         self.vocab_size = max(self.vocab_size, int(found.values.max(initial=0)) + 1)
         return found._replace(values=found.values.astype(np.int32))

@@ -8,6 +8,7 @@ from decimal import Decimal
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from seqbench.data.importing.cells import Column, Ragged
 from seqbench.data.importing.places import Place
@@ -36,6 +37,8 @@ class Words(dict[str, int]):
         """A word to drop has -1."""
         column.refuse(items.values.type.num_fields, "has an inner list")
         column.refuse(items.per_row(items.values.is_null()), "has a gap, or is not a whole list")
+        if pa.types.is_floating(items.values.type):
+            column.refuse(items.per_row(np.abs(items.values) > 2**53), "is too large to be exact: write it as text")
         found = items.values.dictionary_encode()
         names = map(self.name, found.dictionary.to_pylist())
         ids = np.array([-1 if name in drop else self.setdefault(name, len(self)) for name in names], np.int32)
