@@ -190,7 +190,7 @@ def tables(rows: Rows) -> dict[str, Table]:
 
 
 def draw(rows: Rows) -> Figure:
-    figure, (everywhere, repeats, dips) = panels(1, 3, width=5.4, height=5.4)
+    figure, (everywhere, repeats, dips) = panels(1, 3, width=6.4, height=6.4)
     lines(dips, _by_offset(rows), "offset", "percent")
     dips.set(xlabel="tokens after the separator", ylabel=f"total ESS at {TOLERANCE:g}, in percent of that far from it")
     dips.legend(frameon=False, fontsize=8)

@@ -53,6 +53,10 @@ def name_points(figure: Figure, axes: Axes, points: Mapping[str, tuple[float, fl
 
     Call it once the figure has all its panels.
     """
+
+    def cost(box: Bbox) -> int:
+        return box.count_overlaps(taken) + 2 * (box.x0 < axes.bbox.x0 or box.x1 > axes.bbox.x1)
+
     figure.draw_without_rendering()
     pixels = axes.transData.transform(list(points.values()))
     taken = [Bbox([at, at]).padded(4) for at in pixels]
@@ -64,7 +68,7 @@ def name_points(figure: Figure, axes: Axes, points: Mapping[str, tuple[float, fl
             for x, ha in ((1, "left"), (-1, "right"), (0, "center"))
             if x or y
         ]
-        best = min(choices, key=lambda text: text.get_window_extent().count_overlaps(taken))
+        best = min(choices, key=lambda text: cost(text.get_window_extent()))
         taken.append(best.get_window_extent())
         for text in choices:
             if text is not best:
