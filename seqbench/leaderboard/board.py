@@ -19,7 +19,6 @@ from seqbench_baselines.registry import MIXERS
 
 _FIRST = ("ladder-v2", "classic-v1", "frontier-v2")
 _LONGEST = "at longest length"
-_CLOSE, _ENOUGH_LAYERS = 0.1, 5
 _EASILY_MISTAKEN = ("gla", "gla-s6", "s6", "mamba2", "deltanet", "gated-deltanet")
 
 
@@ -32,6 +31,18 @@ def agrees(claimed: Score, rerun: Score) -> bool:
     """Below the floor, all scores are alike."""
     floor = claimed.task.floor
     return abs(max(claimed.mean, floor) - max(rerun.mean, floor)) <= tolerance(rerun)
+
+
+def _close_tasks(suite: str) -> list[str]:
+    """Those on which at most half of the pairs of baselines have one ahead. The control is left out."""
+    scores = (score for name, own in baselines(suite).items() if name != CONTROL for score in own.values())
+    close = []
+    for key, same in grouped(scores, lambda score: score.task.key).items():
+        pairs = combinations([average(key, [score]).estimate for score in same], 2)
+        apart = [(first - second).interval.outcome() in ("ahead", "behind") for first, second in pairs]
+        if apart and statistics.mean(apart) <= 0.5:
+            close.append(key)
+    return close
 
 
 def _without_ess(suite: str) -> list[str]:
@@ -127,17 +138,10 @@ class Board(NamedTuple):
         return " to ".join(map(str, dict.fromkeys(self.ranks(row) or ["unranked"])))
 
     @property
-    def close_tasks(self) -> list[str]:
-        """Those that do not separate the layers."""
-        layers = [row for row in self.rows if row.overall and row.name != CONTROL]
-        keys = [task.key for task in self.suite.tasks] if len(layers) >= _ENOUGH_LAYERS else []
-        means = {key: [average(key, [row.scores[key]]).mean for row in layers] for key in keys}
-        return [key for key, found in means.items() if max(found) - min(found) <= _CLOSE]
-
-    @property
     def notes(self) -> list[str]:
-        close = self.close_tasks
-        notes = [f"At this size, all layers but the control are within {_CLOSE} on {listed(close)}."] if close else []
+        notes = []
+        if close := _close_tasks(self.suite.name):
+            notes.append(f"At this size, half or more of the baselines' pairs are not told apart on {listed(close)}.")
         if left_out := _without_ess(self.suite.name):
             notes.append(f"ESS and TSS leave out {listed(left_out)}, whose rows take too long to measure.")
         notes += [f"{row.name} had failures, which count as 0 ({row.failures})." for row in self.rows if row.failures]

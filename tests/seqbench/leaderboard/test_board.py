@@ -53,6 +53,13 @@ def test_a_task_that_is_too_long_for_ess_is_left_out_of_every_entry_s_mean():
     assert any("leave out pathfinder" in note for note in board.notes)
 
 
+def test_a_note_names_the_tasks_that_separate_little():
+    """All but local attention solve cumsum, and solve's seeds are far apart. Recall runs from 0.23 to 1."""
+    board = next(board for board in boards(shipped_entries("classic-v1").values()) if board.suite.name == "classic-v1")
+    close = board.notes[0].partition("not told apart on ")[2]
+    assert ("cumsum" in close, "solve," in close, "recall" in close) == (True, True, False)
+
+
 def test_a_wide_spread_in_the_entry_buys_no_tolerance():
     rerun = Score(Model(""), Task("", ""), [Seed(0.5)] * 3)
     assert agrees(rerun.with_scores([0.51] * 3), rerun)
