@@ -99,7 +99,7 @@ def outcome(folder, spec):
             return result["status"]
         return f"{result['metrics'][result['metric']]:.3f} after {result['curves'][-1]['step']:,} steps"
     if not (folder / "checkpoint.json").exists():
-        return "not run"
+        return "reached no validation"
     so_far = read(folder / "checkpoint.json")
     return f"unfinished: {so_far['best_score']:.3f} after {so_far['step']:,} of {steps:,} steps"
 
