@@ -47,8 +47,9 @@ class Tally(Counter[str]):
             self.count("several", matches(cells, _SEVERAL))
         else:
             items = column.items()
-            has_words = is_text(items.values) and not matches(items.values.drop_null(), f"^{NUMBER}$").all()
-            numeric, quoted = (items.lengths > 0) & (not has_words), (items.lengths > 0) & has_words
+            is_word = is_text(items.values) and ~matches(items.values.fill_null("0"), f"^{NUMBER}$")
+            quoted = items.per_row(is_word) > 0
+            numeric = (items.lengths > 0) & ~quoted
             self.count("several" if is_list(cells) else "stored number", items.lengths)
         self.count("rows", items.lengths)
         self.count("numeric", numeric)

@@ -151,6 +151,7 @@ def test_a_spreadsheet_s_text_stays_text(imported):
         ("a.txt", TABLE.encode("utf-16-le"), [], "it has NUL characters, as UTF-16 has"),
         ("a.jsonl", '{"x": [1]}\n\n{"x": [1], "y": 0}\n', [], "a.jsonl, line 1: y is empty"),
         ("a.jsonl", '{"x": [1, 2], "y": 1}\n{"x": [1, 2.0], "y": 0}', [], "a.jsonl: x is among whole numbers that"),
+        ("a.jsonl", '{"x": [1, 2], "y": 0}\n' * 9 + '{"x": [1, "n/a"], "y": 1}', [], "line 10: x is ['1', 'n/a']"),
         ("a.csv", "x,y\n1 2,1\n1 2.0,0\n", [], "line 3: x is among whole numbers that have a point"),
         ("a.csv", 'x,y\n"[1,2]",a\n"[1,,2]",b\n', [], "line 3: x is '[1,,2]', which has a gap"),
         ("a.csv", 'x,y\n"[1,2]",a\n"[ ,1,2]",b\n', [], "line 3: x is '[ ,1,2]', which has a gap"),
