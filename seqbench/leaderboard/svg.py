@@ -10,7 +10,7 @@ from seqbench.report.table import grouped
 from seqbench.runner.suites import is_frontier
 
 _LEFT, _TOP, _BELOW, _MARGIN = 34, 8, 34, 16
-_MOST_LABELS, _LETTER, _LINE, _GAP, _FARTHEST = 30, 6.5, 13, 24, 10
+_MOST_LABELS, _LETTER, _LINE, _GAP, _FARTHEST = 40, 6.5, 13, 24, 10
 
 
 class Label(NamedTuple):
