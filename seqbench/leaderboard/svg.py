@@ -61,7 +61,7 @@ class Plot:
             for start, side in ((x + _GAP, 1), (x - _GAP - width, -1)):
                 is_free = all(right < start or left > start + width for left, right in near)
                 if is_free and _LEFT <= start <= self.width - width and _TOP <= level <= self.bottom:
-                    taken.append((start, start + width, level))
+                    taken.append((start - _LETTER, start + width + _LETTER, level))
                     return Label(round(x + side * _GAP, 1), round(level, 1), "start" if side > 0 else "end")
         return None
 

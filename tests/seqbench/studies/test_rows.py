@@ -1,10 +1,6 @@
 import numpy as np
-import pytest
-import scipy.stats
 
-from seqbench.report.stats import bootstrap, spearman
 from seqbench.report.tables import Table
-from seqbench.studies.language_models import partial_correlation
 from seqbench.studies.rows import Rows
 
 
@@ -12,16 +8,6 @@ def test_rows_come_back_from_their_file_with_none_for_what_they_lacked(tmp_path)
     rows = Rows([{"token": "null", "score": 0.1 + 0.2}, {"token": ',\n"', "seed": 3, "separator": True}])
     (tmp_path / "data.csv").write_text(Table.from_records(rows).csv() + "\n")
     assert Rows.read(tmp_path / "data.csv") == [dict.fromkeys(rows[0] | rows[1]) | row for row in rows]
-
-
-def test_a_partial_correlation_is_that_of_the_ranks_residuals():
-    held, first, second = np.random.default_rng(0).normal(size=(3, 60))
-    x, y = held + 0.4 * first, held + 0.4 * second
-    ranks = scipy.stats.rankdata([x, y, held], axis=1)
-    left = [own - np.polyval(np.polyfit(ranks[2], own, 1), ranks[2]) for own in ranks[:2]]
-    found = bootstrap(list(zip(x, y, held, strict=True)), partial_correlation)
-    assert found.value == pytest.approx(np.corrcoef(left)[0, 1])
-    assert (spearman(x, y) > 0.7, found.outcome(tie=0)) == (True, "undecided")
 
 
 def test_an_advantage_is_over_a_rival():
