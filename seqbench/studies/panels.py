@@ -55,7 +55,7 @@ def name_points(figure: Figure, axes: Axes, points: Mapping[str, tuple[float, fl
     """
 
     def cost(box: Bbox) -> int:
-        return box.count_overlaps(taken) + 2 * (box.x0 < axes.bbox.x0 or box.x1 > axes.bbox.x1)
+        return int(box.count_overlaps(taken) + 2 * (box.x0 < axes.bbox.x0 or box.x1 > axes.bbox.x1))
 
     figure.draw_without_rendering()
     pixels = axes.transData.transform(list(points.values()))
